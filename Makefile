@@ -1,0 +1,50 @@
+# Every target that needs it creates .venv, with the versions in constraints.txt.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+INSTALLED := .venv/.installed
+
+.PHONY: help demo test test-slow lint export docs bench lab
+
+help: ## List the targets
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
+
+$(INSTALLED): settings.ini setup.py pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and write the report
+	.venv/bin/workbench run capture
+
+test: $(INSTALLED) ## The notebooks and pytest, with no download
+	HF_HUB_OFFLINE=1 .venv/bin/nbdev-test --n-workers 2
+	HF_HUB_OFFLINE=1 .venv/bin/pytest -q -n 2
+
+test-slow: $(INSTALLED) ## Every model family, a real model, public data, the browser and the installed package
+	.venv/bin/pytest -q -m slow
+
+lint: $(INSTALLED) ## ruff, mypy, and a check that analysis_lib is what the notebooks export
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/python .ci/check_exports.py
+
+export: $(INSTALLED) ## Format and clean the notebooks, and export analysis_lib from them
+	.venv/bin/ruff format -q
+	.venv/bin/nbdev-clean
+	.venv/bin/nbdev-export
+
+docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ipynb
+	@command -v quarto >/dev/null || { echo "make docs needs quarto on PATH. Get it from https://quarto.org, or:"; \
+	  echo "  micromamba create -p .tools/quarto -c conda-forge quarto && micromamba run -p .tools/quarto make docs"; exit 2; }
+	.venv/bin/nbdev-readme
+	.venv/bin/nbdev-docs
+
+bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
+	.venv/bin/jupyter execute --inplace --timeout=-1 nbs/benchmarks/*.ipynb
+	.venv/bin/nbdev-clean
+
+lab: $(INSTALLED) ## Open the notebooks in JupyterLab
+	.venv/bin/jupyter lab nbs

@@ -1,0 +1,1 @@
+"""The shipped samples, installed as `analysis_lib.samples`."""

@@ -1,0 +1,1 @@
+"""The pipeline notebooks, installed as `analysis_lib.pipelines`."""
