@@ -34,8 +34,6 @@ class Format(BaseModel):
 class Manifest(BaseModel):
     """The contents of `manifest.json`."""
 
-    model_config = ConfigDict(extra="forbid")
-
     format: Format
     status: Literal["running", "complete"]
     created: str  # ISO 8601, UTC

@@ -5,15 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/progress.ipynb #5ed8f525
+# %% ../../nbs/core/progress.ipynb #f102814f
 import os
 import resource
 import sys
-import warnings
-from importlib import import_module
 from typing import Any
 
-from tqdm import tqdm, trange
+from tqdm import tqdm
 
 # %% ../../nbs/core/progress.ipynb #16d2092b
 TO_LOG_VARIABLE = "WORKBENCH_STDERR_IS_LOG"
@@ -37,13 +35,6 @@ def progress_bar(description: str, total: float | None, unit: str, **options: An
         smoothing=0.05,
         **options,
     )
-
-# %% ../../nbs/core/progress.ipynb #65454e60
-def use_terminal_output() -> None:
-    """Make progress bars and warnings suit a terminal, for the rest of this process."""
-    if "ipykernel" in sys.modules:
-        vars(import_module("tqdm.auto")).update(tqdm=tqdm, trange=trange)
-    vars(warnings)["formatwarning"] = lambda message, *where, **more: f"Warning: {message}\n"
 
 # %% ../../nbs/core/progress.ipynb #f26e0880
 def peak_memory() -> dict[str, int]:

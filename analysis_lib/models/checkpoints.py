@@ -77,7 +77,8 @@ class Checkpoint:
                 return paths
             if names != [single]:
                 raise InputError(f"{missing[0]} is listed in {index.name} but is missing. Copy the model again.")
-        raise InputError(f"model {self.name!r} has no weights: no model.safetensors and no index of shards.")
+        offline = " They may not be in the cache: go online to download them." * self.on_hub
+        raise InputError(f"model {self.name!r} has no weights: no model.safetensors and no index of shards.{offline}")
 
     def file_hashes(self) -> dict[Path, str]:
         """The SHA-256 of every file that decides what the model computes."""

@@ -95,6 +95,16 @@ def _without_report() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
 
 
+@torch.no_grad()
+def _restore_buffers(model: Any, checkpoint: Checkpoint) -> None:
+    buffers = dict(model.named_buffers())
+    for path in checkpoint.weight_files():
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                for key in buffers.keys() & model.state_dict().keys() & set(file.keys()):
+                    buffers[key].copy_(file.get_tensor(key))
+
+
 def load_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """The model of `checkpoint`, in eval mode."""
     _header_sizes(checkpoint)
@@ -117,6 +127,7 @@ def load_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device
     }
     if found := "; ".join(f"{fault}: {some(sorted(keys))}" for fault, keys in faults.items() if keys):
         raise InputError(f"{checkpoint.folder}: the weights do not match config.json ({found}).")
+    _restore_buffers(model, checkpoint)
     if checkpoint.commit is not None:
         model.config._commit_hash = checkpoint.commit
     return model.to(device).eval()

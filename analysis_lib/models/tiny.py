@@ -82,10 +82,10 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "inkling2_loop": {"loop_layer_index_start": 1, "loop_layer_index_end": 3, "n_layers_per_attn_res_block": 1},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"layer_types": _HYBRID},
-    "kolibri1_1": {"layer_types": _SPARSE},
+    "kolibri1_1": {"layer_types": _SPARSE, "index_num_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"num_layers": 2, "zero_expert_num": 4, "head_dim": 8},
-    "minimax_m3_vl": {"layer_types": ["full_attention", "indexed_attention"] * 2},
+    "minimax_m3_vl": {"layer_types": ["full_attention", "indexed_attention"] * 2, "index_n_heads": 2},
     "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]},
     "zaya": {"num_experts_per_tok": 1},
 }

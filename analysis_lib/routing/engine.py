@@ -18,6 +18,7 @@ from torch import Tensor
 
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
+from analysis_lib.routing.allocator import reusing_memory
 from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.layouts import RUNNERS, cut, run_pieces, token_slices
 from analysis_lib.routing.proofs import Enough, batching_holds, is_out_of_memory, pieces_hold
@@ -127,7 +128,8 @@ class CaptureEngine:
             run = partial(run_pieces, self.model, self._pieces(sequences[0], piece))
         else:
             run = partial(RUNNERS[self.layout], self.model, sequences)
-        ids, gates = _observe(self.model, run, not in_pieces, advance)
+        with reusing_memory():
+            ids, gates = _observe(self.model, run, not in_pieces, advance)
         return [(ids[tokens], gates[tokens]) for tokens in token_slices(self.layout, lengths)]
 
     def _pieces(self, sequence: Tensor, size: int) -> list[Tensor]:

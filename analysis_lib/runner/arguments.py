@@ -18,7 +18,8 @@ from analysis_lib.runner.values import convert, is_bool, read_parameter_file
 
 # %% ../../nbs/runner/arguments.ipynb #560292c8
 def _look_up(pipeline: Pipeline, name: str) -> tuple[Parameter, list[str]]:
-    head, *keys = name.replace("-", "_").split(".")
+    head, *keys = name.split(".")
+    head = head.replace("-", "_")
     if head not in pipeline.parameters:
         hint = did_you_mean(head, pipeline.parameters) or " Its --help lists them."
         raise InputError(f"{pipeline.name} has no parameter {head!r}.{hint}")
@@ -70,19 +71,31 @@ def _assign(values: dict[str, Any], pipeline: Pipeline, name: str, raw: Any) -> 
     values[parameter.name] = _merged(values.get(parameter.name, parameter.default), convert(parameter, raw))
 
 
+def _spelled_out(pipeline: Pipeline, name: str) -> str:
+    parameter, keys = _look_up(pipeline, name)
+    return ".".join([parameter.name, *keys])
+
+
+def _assign_file(values: dict[str, Any], pipeline: Pipeline, path: Path) -> None:
+    lines: dict[str, int] = {}
+    for name, raw, line in read_parameter_file(path):
+        try:
+            if lines.setdefault(_spelled_out(pipeline, name), line) != line:
+                raise InputError(f"{name} is given twice. Keep one.")
+            _assign(values, pipeline, name, raw)
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+
+
 def parse_arguments(pipeline: Pipeline, arguments: Sequence[str]) -> dict[str, Any]:
     """The values that `arguments` give to parameters of `pipeline`."""
     values: dict[str, Any] = {}
     flags: dict[str, list[str]] = {}
     for name, text in _pairs(pipeline, arguments):
         if name != "-f":
-            flags.setdefault(name.replace("-", "_"), []).append(text)
-            continue
-        for key, raw, line in read_parameter_file(Path(text).expanduser()):
-            try:
-                _assign(values, pipeline, key, raw)
-            except InputError as error:
-                raise InputError(f"{text}, line {line}: {error}") from None
+            flags.setdefault(_spelled_out(pipeline, name), []).append(text)
+        else:
+            _assign_file(values, pipeline, Path(text).expanduser())
     for name, texts in flags.items():
         if len(set(texts)) > 1 and _look_up(pipeline, name)[0].kind != "list":
             raise InputError(f"{name} is given {len(texts)} times and takes one value. Keep one.")

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from analysis_lib import __version__
 from analysis_lib.core.errors import InputError, did_you_mean
-from analysis_lib.core.progress import use_terminal_output
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
+from analysis_lib.runner.in_kernel import plain_warnings
 from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
 
 # %% ../../nbs/runner/cli.ipynb #7c5515f3
@@ -98,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        use_terminal_output()
+        plain_warnings()
     try:
         return _dispatch(arguments)
     except (InputError, OSError) as error:

@@ -48,7 +48,7 @@ class Failed(Exception):
 _KERNEL_ARGUMENTS = [
     "--HistoryManager.enabled=False",
     "--InteractiveShell.xmode=Plain",
-    "--IPKernelApp.exec_lines=import analysis_lib.core.progress as _; _.use_terminal_output()",
+    "--IPKernelApp.exec_lines=from analysis_lib.runner.in_kernel import prepare_kernel as _; _()",
 ]
 
 
@@ -86,10 +86,10 @@ class _Client(PapermillNotebookClient):
         if self.stop_signal is None:
             self.stop_signal, self._stopped_at = number, time.monotonic()
             with suppress(OSError):  # not print: the signal may have interrupted one
-                os.write(2, b"\nStopping: saving what can be resumed. Send the signal again to stop at once.\n")
+                os.write(2, b"\nStopping: saving what can be resumed. Ctrl-C again stops at once.\n")
             if self._in_cell:
                 self._send(signal.SIGINT)
-        elif time.monotonic() - self._stopped_at > 2:
+        elif number == signal.SIGINT and time.monotonic() - self._stopped_at > 2:
             self._send(signal.SIGKILL)
 
     def _send(self, number: int) -> None:

@@ -29,10 +29,15 @@ def is_bool(text: str) -> bool:
 
 def _scalar(name: str, kind: str, raw: Any) -> Any:
     try:
-        if isinstance(raw, str):
-            value = _BOOLS[raw.lower()] if kind == "bool" else {"str": str, "int": int, "float": float}[kind](raw)
-            if kind != "float" or math.isfinite(float(raw)):
-                return str(value) if kind == "str" else value
+        match kind, raw:
+            case "str", str():
+                return str(raw)
+            case "bool", str():
+                return _BOOLS[raw.lower()]
+            case "int", str():
+                return int(raw)
+            case "float", str() if math.isfinite(float(raw)):
+                return float(raw)
     except (ValueError, KeyError):
         pass
     raise InputError(f"{name} must be {_EXPECTED[kind]}, not {raw!r}.")
@@ -48,7 +53,7 @@ def _untyped(raw: Any) -> Any:
     if isinstance(raw, list):
         return [_untyped(value) for value in raw]
     if raw is None or isinstance(raw, _Quoted):
-        return raw if raw is None else "".join(raw)
+        return raw if raw is None else str(raw)
     try:
         return json.loads(raw.lower() if raw in ("True", "False") else raw, parse_constant=str)
     except (ValueError, RecursionError):

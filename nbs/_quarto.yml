@@ -1,0 +1,34 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+  commonmark: default
+
+website:
+  title: LM Workbench
+  search: true
+  sidebar:
+    style: docked
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - section: Manual
+        contents:
+          - guide/capture.ipynb
+          - guide/command.ipynb
+          - guide/library.ipynb
+          - guide/families.ipynb
+          - guide/formats.ipynb
+          - guide/limits.ipynb
+          - guide/contributing.ipynb
+      - { section: Benchmarks, contents: benchmarks/* }
+      - { section: Pipelines, contents: pipelines/* }
+      - { section: Routing, contents: routing/* }
+      - { section: Models, contents: models/* }
+      - { section: Core, contents: core/* }
+      - { section: Runner, contents: runner/* }
+
+metadata-files: [nbdev.yml]

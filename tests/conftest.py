@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+from analysis_lib.models.tiny import tiny_model, tiny_tokenizer
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and each command that it starts, has one core
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model():
+    return tiny_model("granitemoe")
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory, model, tokenizer):
+    folder = tmp_path_factory.mktemp("tiny")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not os.environ.get("WORKBENCH_DATA"):
+        pytest.skip("WORKBENCH_DATA does not name the folder of public data")
+    return Path(os.environ["WORKBENCH_DATA"])

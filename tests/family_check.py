@@ -1,0 +1,123 @@
+"""Checks one family against its own router. Run as a script, it rewrites the manual's table of families."""
+
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import nbformat
+import torch
+from helpers import ROOT
+from torch.overrides import TorchFunctionMode
+
+from analysis_lib.core.errors import InputError
+from analysis_lib.models.tiny import moe_families, tiny_model
+from analysis_lib.routing.engine import CaptureEngine
+from analysis_lib.routing.hooks import RoutingCapture
+
+MANUAL = ROOT / "nbs/guide/families.ipynb"
+HEADER = "| Family | Batches | A record too long for memory |\n|---|---|---|\n"
+
+
+class Spy(TorchFunctionMode):
+    """Keeps the latest result of each torch function, which shows what a router computes and does not return."""
+
+    def __init__(self):
+        super().__init__()
+        self.latest = {}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.latest[getattr(function, "__name__", "")] = result
+        return result
+
+
+def _choice(family, spy, args, output):
+    """The ids and gates of the router call that has just ended."""
+    if family == "llama4":
+        return spy.latest["topk"].indices, spy.latest["topk"].values.sigmoid()
+    if family == "jetmoe":
+        return spy.latest["topk"].indices, spy.latest["softmax"]
+    if family == "doge":  # this module is the table of experts, and is looked up by their ids
+        return args[0], spy.latest["softmax"]
+    if family == "zaya":
+        return spy.latest["topk"].indices, output[1]
+    if family == "dbrx":  # its router gives only logits
+        scores, ids = output.softmax(dim=-1).topk(2)
+        return ids, scores / scores.sum(dim=-1, keepdim=True)
+    return output[2], output[1]
+
+
+@torch.no_grad()
+def own_choices(family, model, sequence):
+    """What the routers of `model` choose for `sequence` in a plain forward pass, by layer."""
+    endings = (".down_embed",) if family == "doge" else (".gate", ".router")
+    choices, passes = {}, []
+
+    def record(layer, module, args, output):
+        if layer in choices:  # a looped model's later passes are numbered on from its last layer
+            layer = model.config.num_hidden_layers + len(passes)
+            passes.append(layer)
+        choices[layer] = [tensor.reshape(len(sequence), -1).clone() for tensor in _choice(family, spy, args, output)]
+
+    with ExitStack() as hooks, Spy() as spy:
+        for name, module in model.named_modules():
+            if name.endswith(endings) and not any(part in name for part in ("attention", "attn", "router.gate")):
+                layer = next(int(part) for part in name.split(".") if part.isdigit())
+                hooks.enter_context(module.register_forward_hook(partial(record, layer)))
+        model(sequence[None])
+    return dict(sorted(choices.items()))
+
+
+def assert_same_choices(ids, gates, expected):
+    """`ids` and `gates`, (token, layer, slot), must be `expected`, in any order of slots."""
+    expected_ids, expected_gates = (torch.stack(part, dim=1) for part in zip(*expected.values(), strict=True))
+    found, wanted = ids.long().sort(), expected_ids.sort()
+    assert torch.equal(found.values, wanted.values)
+    found_gates, wanted_gates = gates.float().gather(2, found.indices), expected_gates.gather(2, wanted.indices)
+    torch.testing.assert_close(found_gates, wanted_gates, atol=2e-3, rtol=2e-3)
+
+
+def memory_for(model, tokens):
+    """Make `model` run out of memory on more than `tokens` at once, within a `with` block."""
+
+    def check(module, inputs):
+        if inputs[0].numel() > tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    return model.get_input_embeddings().register_forward_pre_hook(check)
+
+
+def check_family(family):
+    """Assert that hooks, batches and pieces all give the family's own choices. Returns its row of the table."""
+    model, generator = tiny_model(family), torch.Generator().manual_seed(1)
+    sequences = [torch.randint(3, 512, (length,), generator=generator) for length in (45, 60, 1, 52)]
+    expected = [own_choices(family, model, sequence) for sequence in sequences]
+
+    with RoutingCapture(model) as capture, torch.no_grad():
+        model(sequences[0][None])
+    routing = capture.stop()
+    assert list(routing) == list(expected[0])
+    ids, gates = (torch.stack([layer[key] for layer in routing.values()], 1) for key in ("topk_ids", "topk_gates"))
+    assert (ids.dtype, gates.dtype) == (torch.int16, torch.float16)
+    assert_same_choices(ids, gates, expected[0])
+
+    engine = CaptureEngine(model, batch_tokens=256)
+    routed = {index: choice for batch in engine.route(sequences) for index, choice in batch.items()}
+    for index, choices in enumerate(expected):
+        assert_same_choices(*routed[index], choices)
+
+    notes, long_record = [], "refused"
+    with memory_for(model, 32), suppress(InputError):
+        (batch,) = CaptureEngine(model, batch_tokens=32, note=notes.append).route(sequences[1:2])
+        assert_same_choices(*batch[0], expected[1])
+        long_record = "token by token" if "one token at a time" in notes[-1] else "in pieces"
+    return f"| `{family}` | {engine.layout} | {long_record} |"
+
+
+def manual_table(notebook):
+    return next(cell for cell in notebook.cells if cell.source.startswith(HEADER))
+
+
+if __name__ == "__main__":
+    manual = nbformat.read(MANUAL, as_version=4)
+    manual_table(manual).source = HEADER + "\n".join(map(check_family, moe_families()))
+    nbformat.write(manual, MANUAL)

@@ -1,0 +1,55 @@
+import nbformat
+import pytest
+import torch
+from family_check import MANUAL, assert_same_choices, check_family, manual_table, own_choices
+from helpers import write_jsonl
+
+from analysis_lib.models.tiny import moe_families, tiny_model
+from analysis_lib.routing.capture import capture
+from analysis_lib.routing.store import RoutingStore
+
+# Every adapter, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
+QUICK = {"granitemoe", "llama4", "jetmoe", "doge", "longcat_flash", "zaya"}
+QUICK |= {"deepseek_v3", "gpt_oss", "jamba", "inkling2_loop"}
+FAMILIES = [pytest.param(family, marks=[] if family in QUICK else pytest.mark.slow) for family in moe_families()]
+
+
+def manual_rows():
+    return manual_table(nbformat.read(MANUAL, as_version=4)).source.split("\n")[2:]
+
+
+def test_the_manual_lists_the_installed_families():
+    assert [row.split("`")[1] for row in manual_rows()] == list(moe_families()), "run python tests/family_check.py"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_capture_gives_the_routers_own_choices(family):
+    assert check_family(family) in manual_rows(), "run python tests/family_check.py"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_saved_model_goes_through_the_pipeline(family, tmp_path):
+    model, sequences = tiny_model(family), [torch.arange(10, 40), torch.arange(200, 225)]
+    model.save_pretrained(tmp_path / "model")
+    records = write_jsonl(tmp_path / "ids.jsonl", [{"token_ids": sequence.tolist()} for sequence in sequences])
+    capture(tmp_path / "model", records, tmp_path / "run")
+
+    store = RoutingStore(tmp_path / "run")
+    for record, sequence in zip(store.values(), sequences, strict=True):
+        expected = own_choices(family, model, sequence)
+        assert store.layers == list(expected)
+        assert_same_choices(record.topk_ids, record.topk_gates, expected)
+
+
+@pytest.mark.parametrize(("family", "choices"), [("longcat_flash", 12), ("zaya", 9)])
+def test_choosing_no_expert_is_not_credited_to_a_real_one(family, choices, tmp_path):
+    model = tiny_model(family)
+    for name, bias in model.named_buffers():
+        if name.endswith(("balancing_biases", "e_score_correction_bias")):
+            bias[-1] = 5.0  # every token now takes the last choice, which is no expert
+    model.save_pretrained(tmp_path / "model")
+    capture(tmp_path / "model", write_jsonl(tmp_path / "ids.jsonl", [{"token_ids": [4, 5, 6]}]), tmp_path / "run")
+
+    store = RoutingStore(tmp_path / "run")
+    assert store.num_experts == choices
+    assert (store[0].topk_ids == choices - 1).any(dim=-1).all()

@@ -1,0 +1,105 @@
+"""A real model, public data, a real browser and a real installation."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from helpers import GRANITE, ROOT, WORKBENCH, granite_routing, read_jsonl, samples, workbench, write_jsonl
+from playwright.sync_api import sync_playwright
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from analysis_lib.models.tiny import tiny_model
+from analysis_lib.routing.capture import capture
+from analysis_lib.routing.store import RoutingStore
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def granite_tokenizer():
+    return AutoTokenizer.from_pretrained(GRANITE)
+
+
+def test_granite_is_packed_and_routes_as_the_plain_model(granite_tokenizer, tmp_path):
+    chosen = [samples()[1], samples()[9], samples()[23]]
+    report = capture(GRANITE, write_jsonl(tmp_path / "in.jsonl", chosen), tmp_path / "run", dtype="float32")
+    store = RoutingStore(tmp_path / "run")
+    assert (report["layout"], len(report["revision"])) == ("packed", 40)
+    assert (store.layers, store.num_experts, store.top_k) == (list(range(24)), 32, 8)
+
+    model, same = AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32), []
+    for record in chosen:
+        prompt, chain = (granite_tokenizer.encode(record[field]) for field in ("prompt", "cot"))
+        expected = granite_routing(model, prompt + chain)[0][len(prompt) :]
+        same.append((store[record["idx"]].topk_ids.sort().values == expected.sort().values).all(dim=-1))
+    assert torch.cat(same).float().mean() >= 0.9995  # room for one near tie, and the layers after it
+
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    arguments = ["--records", tmp_path / "in.jsonl", "--max-tokens", 4, "--out", tmp_path / "offline"]
+    del model
+    assert workbench("run", "capture", *arguments, env=offline).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "records", "text"),
+    [
+        ("thought_anchors_math.jsonl", 40, lambda record: record["cot"]),
+        ("bigbench_mistake_multistep_arithmetic.jsonl", 300, lambda record: "\n".join(record["steps"])),
+    ],
+)
+def test_public_chains_go_in_as_they_are(public_data, granite_tokenizer, tmp_path, file, records, text):
+    tiny_model("granitemoe", vocab_size=49155, max_position_embeddings=131072).save_pretrained(tmp_path / "model")
+    granite_tokenizer.save_pretrained(tmp_path / "model")
+    report = capture(tmp_path / "model", public_data / "cots" / file, tmp_path / "run")
+    assert (report["records"], report["skipped"]) == (records, 0)
+    for stored, record in zip(
+        RoutingStore(tmp_path / "run").values(), read_jsonl(public_data / "cots" / file), strict=True
+    ):
+        assert stored.token_ids.tolist() == granite_tokenizer.encode(text(record))
+        assert stored.offsets[-1, 1] == len(text(record))
+
+
+def test_the_report_shows_text_as_text_and_makes_no_request(model_dir, tmp_path):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
+    text = "<script>alert(1)</script> costs $5 or $6 &amp; 鶴 🙂"
+    records = write_jsonl(tmp_path / "in.jsonl", [{"cot": text}])
+    assert (
+        workbench("run", "capture", "--model", model_dir, "--records", records, "--out", tmp_path / "run").returncode
+        == 0
+    )
+
+    address, requests = (tmp_path / "run/report.html").as_uri(), []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        assert text in page.inner_text("main")
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True, True]
+    assert [url for url in requests if not url.startswith("data:")] == [address]
+
+
+def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
+    tracked = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
+    for name in filter(lambda name: (ROOT / name).exists(), tracked.splitlines()):
+        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / "source" / name)
+    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path / "dist", tmp_path / "source"], check=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    assert "analysis_lib/pipelines/capture.ipynb" in zipfile.ZipFile(wheel).namelist()
+
+    # A new environment with the wheel in it. It borrows the dependencies, but not the editable install's import hook.
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    subprocess.run([tmp_path / "env/bin/pip", "install", "--no-deps", "--no-index", wheel], check=True)
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (borrowed,) = WORKBENCH.parents[1].glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(str(borrowed))
+
+    folder = tmp_path / "mes données"
+    folder.mkdir()
+    subprocess.run([tmp_path / "env/bin/workbench", "run", "capture", "--model", model_dir], cwd=folder, check=True)
+    assert len(RoutingStore(folder / "reports/capture")) == 24
+    assert "env/lib" in (folder / "reports/capture/manifest.json").read_text()
