@@ -43,7 +43,7 @@ docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ip
 	.venv/bin/nbdev-docs
 
 bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
-	.venv/bin/jupyter execute --inplace --timeout=-1 nbs/benchmarks/*.ipynb
+	KINETO_LOG_LEVEL=6 .venv/bin/jupyter execute --inplace --timeout=-1 nbs/benchmarks/*.ipynb
 	.venv/bin/nbdev-clean
 
 lab: $(INSTALLED) ## Open the notebooks in JupyterLab
