@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
+from analysis_lib.routing.products import fast_products
 from analysis_lib.routing.routers import text_decoder
 
 # %% ../../nbs/routing/experts.ipynb #4730d829
@@ -31,12 +32,14 @@ def _one_expert_at_a_time(experts: Any, hidden: Tensor, ids: Tensor, gates: Tens
     for expert, (tokens, weights) in enumerate(shares):
         if len(tokens) == 0:
             continue
-        rows = hidden.index_select(0, tokens)
+        # oneDNN compiles and keeps a kernel for each number of rows, so round that up and drop the extra ones.
+        rounded = torch.cat([tokens, tokens[: -len(tokens) % 32]]) if len(tokens) > 32 else tokens
+        rows = hidden.index_select(0, rounded)
         if experts.has_gate:
             rows = experts._apply_gate(_project(experts, "gate_up_proj", expert, rows))
         else:
             rows = experts.act_fn(_project(experts, "up_proj", expert, rows))
-        rows = _project(experts, "down_proj", expert, rows)
+        rows = _project(experts, "down_proj", expert, rows)[: len(tokens)]
         if experts.has_post_expert_norm:
             rows = experts._apply_post_expert_norm(rows, torch.full_like(tokens, expert))
         output.index_add_(0, tokens, rows.float().mul_(weights))
@@ -64,7 +67,7 @@ def switched(model: nn.Module, setting: str, name: str) -> Iterator[None]:
 def tuned_experts(model: Any) -> Iterator[None]:
     """Run the experts of `model` one at a time if it is on a CPU. For inference only."""
     if model.device.type == "cpu":
-        with switched(model, "_experts_implementation", "workbench_cpu"):
+        with switched(model, "_experts_implementation", "workbench_cpu"), fast_products():
             yield
     else:
         yield
