@@ -39,8 +39,10 @@ export: $(INSTALLED) ## Format and clean the notebooks, and export analysis_lib 
 docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ipynb
 	@command -v quarto >/dev/null || { echo "make docs needs quarto on PATH. Get it from https://quarto.org, or:"; \
 	  echo "  micromamba create -p .tools/quarto -c conda-forge quarto && micromamba run -p .tools/quarto make docs"; exit 2; }
-	.venv/bin/nbdev-readme
 	.venv/bin/nbdev-docs
+	.venv/bin/python .ci/check_links.py
+	.venv/bin/nbdev-readme
+	sed -E -i.bak 's#\]\((guide|benchmarks)/#](nbs/\1/#g' README.md && rm README.md.bak
 
 bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
 	KINETO_LOG_LEVEL=6 .venv/bin/jupyter execute --inplace --timeout=-1 nbs/benchmarks/*.ipynb

@@ -5,6 +5,7 @@ format:
   html:
     theme: cosmo
     toc: true
+    keep-md: true # without it, rendering the Markdown copy of a page fails
   commonmark: default
 
 website:

@@ -8,6 +8,7 @@ from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing import engine as engine_module
+from analysis_lib.routing import products
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.proofs import batching_holds
 
@@ -113,3 +114,16 @@ def test_a_plan_covers_everything_fits_and_resumes(plan, lengths, limit):
         assert len(batch) == 1 or (sum(sizes) if plan is packed_batches else max(sizes) * len(sizes)) <= limit
     left = sorted(index for batch in batches[1:] for index in batch)
     assert [[left[i] for i in batch] for batch in plan([lengths[i] for i in left], limit)] == batches[1:]
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3"])
+def test_either_library_of_products_gives_the_same_choices(family, onednn, monkeypatch):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: onednn)
+    engine = CaptureEngine(tiny_model(family), batch_tokens=512)
+    with torch.profiler.profile() as profiler:
+        assert_routes_as_alone(family, engine, sequences_of(150, 3, 170))  # enough for an expert's rows to be rounded
+    assert engine.layout == "packed"
+    assert any(event.key == "mkldnn::_linear_pointwise" for event in profiler.key_averages()) == onednn
