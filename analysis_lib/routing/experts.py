@@ -45,9 +45,6 @@ def _one_expert_at_a_time(experts: Any, hidden: Tensor, ids: Tensor, gates: Tens
         output.index_add_(0, tokens, rows.float().mul_(weights))
     return output.to(hidden.dtype)
 
-
-ExpertsInterface.register("workbench_cpu", _one_expert_at_a_time)
-
 # %% ../../nbs/routing/experts.ipynb #70779f15
 @contextmanager
 def switched(model: nn.Module, setting: str, name: str) -> Iterator[None]:
@@ -67,6 +64,7 @@ def switched(model: nn.Module, setting: str, name: str) -> Iterator[None]:
 def tuned_experts(model: Any) -> Iterator[None]:
     """Run the experts of `model` one at a time if it is on a CPU. For inference only."""
     if model.device.type == "cpu":
+        ExpertsInterface.register("workbench_cpu", _one_expert_at_a_time)
         with switched(model, "_experts_implementation", "workbench_cpu"), fast_products():
             yield
     else:

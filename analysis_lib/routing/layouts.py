@@ -76,15 +76,14 @@ def _attend_each(
     return torch.cat(outputs, dim=1), None  # (1, token, head, width)
 
 
-AttentionMaskInterface.register("workbench_packed", _mask_each)
-AttentionInterface.register("workbench_packed", _attend_each)
-
-
 def run_packed(model: Any, sequences: Sequence[Tensor]) -> None:
     """Run `sequences` end to end in one row, each attending only to itself."""
     decoder, lengths = text_decoder(model), [len(sequence) for sequence in sequences]
     row = torch.cat(list(sequences))[None].to(model.device)
     positions = torch.cat([torch.arange(length) for length in lengths])[None].to(model.device)
+    # Registered at each use: running this notebook makes a second copy of the functions, with a `_ROW` of its own.
+    AttentionMaskInterface.register("workbench_packed", _mask_each)
+    AttentionInterface.register("workbench_packed", _attend_each)
     previous = _ROW.set((lengths, decoder.config._attn_implementation))
     try:
         with tuned_experts(model), switched(model, "_attn_implementation", "workbench_packed"):
