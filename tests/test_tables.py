@@ -162,3 +162,12 @@ def test_written_text_is_no_formula_and_can_be_recovered(tmp_path):
     written = [row["token"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())]
     assert not any(cell.lstrip()[0] in "=+-@" for cell in written)
     assert [cell.removeprefix("'") for cell in written] == tokens
+
+
+def test_spaces_after_delimiters_are_layout_only_if_the_header_has_them(tmp_path):
+    path = tmp_path / "typed.csv"
+    path.write_text('idx, cot\n1, Wait\n2, " So, four"\n')
+    with pytest.warns(UserWarning, match="spaces after ','"):
+        assert [row.values["cot"] for row in read_rows(path, ["cot"])] == ["Wait", " So, four"]
+    path.write_text("idx,cot\n1, Wait\n")
+    assert [row.values["cot"] for row in read_rows(path, ["cot"])] == [" Wait"]

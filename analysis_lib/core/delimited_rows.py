@@ -27,13 +27,17 @@ class _Layout:
     delimiter: str
     quoted: bool = True
     header_line: int = 1
+    spaced: bool = False
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The rows from the header on, each with the line where it starts. Blank ones are left out."""
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         with open_text(self.path, self.encoding) as text:
             lines = islice(text, self.header_line - 1, None)
-            reader = csv.reader(lines, delimiter=self.delimiter, quotechar='"' if self.quoted else None, strict=True)
+            quote = '"' if self.quoted else None
+            reader = csv.reader(
+                lines, delimiter=self.delimiter, quotechar=quote, skipinitialspace=self.spaced, strict=True
+            )
             line = self.header_line
             try:
                 for cells in reader:
@@ -70,7 +74,9 @@ def _find_layout(path: Path, encoding: str, wanted: Collection[str]) -> _Layout:
             if len(cells) > 1:
                 unnamed.append((number, -len(cells), delimiters.index(delimiter)))
     number, _, choice = min(named or unnamed or [(1, 0, 0)])
-    return _Layout(path, encoding, delimiters[choice], header_line=number)
+    first, *others = next(csv.reader([head[number - 1]], delimiter=delimiters[choice]), None) or [""]
+    spaced = bool(others) and all(cell.startswith(" ") for cell in others) and not first.startswith(" ")
+    return _Layout(path, encoding, delimiters[choice], header_line=number, spaced=spaced)
 
 # %% ../../nbs/core/delimited_rows.ipynb #d235b544
 def _complete_rows(layout: _Layout) -> int:
@@ -110,6 +116,11 @@ def delimited_rows(path: Path, encoding: str, wanted: Collection[str]) -> Iterat
     names = _column_names(path, header_line, header)
     if header_line > 1:
         warnings.warn(f"{path}: the header is on line {header_line}; the lines above it are not read.", stacklevel=2)
+    if layout.spaced:
+        advice = "Put a cell that really starts with a space in quotes."
+        warnings.warn(
+            f"{path}: spaces after {layout.delimiter!r} are left out, as in the header. {advice}", stacklevel=2
+        )
     named_width = max((position for position, name in enumerate(names, 1) if name), default=0)
     for line, cells in rows:
         if len(cells) < named_width or any(cell.strip() for cell in cells[len(names) :]):
