@@ -97,6 +97,7 @@ def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (borrowed,) = WORKBENCH.parents[1].glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(str(borrowed))
+    (tmp_path / "env/share").symlink_to(WORKBENCH.parents[1] / "share")  # nbconvert's templates
 
     folder = tmp_path / "mes données"
     folder.mkdir()

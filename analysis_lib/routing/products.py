@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 def _onednn_is_faster() -> bool:
     features = torch.cpu.get_capabilities()
     suits = "AMD" in features.get("cpu_name", "") and bool(features.get("avx512_f"))
-    return suits and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return suits and torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 # %% ../../nbs/routing/products.ipynb #63bc8523
 def _suits_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
