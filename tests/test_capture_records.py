@@ -3,19 +3,15 @@
 import csv
 import json
 import shutil
-from datetime import datetime
 
 import pytest
 import torch
 from helpers import assert_routed_as, read_jsonl, samples, write_jsonl
 from safetensors.torch import load_file
-from tokenizers import processors
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.models.tiny import tiny_model, tiny_tokenizer
+from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing.capture import capture
-from analysis_lib.routing.encoding import Encoder
-from analysis_lib.routing.records import Record
 from analysis_lib.routing.store import RoutingStore
 
 
@@ -26,11 +22,6 @@ def run(model_dir, tmp_path):
         return report, RoutingStore(tmp_path / "run")
 
     return run
-
-
-def encode(tokenizer, **fields):
-    encoder = Encoder(tokenizer, 512, None, day=datetime(2020, 2, 3))
-    return encoder.encode(Record(0, 0, "line 1", {}, **fields))
 
 
 def test_the_samples_are_routed_as_the_plain_model_routes_them(run, model, tokenizer):
@@ -65,27 +56,29 @@ def test_each_form_of_prompt(run, model, tokenizer, with_prompt):
         ({"messages": question}, "<s>user: Why?\nassistant: "),
         ({"prompt": question}, "<s>user: Why?\nassistant: "),
         ({"messages": [*question, {"role": "assistant", "content": "So it is. Yes."}]}, "<s>user: Why?\nassistant: "),
-        ({"messages": [*question, {"role": "assistant", "content": "Well"}]}, "<s>user: Why?\nassistant: Well"),
+        ({"prompt": json.dumps(question)}, "<s>user: Why?\nassistant: "),
     ]
     _, store = run([fields | {"cot": "So it is."} for fields, _ in prompts], with_prompt=with_prompt)
     for stored, (_, read) in zip(store.values(), prompts, strict=True):
         assert_routed_as(stored, model, tokenizer.encode("So it is."), tokenizer.encode(read) if with_prompt else ())
 
 
-def test_a_start_token_goes_before_a_prompt_once_and_never_before_a_chain():
-    tokenizer = tiny_tokenizer()
-    marks = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
-    tokenizer.backend_tokenizer.post_processor = marks
-    for prompt, read in [("Why?", "<s>Why?"), ("<s>Why?", "<s>Why?"), (None, "")]:
-        chain = encode(tokenizer, text="So.", prompt=prompt)
-        assert (tokenizer.decode(chain.prompt_ids), tokenizer.decode(chain.token_ids)) == (read, "So.")
+def test_only_cot_has_stand_ins(run):
+    others = [{"summary": "", "steps": ["Add."]}, {"token_ids": [5]}]
+    report, store = run([{"summary": "Four."}, *others], text_field="summary")
+    assert (store.sample_ids, report["skipped_by_reason"]) == ([0], {"empty": 2})
 
 
-def test_a_templates_date_is_the_day_the_run_began():
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = """{{ "Today: " + strftime_now('%d %m %Y') }} {{ messages[0].content }}"""
-    chain = encode(tokenizer, text="So.", messages=[{"role": "user", "content": "Why?"}])
-    assert tokenizer.decode(chain.prompt_ids) == "Today: 03 02 2020 Why?"
+def test_a_blank_field_is_an_absent_one(run, model, tokenizer):
+    _, store = run([{"cot": "", "token_ids": "[9, 8]"}, {"cot": "So.", "token_ids": []}])
+    assert_routed_as(store[0], model, [9, 8])
+    assert_routed_as(store[1], model, tokenizer.encode("So."))
+
+
+def test_the_report_tells_of_padding_and_shows_a_prompt(run):
+    report, _ = run([{"idx": "a", "prompt": "Why?", "token_ids": [9, 2, 0, 0]}])
+    assert report["left_out"] == ["2 padding tokens left out of the stored ids."]
+    assert report["example_prompt"] == {"idx": "a", "ending": "Why?"}
 
 
 def test_skips_are_listed_counted_and_told(run, tokenizer, tmp_path, capsys):

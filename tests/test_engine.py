@@ -93,6 +93,19 @@ def test_a_dependence_on_the_place_in_the_row_rules_packing_out():
     assert not batching_holds(model, "packed", 1024)
 
 
+def test_a_faint_dependence_on_the_place_is_seen_in_16_bits():
+    model = tiny_model("llama4", floor_scale=2048, attention_chunk_size=2048).bfloat16()
+    assert batching_holds(model, "packed", 1024)
+    assert not batching_holds(model, "packed", 4096)
+
+
+def test_a_model_that_cannot_pack_is_never_given_a_full_row():
+    model, rows = tiny_model("deepseek_v32"), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, inputs: rows.append(inputs[0].numel()))
+    assert not batching_holds(model, "packed", 4096)
+    assert max(rows) == 256
+
+
 def test_nothing_runs_after_the_last_router_and_the_model_is_left_as_it_was():
     model, ran = tiny_model("granitemoe"), []
     before = model.config._attn_implementation, model.config._experts_implementation

@@ -12,6 +12,15 @@ def hook_count(model):
     return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules())
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_records_each_token_once(reentrant):
+    model, tokens = tiny_model("granitemoe").train(), torch.arange(24)[None]
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    with RoutingCapture(model) as capture:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+    assert [len(layer["topk_ids"]) for layer in capture.stop().values()] == [24] * 4
+
+
 def test_hooks_come_off_after_an_error():
     model = tiny_model("longcat_flash")
     with pytest.raises(IndexError), RoutingCapture(model):

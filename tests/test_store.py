@@ -133,7 +133,9 @@ def test_a_faulty_script_shard_is_named(tmp_path, second, message):
 
 def test_the_number_of_experts_can_be_given_and_is_checked(tmp_path):
     torch.save(script_shard(), tmp_path / "shard_0000.pt")
-    assert (RoutingStore(tmp_path).num_experts, RoutingStore(tmp_path, num_experts=64).num_experts) == (6, 64)
+    with pytest.warns(UserWarning, match="taking 6 experts a layer"):
+        assert RoutingStore(tmp_path).num_experts == 6
+    assert RoutingStore(tmp_path, num_experts=64).num_experts == 64
     with pytest.raises(InputError, match="outside 0 to 3"):
         RoutingStore(tmp_path, num_experts=4)["b"]
     with pytest.raises(InputError, match="not a folder with"):

@@ -36,7 +36,7 @@ def offsets_by_decoding(tokenizer: Any, ids: Sequence[int], text: str, start: in
     return spans
 
 # %% ../../nbs/routing/alignment.ipynb #26a09814
-def _special_ends(tokenizer: Any, ids: Sequence[int]) -> tuple[int, int]:
+def special_ends(tokenizer: Any, ids: Sequence[int]) -> tuple[int, int]:
     """Where the ordinary tokens of `ids` start and stop."""
     added = getattr(tokenizer, "added_tokens_decoder", {})
     special = {*tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
@@ -55,8 +55,8 @@ def tokenize(tokenizer: Any, text: str) -> tuple[list[int], list[Span]]:
 def align(tokenizer: Any, ids: Sequence[int], text: str) -> list[Span] | None:
     """The span in `text` of each of `ids`, or None if they do not spell it, special tokens at the ends aside."""
     own_ids, own_spans = tokenize(tokenizer, text)
-    start, stop = _special_ends(tokenizer, ids)
-    own_start, own_stop = _special_ends(tokenizer, own_ids)
+    start, stop = special_ends(tokenizer, ids)
+    own_start, own_stop = special_ends(tokenizer, own_ids)
     # As many special tokens stay at each end as the text itself has there.
     start, stop = max(0, start - own_start), min(len(ids), stop + len(own_ids) - own_stop)
     spelling = list(ids[start:stop])
@@ -69,3 +69,15 @@ def align(tokenizer: Any, ids: Sequence[int], text: str) -> list[Span] | None:
     else:
         return None
     return [(0, 0)] * start + spans + [(len(text), len(text))] * (len(ids) - stop)
+
+# %% ../../nbs/routing/alignment.ipynb #1c38a2c3
+def tokenize_after_space(tokenizer: Any, text: str) -> tuple[list[int], list[Span]] | None:
+    """Ids and spans of `text` with no space put before it, or None if `tokenize` puts none or it cannot be avoided."""
+    anchor, _ = tokenize(tokenizer, "\n")
+    opening = decode(tokenizer, anchor + tokenize(tokenizer, text[:8])[0])
+    if text.startswith(" ") or not opening.startswith(decode(tokenizer, anchor) + " "):
+        return None
+    ids, spans = tokenize(tokenizer, "\n" + text)
+    if ids[: len(anchor)] != anchor:
+        return None
+    return ids[len(anchor) :], [(start - 1, end - 1) for start, end in spans[len(anchor) :]]

@@ -195,6 +195,6 @@ def capture(
 
         details = run.manifest.details
         load = count_load(_stored_records(run, survey), details["layers"], details["num_experts"])
-        report = capture_report(run.manifest, survey, load)
+        report = capture_report(run.manifest, survey, load, tokenizer)
         run.finish(report)
     return report

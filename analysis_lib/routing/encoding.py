@@ -6,16 +6,25 @@
 __all__ = []
 
 # %% ../../nbs/routing/encoding.ipynb #33af6696
-import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
-from analysis_lib.core.errors import InputError, first_line
+from analysis_lib.core.errors import InputError
 from analysis_lib.core.hashing import sha256_value
-from analysis_lib.routing.alignment import Span, align, decode, offsets_by_decoding, tokenize
+from analysis_lib.routing.alignment import (
+    Span,
+    align,
+    decode,
+    offsets_by_decoding,
+    special_ends,
+    tokenize,
+    tokenize_after_space,
+)
+from analysis_lib.routing.conversations import BadMessages, text_read_first
 from analysis_lib.routing.records import Record, SampleId
 
 # %% ../../nbs/routing/encoding.ipynb #6fbb2122
@@ -30,6 +39,7 @@ class Chain:
     token_ids: list[int]
     offsets: list[Span]
     truncated_tokens: int = 0
+    padding_tokens: int = 0
 
     @cached_property
     def key(self) -> str:
@@ -39,7 +49,7 @@ class Chain:
 LIKELY_CAUSES = {
     "empty": "Does text_field name the field that holds the chain?",
     "token_mismatch": "Were the token ids made by another model's tokenizer? Use that model, or remove them.",
-    "too_long": "Set max_tokens, or use a model with a longer context.",
+    "too_long": "Lower max_tokens until a prompt and its chain fit, or use a model with a longer context.",
     "invalid_text": "Mend the broken characters.",
     "bad_messages": "Mend the messages, or turn with_prompt off.",
 }
@@ -60,32 +70,37 @@ def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     return plain if plain[:added] == marked[:added] else marked[:added] + plain
 
 
-def _dated_template(tokenizer: Any, day: datetime) -> str:
-    call = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-    return call.sub(lambda found: json.dumps(day.strftime(found[2])), tokenizer.get_chat_template())
-
-
-def _rendered_ids(tokenizer: Any, messages: list[dict[str, Any]], chain: str, day: datetime) -> list[int]:
-    if messages[-1]["role"] == "assistant" and chain.strip() in str(messages[-1].get("content")):
-        messages = messages[:-1]  # the reply that holds the chain itself, which must not be read twice
-    try:
-        begun = messages[-1]["role"] == "assistant"
-        rendered = tokenizer.apply_chat_template(
-            messages,
-            chat_template=_dated_template(tokenizer, day),
-            tokenize=False,
-            add_generation_prompt=not begun,
-            continue_final_message=begun,
-        )
-    except Exception as error:  # a template may raise anything
-        raise Skip("bad_messages", f"the chat template refuses the messages: {first_line(error)}") from None
-    return tokenize(tokenizer, _valid(rendered))[0]
-
-
 def _valid(text: str) -> str:
     if broken := re.search(r"[\ud800-\udfff]", text):
         raise Skip("invalid_text", f"character {broken.start()} is half of a surrogate pair")
     return text
+
+
+def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
+    decoded = decode(tokenizer, ids[slice(*special_ends(tokenizer, ids))])
+    at = len(commonprefix([decoded, text]))
+    return f"at character {at:,} they have {decoded[at : at + 20]!r} and it has {text[at : at + 20]!r}"
+
+# %% ../../nbs/routing/encoding.ipynb #4b350962
+def _unpadded(tokenizer: Any | None, record: Record) -> Record:
+    if tokenizer is None:
+        return record
+    pad, end = tokenizer.pad_token_id, tokenizer.eos_token_id
+    prompt, chain = record.prompt_token_ids or [], record.token_ids or []
+    start, stop = 0, len(chain)
+    if prompt[:1] == [pad] and not (record.prompt or "").startswith(tokenizer.pad_token):
+        start = next((n for n, token in enumerate(prompt) if token != pad), len(prompt))
+        start -= tokenizer("a")["input_ids"][0] == pad
+    if chain[-1:] in ([pad], [end]):
+        while stop and (chain[stop - 1] == pad != end or chain[max(0, stop - 2) : stop] == [end, end]):
+            stop -= 1
+        if (record.text or "").endswith(decode(tokenizer, chain[stop - 1 : stop + 1]) or "\0"):
+            stop = len(chain)  # the text itself ends that way
+    return replace(record, prompt_token_ids=prompt[start:], token_ids=chain[:stop] or None)
+
+
+def _stored_tokens(record: Record) -> int:
+    return len(record.prompt_token_ids or ()) + len(record.token_ids or ())
 
 # %% ../../nbs/routing/encoding.ipynb #3c05f36c
 @dataclass(frozen=True)
@@ -100,15 +115,20 @@ class Encoder:
 
     def encode(self, record: Record) -> Chain:
         """The tokens of `record`. Raises `Skip` if it cannot be captured."""
+        given, record = record, _unpadded(self.tokenizer, record)
         text, ids, offsets = self._chain(record)
-        prompt = self._prompt(record, text)
-        kept = ids[: self.max_tokens]
-        self._check_range(kept, "the text's tokens")
+        prompt = self._prompt(record, text, ids, offsets)
         self._check_range(prompt, "the prompt's tokens")
+        if record.token_ids is None and decode(self.tokenizer, prompt[-2:])[-1:].isspace():
+            ids, offsets = tokenize_after_space(self.tokenizer, text) or (ids, offsets)
+        kept, padding = ids[: self.max_tokens], _stored_tokens(given) - _stored_tokens(record)
+        self._check_range(kept, "the text's tokens")
         if self.context_length is not None and len(prompt) + len(kept) > self.context_length:
             sizes = f"{len(prompt):,} prompt and {len(kept):,} chain tokens"
             raise Skip("too_long", f"{sizes} are more than the model's context of {self.context_length:,}")
-        return Chain(record.idx, record.position, text, prompt, kept, offsets[: len(kept)], len(ids) - len(kept))
+        return Chain(
+            record.idx, record.position, text, prompt, kept, offsets[: len(kept)], len(ids) - len(kept), padding
+        )
 
     def _chain(self, record: Record) -> tuple[str, list[int], list[Span]]:
         text, ids = record.text, record.token_ids
@@ -126,11 +146,12 @@ class Encoder:
             text = decode(self.tokenizer, ids)
             return text, ids, offsets_by_decoding(self.tokenizer, ids, text)
         if (aligned := align(self._tokenizer_for(record), ids, _valid(text))) is None:
-            start = decode(self.tokenizer, ids[:20])
-            raise Skip("token_mismatch", f"token_ids do not decode to the text: they begin {start!r}")
+            raise Skip(
+                "token_mismatch", f"token_ids do not decode to the text: {_difference(self.tokenizer, ids, text)}"
+            )
         return text, ids, aligned
 
-    def _prompt(self, record: Record, chain: str) -> list[int]:
+    def _prompt(self, record: Record, text: str, chain: list[int], offsets: list[Span]) -> list[int]:
         if ids := record.prompt_token_ids:
             self._check_range(ids, "prompt_token_ids")
             if record.prompt and self.tokenizer is not None:
@@ -142,7 +163,15 @@ class Encoder:
             if not self._tokenizer_for(record).chat_template:
                 mend = "Give the rendered text as prompt, or turn with_prompt off"
                 raise InputError(f"{record.place}: the model has no chat template for messages. {mend}.")
-            return _rendered_ids(self.tokenizer, record.messages, chain, self.day)
+            start, stop = special_ends(self.tokenizer, chain)
+            words = text[offsets[start - 1][1] if start else 0 : offsets[stop - 1][1]]
+            try:
+                read = text_read_first(
+                    self.tokenizer, record.messages, words, self.day, decode(self.tokenizer, chain[:start])
+                )
+            except BadMessages as error:
+                raise Skip("bad_messages", str(error)) from None
+            return tokenize(self.tokenizer, _valid(read))[0]
         return _prompt_ids(self._tokenizer_for(record), _valid(record.prompt)) if record.prompt else []
 
     def _check_range(self, ids: list[int], name: str) -> None:

@@ -12,13 +12,17 @@ import polars as pl
 
 from analysis_lib.core.errors import counted, some
 from analysis_lib.core.manifest import Manifest
+from analysis_lib.routing.alignment import decode
 from analysis_lib.routing.load import layer_evenness
 from analysis_lib.routing.survey import Survey
 
 # %% ../../nbs/routing/findings.ipynb #f49edb5e
-def capture_report(manifest: Manifest, survey: Survey, load: pl.DataFrame) -> dict[str, Any]:
+def capture_report(manifest: Manifest, survey: Survey, load: pl.DataFrame, tokenizer: Any | None) -> dict[str, Any]:
     """The contents of a capture's `report.json`."""
     details, layers = manifest.details, layer_evenness(load)
+    example = None
+    if (chain := survey.first_prompted) and tokenizer is not None:
+        example = {"idx": chain.idx, "ending": decode(tokenizer, chain.prompt_ids[-200:])}
     return {
         "status": "complete",
         "model": details["model"],
@@ -28,6 +32,7 @@ def capture_report(manifest: Manifest, survey: Survey, load: pl.DataFrame) -> di
         "skipped": survey.skips.total(),
         "skipped_by_reason": dict(survey.skips.most_common()),
         "left_out": survey.left_out(),
+        "example_prompt": example,
         "shards": len(survey.shards),
         "shards_reused": len(survey.shards - survey.unfinished),
         "seconds": details["seconds"],
@@ -45,6 +50,7 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
     """`report` in plain sentences."""
     evenness, dead = report["evenness"], report["dead_experts"]
     where = some((f"layer {cell['layer']} expert {cell['expert']}" for cell in dead), 3)
+    rounding = "In 16 bits, rounding alone changes some tokens' experts. For repeatable ones, use dtype float32."
     experts = len(report["layers"]) * report["num_experts"]
     return [
         f"Captured {counted(report['tokens'], 'token')} of {counted(report['records'], 'record')} from "
@@ -56,6 +62,7 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
         f"Dead experts, chosen by none of these tokens: {len(dead):,} of {experts:,}{f' ({where})' if dead else ''}.",
         f"The model read {report['tokens_per_second']:,.0f} tokens a second on {report['device']} in "
         f"{report['dtype']}, with records {_LAYOUTS[report['layout']]}.",
+        *([] if report["dtype"] == "float32" else [rounding]),
         f"It read a prompt before {counted(report['prompted_records'], 'record')}. "
         f"Those {counted(report['prompt_tokens'], 'token')} are not stored."
         if report["prompted_records"]

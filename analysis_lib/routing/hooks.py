@@ -14,6 +14,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torch.utils.module_tracker import ModuleTracker
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.routing.routers import find_routers, layer_numbers
@@ -62,6 +63,8 @@ class RoutingCapture:
         self._remove_hooks()
 
     def _record(self, layers: Iterator[int], hidden: Tensor, ids: Tensor, gates: Tensor) -> None:
+        if ModuleTracker().is_bw:  # gradient checkpointing runs a layer again in the backward pass
+            return
         choice = ids.to(torch.int16, copy=True), gates.detach().to(torch.float16, copy=True)
         self._seen[next(layers)].append(choice)
 

@@ -95,6 +95,8 @@ _PROBE_TOKENS = 48
 
 def batching_holds(model: Any, layout: str, batch_tokens: int) -> bool:
     """Whether "packed" or "padded" batches of up to `batch_tokens` leave each sequence as it is alone."""
+    if layout == "packed" and batch_tokens > 1024 and not batching_holds(model, layout, 256):
+        return False  # a model that cannot pack may need gigabytes to show it on a full row
     length = min(_PROBE_TOKENS, batch_tokens // 4)
     if length < 2:
         return False
@@ -112,7 +114,7 @@ def batching_holds(model: Any, layout: str, batch_tokens: int) -> bool:
         with model.get_input_embeddings().register_forward_hook(poison):
             batched = _router_inputs(model, partial(RUNNERS[layout], model, sequences))
         alone = _router_inputs(model, partial(run_alone, model, [probe]))
-        anywhere = _agree(batched[last], batched[first], _tolerance(model, 2))
+        anywhere = _agree(batched[last], batched[first], 2e-5 if layout == "packed" else _tolerance(model, 2))
         return anywhere and _agree(batched[first], alone, _tolerance(model, 8))
 
     return _holds(check)

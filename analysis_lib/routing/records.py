@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/routing/records.ipynb #b1719a77
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -67,23 +68,24 @@ def _list_of(row: Row, name: str, kind: type, expected: str) -> list | None:
 def _text(row: Row, text_field: str) -> str | None:
     text = row.values.get(text_field)
     if isinstance(text, list) or text_field == "steps":
-        return "\n".join(_list_of(row, text_field, str, "texts") or [])
+        return "\n".join(_list_of(row, text_field, str, "texts") or []) or None
     if text is not None and not isinstance(text, str):
         raise _wrong_type(row, text_field, "text")
-    steps = None if text else _list_of(row, "steps", str, "texts")
-    return text if steps is None else "\n".join(steps)
+    steps = None if text or text_field != "cot" else _list_of(row, "steps", str, "texts")
+    return (text if steps is None else "\n".join(steps)) or None
 
 # %% ../../nbs/routing/records.ipynb #0b221a37
 def _prompts(row: Row, text_field: str) -> dict[str, Any]:
     prompt = None if text_field == "prompt" else row.values.get("prompt")
     if not isinstance(prompt, str | list | None):
         raise _wrong_type(row, "prompt", "text")
-    source = "prompt" if isinstance(prompt, list) and not row.values.get("messages") else "messages"
+    is_chat = isinstance(prompt, list) or re.match(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", prompt or "")
+    source = "prompt" if is_chat and not row.values.get("messages") else "messages"
     messages = _list_of(row, source, dict, "messages with a role and a content")
     if any(not isinstance(message.get("role"), str) for message in messages or ()):
         raise _wrong_type(row, source, "a list of messages with a role and a content")
     return {
-        "prompt": prompt if isinstance(prompt, str) else None,
+        "prompt": None if is_chat else prompt,
         "prompt_token_ids": _list_of(row, "prompt_token_ids", int, "whole numbers"),
         "messages": messages,
     }
@@ -107,6 +109,8 @@ def read_records(path: StrPath, text_field: str = "cot", with_prompt: bool = Tru
             )
         names.update(dict.fromkeys(row.values))
         text, token_ids = _text(row, text_field), _list_of(row, "token_ids", int, "whole numbers")
+        if not token_ids or (text is None and text_field != "cot"):
+            token_ids = None
         prompts = _prompts(row, text_field) if with_prompt else {}
         yield Record(idx, position, row.place, row.values | {"idx": idx}, text, token_ids, **prompts)
     if not seen:

@@ -6,6 +6,7 @@
 __all__ = ['RoutingStore']
 
 # %% ../../nbs/routing/store.ipynb #686d28cd
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
@@ -76,8 +77,12 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
     @cached_property
     def num_experts(self) -> int:
         """The experts in each layer. For `.pt` shards, unless it was given, the highest id seen plus one."""
-        highest = (int(record.topk_ids.max()) for record in self.values() if len(record.topk_ids))
-        return self._num_experts or 1 + max(highest, default=0)
+        if self._num_experts:
+            return self._num_experts
+        guess = 1 + max((int(record.topk_ids.max()) for record in self.values() if len(record.topk_ids)), default=0)
+        risk = "If the model has more, evenness comes out too high and dead experts are missed: give num_experts."
+        warnings.warn(f"{self.path}: taking {guess} experts a layer, from the highest id seen. {risk}", stacklevel=3)
+        return guess
 
     def __getitem__(self, idx: SampleId) -> RecordRouting:
         """The record whose id is `idx`."""

@@ -40,6 +40,7 @@ class Survey:
     totals: Counter[str] = field(default_factory=Counter)
     skips: Counter[str] = field(default_factory=Counter)  # by reason
     first_skip: str = ""
+    first_prompted: Chain | None = None
     shards: set[int] = field(default_factory=set)
     unfinished: set[int] = field(default_factory=set)
     tokens_to_read: int = 0
@@ -50,6 +51,8 @@ class Survey:
         held = dict(zip(stored.keys, stored.sample_ids, strict=True)) if stored else {}
         for chain in chains:
             self.shards.add(number)
+            if chain.prompt_ids and self.first_prompted is None:
+                self.first_prompted = chain
             self.totals.update(
                 records=1,
                 tokens=len(chain.token_ids),
@@ -57,6 +60,7 @@ class Survey:
                 prompt_tokens=len(chain.prompt_ids),
                 truncated_records=int(chain.truncated_tokens > 0),
                 truncated_tokens=chain.truncated_tokens,
+                padding_tokens=chain.padding_tokens,
             )
             if held.pop(chain.key, None) is None:
                 self.unfinished.add(number)
@@ -68,7 +72,7 @@ class Survey:
         return ", ".join(f"{count:,} {reason}" for reason, count in self.skips.most_common())
 
     def left_out(self) -> list[str]:
-        """A sentence each for skipped and truncated records, where there are any."""
+        """A sentence each for skipped records, truncated ones and padding, where there are any."""
         sentences, cut = [], self.totals["truncated_tokens"]
         if self.skips:
             sentences.append(
@@ -79,6 +83,8 @@ class Survey:
                 f"{counted(self.totals['truncated_records'], 'record')} truncated by max_tokens, leaving out "
                 f"{counted(cut, 'token')} ({cut / (cut + self.totals['tokens']):.0%} of the chains' tokens)."
             )
+        if padding := self.totals["padding_tokens"]:
+            sentences.append(f"{counted(padding, 'padding token')} left out of the stored ids.")
         return sentences
 
     def summary(self) -> str:
