@@ -94,9 +94,9 @@ def test_a_dependence_on_the_place_in_the_row_rules_packing_out():
 
 
 def test_a_faint_dependence_on_the_place_is_seen_in_16_bits():
-    model = tiny_model("llama4", floor_scale=2048, attention_chunk_size=2048).bfloat16()
-    assert batching_holds(model, "packed", 1024)
-    assert not batching_holds(model, "packed", 4096)
+    model = tiny_model("llama4", floor_scale=200, attn_scale=0.01).bfloat16()
+    assert batching_holds(model, "packed", 192)
+    assert not batching_holds(model, "packed", 1024)
 
 
 def test_a_model_that_cannot_pack_is_never_given_a_full_row():

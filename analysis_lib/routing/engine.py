@@ -70,6 +70,19 @@ def _affordable_pairs(model: Any) -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return memory // 2 // (config.num_attention_heads * 16)  # about four float32 copies of the scores
 
+# %% ../../nbs/routing/engine.ipynb #fee00f4c
+def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Callable[[str], None]) -> list[Tensor]:
+    if len(sequence) <= _rope_threshold(text_decoder(model).config):
+        if pieces_hold(model, size):
+            return cut(sequence, size, size)
+        if pieces_hold(model, size, token_by_token=True):
+            note("This model's cache takes one token at a time, so this long record will be slow")
+            return cut(sequence, size, 1)
+    raise InputError(
+        f"A record of {len(sequence):,} tokens does not fit in memory, and this model routes differently "
+        "when a record is run in pieces. Use a device with more memory, or set max_tokens."
+    )
+
 # %% ../../nbs/routing/engine.ipynb #998619dc
 def _ignore(news: object) -> None:
     """The listener for a caller who wants no news."""
@@ -125,24 +138,12 @@ class CaptureEngine:
         lengths = [len(sequence) for sequence in sequences]
         piece = self._piece_size(lengths[0])
         if in_pieces := lengths[0] > piece:
-            run = partial(run_pieces, self.model, self._pieces(sequences[0], piece))
+            run = partial(run_pieces, self.model, _proven_pieces(self.model, sequences[0], piece, self._note))
         else:
             run = partial(RUNNERS[self.layout], self.model, sequences)
         with reusing_memory():
             ids, gates = _observe(self.model, run, not in_pieces, advance)
         return [(ids[tokens], gates[tokens]) for tokens in token_slices(self.layout, lengths)]
-
-    def _pieces(self, sequence: Tensor, size: int) -> list[Tensor]:
-        if len(sequence) <= self._rope_threshold:
-            if pieces_hold(self.model, size):
-                return cut(sequence, size, size)
-            if pieces_hold(self.model, size, token_by_token=True):
-                self._note("This model's cache takes one token at a time, so this long record will be slow")
-                return cut(sequence, size, 1)
-        raise InputError(
-            f"A record of {len(sequence):,} tokens does not fit in memory, and this model routes differently "
-            "when a record is run in pieces. Use a device with more memory, or set max_tokens."
-        )
 
     def _shrink(self, failed: list[int]) -> None:
         if len(failed) == 1:
