@@ -16,10 +16,13 @@ def is_dead(link: str, page: Path) -> bool:
 
 
 pages = sorted(Path("_docs").rglob("*.html"))
+if not pages:
+    sys.exit("_docs has no page")
 dead = [
     f"{page}: dead link {link}"
     for page in pages
     for link in re.findall(r'<(?:a|img) [^>]*?(?:href|src)="([^"]*)"', page.read_text("utf-8"))
     if is_dead(link, page)
 ]
-sys.exit("\n".join(dead) or None if pages else "_docs has no page")
+if dead:
+    sys.exit("\n".join(dead))

@@ -53,35 +53,46 @@ def _texts(message: Message) -> list[str]:
         content = "".join(str(part.get("text") or "") for part in parts)
     return [value for value in values if isinstance(value, str)] + [str(content or "")]
 
+
+def _holder(messages: list[Message], chain: str) -> tuple[int, str] | None:
+    """The number of the last reply that holds `chain`, and what that reply has before it."""
+    if not chain.strip():
+        return None
+    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    for number in reversed(replies):
+        for text in _texts(messages[number]):
+            if (before := _text_before(chain, text)) is not None:
+                return number, before
+    return None
+
 # %% ../../nbs/routing/conversations.ipynb #853b0b9e
 def _without_repeated_tag(prompt: str, following: str) -> str:
     tag = re.match(r"\s*(<[^<>]+>)", following)
     return prompt.rstrip().removesuffix(tag[1]) if tag and prompt.rstrip().endswith(tag[1]) else prompt
 
 
-def _cut_at_chain(tokenizer: Any, messages: list[Message], chain: str, day: datetime) -> str:
+def _cut_at_chain(tokenizer: Any, messages: list[Message], chain: str, before: str, day: datetime) -> str:
+    """`messages` up to `chain`, which the last of them holds after the text `before`."""
     opening = _render(tokenizer, messages[:-1], day, reply=True)
     with suppress(BadMessages):
         whole = _render(tokenizer, messages, day, reply=False)
         shared = len(commonprefix([opening, whole]))
-        if (before := _text_before(chain, whole[shared:])) is not None:
-            return whole[:shared] + before
-    before = next(text for text in (_text_before(chain, text) for text in _texts(messages[-1])) if text is not None)
+        if (rendered := _text_before(chain, whole[shared:])) is not None:
+            return whole[:shared] + rendered
     return _without_repeated_tag(opening, before) + before
 
 # %% ../../nbs/routing/conversations.ipynb #2584aefa
 def text_read_first(tokenizer: Any, messages: list[Message], chain: str, day: datetime, marks: str = "") -> str:
     """The rendered `messages` up to `chain`. `marks` are the special tokens that the chain's ids begin with."""
-    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-    texts = [(number, text) for number in replies for text in _texts(messages[number])]
-    holders = [number for number, text in texts if chain.strip() and _text_before(chain, text) is not None]
+    held = _holder(messages, chain)
     mend = "End the messages with the question, or give the rendered text as prompt"
     if messages[-1]["role"] != "assistant":
-        if holders:
-            raise BadMessages(f"message {holders[-1] + 1} holds the chain, and a later one asks for a reply. {mend}")
+        if held:
+            raise BadMessages(f"message {held[0] + 1} holds the chain, and a later one asks for a reply. {mend}")
         prompt = _render(tokenizer, messages, day, reply=True)
-    elif holders:
-        prompt = _cut_at_chain(tokenizer, messages[: holders[-1] + 1], chain, day)
+    elif held:
+        number, before = held
+        prompt = _cut_at_chain(tokenizer, messages[: number + 1], chain, before, day)
     elif re.fullmatch(r"\s*(<[^<>/]+>\s*)*", tags := "".join(_texts(messages[-1]))):
         prompt = _without_repeated_tag(_render(tokenizer, messages[:-1], day, reply=True), tags) + tags
     else:

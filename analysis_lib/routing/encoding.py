@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
+from itertools import dropwhile
 from os.path import commonprefix
 from typing import Any
 
@@ -24,7 +25,7 @@ from analysis_lib.routing.alignment import (
     tokenize,
     tokenize_after_space,
 )
-from analysis_lib.routing.conversations import BadMessages, text_read_first
+from analysis_lib.routing.conversations import BadMessages, Message, text_read_first
 from analysis_lib.routing.records import Record, SampleId
 
 # %% ../../nbs/routing/encoding.ipynb #6fbb2122
@@ -76,27 +77,48 @@ def _valid(text: str) -> str:
     return text
 
 
+def _conversation_ids(
+    tokenizer: Any, messages: list[Message], text: str, chain: list[int], offsets: list[Span], day: datetime
+) -> list[int]:
+    start, stop = special_ends(tokenizer, chain)
+    words = text[offsets[start - 1][1] if start else 0 : offsets[stop - 1][1]]
+    try:
+        read = text_read_first(tokenizer, messages, words, day, marks=decode(tokenizer, chain[:start]))
+    except BadMessages as error:
+        raise Skip("bad_messages", str(error)) from None
+    return tokenize(tokenizer, _valid(read))[0]
+
+
 def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
     decoded = decode(tokenizer, ids[slice(*special_ends(tokenizer, ids))])
     at = len(commonprefix([decoded, text]))
     return f"at character {at:,} they have {decoded[at : at + 20]!r} and it has {text[at : at + 20]!r}"
 
 # %% ../../nbs/routing/encoding.ipynb #4b350962
+def _unpadded_prompt(tokenizer: Any, ids: list[int], text: str) -> list[int]:
+    pad = tokenizer.pad_token_id
+    if ids[:1] != [pad] or text.startswith(tokenizer.pad_token):
+        return ids
+    own_start = [pad] if tokenizer("a")["input_ids"][0] == pad else []
+    return own_start + list(dropwhile(lambda token: token == pad, ids))
+
+
+def _unpadded_chain(tokenizer: Any, ids: list[int], text: str) -> list[int]:
+    pad, end = tokenizer.pad_token_id, tokenizer.eos_token_id
+    bare = list(ids)
+    while (pad != end and bare[-1:] == [pad]) or bare[-2:] == [end, end]:
+        bare.pop()
+    if len(bare) < len(ids) and text.endswith(decode(tokenizer, [*bare[-1:], ids[len(bare)]])):
+        return ids  # the text itself ends that way
+    return bare
+
+
 def _unpadded(tokenizer: Any | None, record: Record) -> Record:
     if tokenizer is None:
         return record
-    pad, end = tokenizer.pad_token_id, tokenizer.eos_token_id
-    prompt, chain = record.prompt_token_ids or [], record.token_ids or []
-    start, stop = 0, len(chain)
-    if prompt[:1] == [pad] and not (record.prompt or "").startswith(tokenizer.pad_token):
-        start = next((n for n, token in enumerate(prompt) if token != pad), len(prompt))
-        start -= tokenizer("a")["input_ids"][0] == pad
-    if chain[-1:] in ([pad], [end]):
-        while stop and (chain[stop - 1] == pad != end or chain[max(0, stop - 2) : stop] == [end, end]):
-            stop -= 1
-        if (record.text or "").endswith(decode(tokenizer, chain[stop - 1 : stop + 1]) or "\0"):
-            stop = len(chain)  # the text itself ends that way
-    return replace(record, prompt_token_ids=prompt[start:], token_ids=chain[:stop] or None)
+    prompt = _unpadded_prompt(tokenizer, record.prompt_token_ids or [], record.prompt or "")
+    chain = _unpadded_chain(tokenizer, record.token_ids or [], record.text or "")
+    return replace(record, prompt_token_ids=prompt, token_ids=chain or None)
 
 
 def _stored_tokens(record: Record) -> int:
@@ -163,15 +185,7 @@ class Encoder:
             if not self._tokenizer_for(record).chat_template:
                 mend = "Give the rendered text as prompt, or turn with_prompt off"
                 raise InputError(f"{record.place}: the model has no chat template for messages. {mend}.")
-            start, stop = special_ends(self.tokenizer, chain)
-            words = text[offsets[start - 1][1] if start else 0 : offsets[stop - 1][1]]
-            try:
-                read = text_read_first(
-                    self.tokenizer, record.messages, words, self.day, decode(self.tokenizer, chain[:start])
-                )
-            except BadMessages as error:
-                raise Skip("bad_messages", str(error)) from None
-            return tokenize(self.tokenizer, _valid(read))[0]
+            return _conversation_ids(self.tokenizer, record.messages, text, chain, offsets, self.day)
         return _prompt_ids(self._tokenizer_for(record), _valid(record.prompt)) if record.prompt else []
 
     def _check_range(self, ids: list[int], name: str) -> None:
