@@ -15,8 +15,9 @@ $(INSTALLED): settings.ini setup.py pyproject.toml constraints.txt
 	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and write the report
+demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and find what its experts specialise in
 	.venv/bin/workbench run capture
+	.venv/bin/workbench run routing --store reports/capture
 
 test: $(INSTALLED) ## The notebooks and pytest, with no download
 	HF_HUB_OFFLINE=1 .venv/bin/nbdev-test --n-workers 2

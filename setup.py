@@ -11,7 +11,11 @@ settings = parser["DEFAULT"]
 package = settings["lib_path"]
 
 # Folders that live outside the package in a checkout and inside it once installed.
-mapped = {f"{package}.pipelines": "nbs/pipelines", f"{package}.samples": "data/samples"}
+mapped = {
+    f"{package}.pipelines": "nbs/pipelines",
+    f"{package}.samples": "data/samples",
+    f"{package}.explore": "nbs/explore",
+}
 
 setup(
     python_requires=f">={settings['min_python']}",
@@ -21,5 +25,5 @@ setup(
     entry_points={"console_scripts": settings["console_scripts"].split()},
     packages=[*find_packages(include=[package, f"{package}.*"]), *mapped],
     package_dir={package: package, **mapped},
-    package_data={name: ["*.ipynb", "*.jsonl", "*.md"] for name in mapped},
+    package_data={name: ["*.ipynb", "*.jsonl", "*.md", "capture/**/*"] for name in mapped},
 )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_figure']
 
-# %% ../../nbs/core/plots.ipynb #df56c6e2
+# %% ../../nbs/core/plots.ipynb #6d02c906
 import copy
 from io import BytesIO
 from pathlib import Path
@@ -13,14 +13,16 @@ from pathlib import Path
 import matplotlib as mpl
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, atomic_path
+from analysis_lib.core.glyphs import font_families, with_glyphs
 from analysis_lib.core.tables import write_csv
 
-# %% ../../nbs/core/plots.ipynb #4ef4892c
+# %% ../../nbs/core/plots.ipynb #a17dd8fb
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
 BASELINE = "#555555"
 
@@ -29,6 +31,12 @@ class DataFigure(Figure):
     """A figure with its numbers in `data`."""
 
     data: pl.DataFrame
+
+    def draw(self, renderer: RendererBase) -> None:
+        for text in self.findobj(Text):
+            if not text.get_text().isascii():
+                text.set_fontfamily(font_families())
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         image = BytesIO()
@@ -41,7 +49,7 @@ def new_figure(data: pl.DataFrame, title: str, height: float = 3.2) -> tuple[Dat
     figure = DataFigure(figsize=(7.5, height), layout="constrained")
     figure.data = data
     # Two dollar signs in a user's label would otherwise be typeset as mathematics.
-    figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold", parse_math=False, wrap=True)
+    figure.suptitle(with_glyphs(title), x=0.01, ha="left", fontsize=11, fontweight="bold", parse_math=False, wrap=True)
     axes = figure.add_subplot()
     axes.set_prop_cycle(color=PALETTE)
     axes.spines[["top", "right"]].set_visible(False)

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/records.ipynb #b1719a77
+# %% ../../nbs/routing/records.ipynb #7730c260
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,15 +90,17 @@ def _prompts(row: Row, text_field: str) -> dict[str, Any]:
         "messages": messages,
     }
 
-# %% ../../nbs/routing/records.ipynb #b963a83c
+# %% ../../nbs/routing/records.ipynb #78028297
 _FIELDS = ("idx", "steps", "token_ids", "prompt", "prompt_token_ids", "messages")
 
 
-def read_records(path: StrPath, text_field: str = "cot", with_prompt: bool = True) -> Iterator[Record]:
-    """Stream the records of the table `path`."""
+def read_records(
+    path: StrPath, text_field: str = "cot", with_prompt: bool = True, fields: Sequence[str] = (), need_text: bool = True
+) -> Iterator[Record]:
+    """Stream the records of the table `path`. `fields` are any other names that the caller will look for."""
     seen: dict[str, int] = {}
     names: dict[str, None] = {}
-    for position, row in enumerate(read_rows(path, (text_field, *_FIELDS))):
+    for position, row in enumerate(read_rows(path, (text_field, *_FIELDS, *fields))):
         idx = position if row.values.get("idx") in (None, "") else row.values["idx"]
         if not is_sample_id(idx):
             raise _wrong_type(row, "idx", "text or a number")
@@ -115,7 +117,7 @@ def read_records(path: StrPath, text_field: str = "cot", with_prompt: bool = Tru
         yield Record(idx, position, row.place, row.values | {"idx": idx}, text, token_ids, **prompts)
     if not seen:
         raise InputError(f"{path} holds no records.")
-    if text_field not in names and (text_field != "cot" or not {"steps", "token_ids"} & names.keys()):
+    if need_text and text_field not in names and (text_field != "cot" or not {"steps", "token_ids"} & names.keys()):
         raise InputError(
             f"{path}: no record has the field {text_field!r}. Set text_field to the one that holds the chain; "
             f"the file has {some(map(repr, names), 12)}.{did_you_mean(text_field, names)}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RoutingStore']
 
-# %% ../../nbs/routing/store.ipynb #686d28cd
+# %% ../../nbs/routing/store.ipynb #e9f7127d
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -16,6 +16,7 @@ import torch
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, atomic_path
+from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.routing.pt_shards import PtShard, pt_contents, pt_paths
 from analysis_lib.routing.records import SampleId, id_key
@@ -116,6 +117,31 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
                 with pending.enter_context(atomic_path(path)).open("wb") as file:
                     torch.save(pt_contents(records, self.layers), file)
         return paths
+
+# %% ../../nbs/routing/store.ipynb #6d24a321
+def capture_manifest(store: RoutingStore) -> Manifest | None:
+    """The manifest of `store`, if it is a capture."""
+    return read_manifest(store.path, ROUTING_FORMAT) if _is_capture(store.path) else None
+
+
+def checked_copy(store: RoutingStore) -> Path | None:
+    """The records that `store` was captured from, if it is a capture."""
+    if (manifest := capture_manifest(store)) is None:
+        return None
+    copy = store.path / "records.jsonl"
+    if not copy.is_file() or sha256_file(copy) != manifest.outputs.get(copy.name):
+        raise InputError(
+            f"{copy} is missing or has been edited. Keep new labels in a file outside the folder, give that as "
+            "records, and run the capture again to restore its copy."
+        )
+    return copy
+
+
+def store_files(store: RoutingStore) -> dict[Path, str]:
+    """The shards of `store` in order, with their SHA-256."""
+    if (manifest := capture_manifest(store)) is None:
+        return {shard.path: sha256_file(shard.path) for shard in store._shards}
+    return {store.path / name: manifest.outputs[name] for name in shard_names(list(manifest.outputs)).values()}
 
 # %% ../../nbs/routing/store.ipynb #708ca41a
 def verify_capture(folder: Path) -> list[str]:

@@ -16,13 +16,13 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError, did_you_mean, first_line
 
-# %% ../../nbs/runner/parameters.ipynb #38f8feee
+# %% ../../nbs/runner/parameters.ipynb #a134322c
 _SCALARS = ("str", "int", "float", "bool")
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """One line of a `parameters` cell. `item` is the type of a list's members."""
+    """One line of a `parameters` cell. `item` is the type of a list's members, or of a dict's values."""
 
     name: str
     kind: str
@@ -39,7 +39,7 @@ class Parameter:
     def type_name(self) -> str:
         return (f"list[{self.item}]" if self.kind == "list" else self.kind) + " | None" * self.optional
 
-# %% ../../nbs/runner/parameters.ipynb #3af2f61c
+# %% ../../nbs/runner/parameters.ipynb #6bc9889b
 def _parameter(statement: ast.stmt, lines: list[str]) -> Parameter:
     match statement:
         case ast.AnnAssign(target=ast.Name(id=name), annotation=annotation, value=ast.expr() as value):
@@ -58,7 +58,8 @@ def _parameter(statement: ast.stmt, lines: list[str]) -> Parameter:
     after = lines[(statement.end_lineno or 1) - 1].encode()[statement.end_col_offset :].decode()
     optional = bool(found[5]) or default is None
     kind, meaning = found[1] or found[2] or found[4], after.partition("#")[2].strip()
-    return Parameter(name, kind, default, meaning, optional, found[3] or "str")
+    untyped = kind == "dict" and not declared.startswith("dict[str, str]")
+    return Parameter(name, kind, default, meaning, optional, "Any" if untyped else found[3] or "str")
 
 
 def parse_parameters(source: str) -> dict[str, Parameter]:

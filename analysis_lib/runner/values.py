@@ -42,7 +42,7 @@ def _scalar(name: str, kind: str, raw: Any) -> Any:
         pass
     raise InputError(f"{name} must be {_EXPECTED[kind]}, not {raw!r}.")
 
-# %% ../../nbs/runner/values.ipynb #5a465049
+# %% ../../nbs/runner/values.ipynb #572e4ed2
 class _Quoted(str):
     """Text that was written in quotes."""
 
@@ -70,6 +70,8 @@ def convert(parameter: Parameter, raw: Any) -> Any:
     if parameter.kind == "dict":
         if not isinstance(value := _untyped(raw), dict):
             raise InputError(f"{parameter.name} holds keys and values: write {parameter.flag}.KEY VALUE.")
+        if parameter.item == "str":  # a regular expression such as [12] must not be read as JSON
+            return {key: _scalar(f"{parameter.name}.{key}", "str", text) for key, text in raw.items()}
         return value
     return _scalar(parameter.name, parameter.kind, raw)
 

@@ -12,8 +12,12 @@ from pathlib import Path
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.manifest import read_manifest, verify_files
 
-# %% ../../nbs/runner/verifying.ipynb #f959149a
-_VERIFIERS = {"routing_capture": "analysis_lib.routing.store:verify_capture"}
+# %% ../../nbs/runner/verifying.ipynb #c05730c4
+_VERIFIERS = {
+    "routing_capture": "analysis_lib.routing.store:verify_capture",
+    "routing_analysis": "analysis_lib.routing.results:verify_analysis",
+    "routing_steer": "analysis_lib.routing.experiment:verify_steering",
+}
 
 
 def verify_run(folder: Path) -> str:

@@ -1,0 +1,1 @@
+"""The explorer notebooks, installed as `analysis_lib.explore`."""
