@@ -1,6 +1,7 @@
 """Checks one family against its own router. Run as a script, it rewrites the manual's table of families."""
 
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from functools import partial
 
 import nbformat
@@ -12,6 +13,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.hooks import RoutingCapture
+from analysis_lib.routing.steering import steer
 
 MANUAL = ROOT / "nbs/guide/families.ipynb"
 HEADER = "| Family | Batches | A record too long for memory |\n|---|---|---|\n"
@@ -56,14 +58,14 @@ def own_choices(family, model, sequence):
         if layer in choices:  # a looped model's later passes are numbered on from its last layer
             layer = model.config.num_hidden_layers + len(passes)
             passes.append(layer)
-        choices[layer] = [tensor.reshape(len(sequence), -1).clone() for tensor in _choice(family, spy, args, output)]
+        choices[layer] = [part.reshape(len(sequence), -1).cpu().clone() for part in _choice(family, spy, args, output)]
 
     with ExitStack() as hooks, Spy() as spy:
         for name, module in model.named_modules():
             if name.endswith(endings) and not any(part in name for part in ("attention", "attn", "router.gate")):
                 layer = next(int(part) for part in name.split(".") if part.isdigit())
                 hooks.enter_context(module.register_forward_hook(partial(record, layer)))
-        model(sequence[None])
+        model(sequence[None].to(model.device))
     return dict(sorted(choices.items()))
 
 
@@ -86,14 +88,14 @@ def memory_for(model, tokens):
     return model.get_input_embeddings().register_forward_pre_hook(check)
 
 
-def check_family(family):
+def check_family(family, device="cpu"):
     """Assert that hooks, batches and pieces all give the family's own choices. Returns its row of the table."""
-    model, generator = tiny_model(family), torch.Generator().manual_seed(1)
+    model, generator = tiny_model(family).to(device), torch.Generator().manual_seed(1)
     sequences = [torch.randint(3, 512, (length,), generator=generator) for length in (45, 60, 1, 52)]
     expected = [own_choices(family, model, sequence) for sequence in sequences]
 
     with RoutingCapture(model) as capture, torch.no_grad():
-        model(sequences[0][None])
+        model(sequences[0][None].to(device))
     routing = capture.stop()
     assert list(routing) == list(expected[0])
     ids, gates = (torch.stack([layer[key] for layer in routing.values()], 1) for key in ("topk_ids", "topk_gates"))
@@ -111,6 +113,40 @@ def check_family(family):
         assert_same_choices(*batch[0], expected[1])
         long_record = "token by token" if "one token at a time" in notes[-1] else "in pieces"
     return f"| `{family}` | {engine.layout} | {long_record} |"
+
+
+def _with_scaled_outputs(family, model, layer, expert, factor):
+    """A copy of `model` in which one expert's output weights are multiplied by `factor`."""
+    edited = deepcopy(model)
+    endings = ("experts.down_proj", "experts.down_proj_bias", "up_embed.weight", "mlp.output_linear.weight")
+    for name, weight in edited.named_parameters():
+        if f".{layer}." in name and name.endswith(endings) and "shared" not in name:
+            weight[expert] *= factor
+        elif f".{layer}." in name and name.endswith("experts.mlp.w2"):
+            weight.view(8, -1)[expert] *= factor
+    return edited
+
+
+@torch.no_grad()
+def check_steering(family, device="cpu"):
+    """Assert that steering an expert is editing its weights, and that a factor of 1 changes nothing."""
+    model, sequence = tiny_model(family).to(device), torch.arange(20, 80)
+    tokens, choices = sequence[None].to(device), own_choices(family, model, sequence)
+    layer = 3 if family == "inkling2_loop" else min(choices)  # one that runs once
+    ids = choices[layer][0].flatten()
+    expert = int(ids[ids < 8].bincount().argmax())
+    plain = model(tokens).logits
+
+    with steer(model, {(layer, expert): 1 for layer in choices for expert in range(8)}):
+        assert torch.equal(model(tokens).logits, plain)
+    # Where a gate scales an expert's input, or a norm follows its output, only zero has an equivalent in the weights.
+    nonlinear = family == "llama4" or any(getattr(part, "has_post_expert_norm", False) for part in model.modules())
+    for factor in (0,) if nonlinear else (0, 2.5):
+        expected = _with_scaled_outputs(family, model, layer, expert, factor)(tokens).logits
+        with steer(model, {(layer, expert): factor}):
+            error = (model(tokens).logits - expected).norm()
+        assert error < 0.01 * (plain - expected).norm()
+    assert torch.equal(model(tokens).logits, plain)
 
 
 def manual_table(notebook):

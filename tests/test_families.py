@@ -1,7 +1,7 @@
 import nbformat
 import pytest
 import torch
-from family_check import MANUAL, assert_same_choices, check_family, manual_table, own_choices
+from family_check import MANUAL, assert_same_choices, check_family, check_steering, manual_table, own_choices
 from helpers import write_jsonl
 
 from analysis_lib.models.tiny import moe_families, tiny_model
@@ -25,6 +25,11 @@ def test_the_manual_lists_the_installed_families():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_capture_gives_the_routers_own_choices(family):
     assert check_family(family) in manual_rows(), "run python tests/family_check.py"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_steering_an_expert_is_editing_its_weights(family):
+    check_steering(family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['capture']
 
-# %% ../../nbs/routing/capture.ipynb #5ee8677e
+# %% ../../nbs/routing/capture.ipynb #3bd0f84c
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,14 +18,14 @@ from transformers import AutoModelForCausalLM
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, sample_path
-from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.core.text import open_bytes
-from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
-from analysis_lib.models.loading import load_config, load_tokenizer, load_weights, resolve_dtype
+from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
+from analysis_lib.models.loading import load_config, load_tokenizer, load_weights
 from analysis_lib.routing.encoding import Chain, Encoder, Skip, context_length
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.filling import fill_shard
@@ -36,26 +36,6 @@ from analysis_lib.routing.routers import find_routers, layer_numbers
 from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_name, shard_names
 from analysis_lib.routing.survey import Survey, by_shard, survey_records
 
-# %% ../../nbs/routing/capture.ipynb #8c42fd18
-def _locate(run: Run, model: StrPath, revision: str | None) -> Checkpoint:
-    before = run.previous
-    same_name = before is not None and before.identity.get("model") == str(model) and not Path(model).exists()
-    if before is not None and same_name and revision in (None, before.parameters["revision"]):
-        revision = before.identity["revision"]
-    return locate_checkpoint(model, revision)
-
-
-def _require_same_model(run: Run, checkpoint: Checkpoint) -> None:
-    if checkpoint.commit is not None:
-        name = checkpoint.folder.resolve().parents[1].name.removeprefix("models--").replace("--", "/")
-        run.require_identity({"model": name, "revision": checkpoint.commit})
-    else:
-        name, hashes = checkpoint.folder.resolve().name, checkpoint.file_hashes()
-        digest = sha256_value({path.name: sha256 for path, sha256 in hashes.items()})
-        run.require_identity({"model": f"sha256:{digest}", "revision": None})
-        run.manifest.inputs.update({relative_path(path, run.folder): sha256 for path, sha256 in hashes.items()})
-    run.manifest.details["model"] = name
-
 # %% ../../nbs/routing/capture.ipynb #082ff6d7
 def _routing_shape(config: Any) -> dict[str, Any]:
     with torch.device("meta"):
@@ -65,18 +45,6 @@ def _routing_shape(config: Any) -> dict[str, Any]:
         raise InputError("This model's layers have different numbers of experts, which shards cannot hold.")
     layers = sorted(layer for router in routers for layer in layer_numbers(skeleton, router))
     return {"model_type": config.model_type, "layers": layers, "num_experts": routers[0].num_experts}
-
-# %% ../../nbs/routing/capture.ipynb #a0115aee
-def _require_same_arithmetic(
-    run: Run, checkpoint: Checkpoint, config: Any, device: str, dtype: str
-) -> tuple[torch.device, torch.dtype]:
-    if run.previous is not None:
-        device = run.previous.identity["device"] if device == "auto" else device
-        dtype = run.previous.identity["dtype"] if dtype == "auto" else dtype
-    target = parse_device(device) if run.previous else resolve_device(device)
-    precision = resolve_dtype(dtype, checkpoint, config, target)
-    run.require_identity({"dtype": dtype_name(precision), "device": target.type})
-    return target, precision
 
 # %% ../../nbs/routing/capture.ipynb #1e594efe
 def _chains(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
@@ -132,7 +100,7 @@ def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
             "Use another --out, or --overwrite to start afresh."
         )
 
-# %% ../../nbs/routing/capture.ipynb #c569c80c
+# %% ../../nbs/routing/capture.ipynb #3d705d08
 def capture(
     model: StrPath = "ibm-granite/granite-3.1-1b-a400m-instruct",
     records: StrPath | None = None,
@@ -163,7 +131,7 @@ def capture(
 
     with open_run(out, ROUTING_FORMAT, resume=resume, overwrite=overwrite) as run:
         run.require_identity(identity)
-        checkpoint = _locate(run, model, revision)
+        checkpoint = locate_for_run(run, model, revision)
         config = load_config(checkpoint)
         run.manifest.details.update(_routing_shape(config))
         text_config, day = config.get_text_config(), datetime.fromisoformat(run.manifest.created)
@@ -173,8 +141,8 @@ def capture(
         survey = survey_records(run, read_records(path, text_field, with_prompt), encoder, shard_size)
         own_copy = path.resolve() == (run.folder / "records.jsonl").resolve()
         run.manifest.inputs = {} if own_copy else {relative_path(path, run.folder): sha256_file(path)}
-        _require_same_model(run, checkpoint)
-        target, precision = _require_same_arithmetic(run, checkpoint, config, device, dtype)
+        require_same_model(run, checkpoint)
+        target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
         _require_same_records(run, survey, path)
         for name in ("records.jsonl", "skipped.jsonl", *map(shard_name, survey.unfinished)):
             run.require_free(name)

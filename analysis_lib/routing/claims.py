@@ -15,7 +15,7 @@ from analysis_lib.core.errors import counted, some
 from analysis_lib.core.jackknife import MIN_GROUPS
 from analysis_lib.routing.results import RoutingAnalysis
 
-# %% ../../nbs/routing/claims.ipynb #6a6c7f6c
+# %% ../../nbs/routing/claims.ipynb #7358d9ef
 def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: int = 2) -> str:
     """The number `name` of `row`, and its interval if it has one."""
     if row[name] is None:
@@ -49,12 +49,12 @@ def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, has_tokens: b
             f", {len(beyond):,} of them beyond the token, but none clearly more than a placebo ({placebo}: {bar:+.2f})"
         )
     elif label["within_token_groups"] >= MIN_GROUPS:
-        rest = ", but none is shown to with the token held fixed"
+        rest = ", but by none clearly once the token is held fixed"
     else:
         rest = ". Too few groups have the same tokens on and off it to hold the token fixed" * has_tokens
     return f"{opening}{rest}. The strongest is {_strongest(verdicts.row(0, named=True))}."
 
-# %% ../../nbs/routing/claims.ipynb #9db814c7
+# %% ../../nbs/routing/claims.ipynb #b0f0f178
 _MOST_LABELS = 12
 
 
@@ -123,14 +123,13 @@ def routing_findings(analysis: RoutingAnalysis) -> list[str]:
         sentences.append(f"The table below has {counted(len(tested) - _MOST_LABELS, 'more label')}.")
     if len(untested := tables["labels"].filter(~enough)):
         listed = some((f"“{label}” ({groups})" for label, groups in untested.select("label", "test_groups").rows()), 8)
-        sentences.append(
-            f"Too few groups for a claim, where {MIN_GROUPS} must have the label and {MIN_GROUPS} tokens without it: {listed}."
-        )
+        sentences.append(f"Too few groups for a claim, which needs {MIN_GROUPS} on the label and off it: {listed}.")
     if "probe" in tables and summary["labels"]:
         sentences.append(_probe_sentence(tables["probe"]))
     if "overlap" in tables:
         overlap = tables["overlap"].mean().row(0, named=True)
         sentences.append(
-            f"The two stores share {overlap['overlap']:.1%} of their choices, where their loads alone would give {overlap['chance']:.1%}."
+            f"The two stores share {overlap['overlap']:.1%} of their choices, where their loads alone would give "
+            f"{overlap['chance']:.1%}."
         )
     return sentences

@@ -131,7 +131,7 @@ def plot_maps(frame: pl.DataFrame, measure: str = "risk_difference", by: str = "
     figure.colorbar(image, ax=panels, label=MEASURES[measure])
     return figure
 
-# %% ../../nbs/routing/maps.ipynb #a72c3999
+# %% ../../nbs/routing/maps.ipynb #a3616779
 def plot_pairs(pairs: pl.DataFrame, num_experts: int) -> Figure:
     """One layer's rows of `coactivation` or `transitions`, as a map of experts by experts."""
     grid = pair_grid(pairs, num_experts)
@@ -139,7 +139,8 @@ def plot_pairs(pairs: pl.DataFrame, num_experts: int) -> Figure:
     if len(pairs):
         top = pairs.sort(pl.col("tokens") * (1 - pl.col("chance") / pl.col("share"))).row(-1, named=True)
         other = f"layer {top['other_layer']} " * (top["other_layer"] != top["layer"]) + f"expert {top['other_expert']}"
-        title = f"Layer {top['layer']} expert {top['expert']} has {other} on {top['share']:.0%} of its tokens, against {top['chance']:.0%} by chance"
+        shares = f"{top['share']:.0%} of its tokens, against {top['chance']:.0%} by chance"
+        title = f"Layer {top['layer']} expert {top['expert']} has {other} on {shares}"
     figure, axes = new_figure(pairs, title, height=6)
     figure.colorbar(_draw(axes, grid, grid.limits()), label=MEASURES["share"])
     return figure

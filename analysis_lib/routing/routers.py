@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/routers.ipynb #08529814
+# %% ../../nbs/routing/routers.ipynb #280d5132
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from analysis_lib.core.errors import InputError
 
-# %% ../../nbs/routing/routers.ipynb #ea98312c
+# %% ../../nbs/routing/routers.ipynb #6c2b8f2a
 Choice = tuple[Tensor, Tensor]  # ids and gates, each (token, slot)
 
 
@@ -27,13 +27,15 @@ class Router:
     module: nn.Module
     num_experts: int
     read: Callable[[Any], Choice] | None = None
+    adapter: str | None = None  # for a family with a `read`: the name of its block's class, and the block
+    block: Any = None
 
     def watch(self, callback: Callable[[Tensor, Tensor, Tensor], None]) -> RemovableHandle:
         """Call `callback(hidden_states, ids, gates)` at each choice, all with tokens on the first axis."""
 
         def hook(_: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None) -> None:
             hidden, *rest = (*args, *kwargs.values())
-            ids, gates = self.read(output) if self.read else _ids_and_gates(self.layer, rest)
+            ids, gates = self.read(output) if self.read else ids_and_gates(self.layer, rest)
             ids, gates = ids.reshape(-1, ids.shape[-1]), gates.reshape(-1, ids.shape[-1])
             callback(hidden.reshape(len(ids), -1), ids, gates)
 
@@ -42,7 +44,8 @@ class Router:
         return self.module.register_forward_hook(hook, with_kwargs=True)
 
 
-def _ids_and_gates(layer: int, arguments: list[Any]) -> Choice:
+def ids_and_gates(layer: int, arguments: list[Any]) -> Choice:
+    """The two of `arguments`, which follow the hidden states in a call of the experts, that are the choice."""
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     ids = [tensor for tensor in tensors if not tensor.is_floating_point()]
     gates = [tensor for tensor in tensors if tensor.is_floating_point()]
@@ -103,7 +106,7 @@ _ADAPTERS: dict[str, Callable[[int, Any], Router | None]] = {
     "ZayaSparseMoeBlock": _zaya,
 }
 
-# %% ../../nbs/routing/routers.ipynb #4b327f52
+# %% ../../nbs/routing/routers.ipynb #d6669167
 def text_decoder(model: Any) -> Any:
     """The part of `model` from the token embeddings to the last layer, without the head or other towers."""
     return model.get_decoder() if hasattr(model, "get_decoder") else model
@@ -112,7 +115,8 @@ def text_decoder(model: Any) -> Any:
 def _router_of(layer: int, block: nn.Module) -> Router | None:
     for kind in type(block).__mro__:
         if kind.__name__ in _ADAPTERS:
-            return _ADAPTERS[kind.__name__](layer, block)
+            router = _ADAPTERS[kind.__name__](layer, block)
+            return router and replace(router, adapter=kind.__name__, block=block)
     experts = getattr(block, "experts", None)
     if isinstance(experts, nn.Module) and isinstance(count := getattr(experts, "num_experts", None), int):
         return Router(layer, experts, count)

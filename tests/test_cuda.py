@@ -1,0 +1,78 @@
+"""The paths that only a GPU takes. Skipped without one."""
+
+import pytest
+import torch
+from family_check import check_family, check_steering
+from helpers import write_jsonl
+
+from analysis_lib.models.tiny import moe_families, tiny_model
+from analysis_lib.routing.analysis import analyse_routing
+from analysis_lib.routing.capture import capture
+from analysis_lib.routing.engine import CaptureEngine
+from analysis_lib.routing.experiment import steer_specialists
+from analysis_lib.routing.overlap import routing_overlap, shared_slots
+from analysis_lib.routing.store import RoutingStore
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+torch.backends.cudnn.allow_tf32 = False  # the families with convolutions are compared to within float32 rounding
+
+
+@pytest.fixture(scope="module")
+def on_cpu(model_dir, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("on_cpu")
+    capture(model_dir, out=folder, device="cpu")
+    return folder
+
+
+def test_every_family_is_captured_and_steered(subtests):
+    for family in moe_families():
+        with subtests.test(family):
+            check_family(family, "cuda")
+            check_steering(family, "cuda")
+
+
+@pytest.mark.parametrize(("dtype", "least"), [("float32", 0.9995), ("float16", 0.98), ("bfloat16", 0.93)])
+def test_a_capture_agrees_with_the_cpus(model_dir, on_cpu, tmp_path, dtype, least):
+    report = capture(model_dir, out=tmp_path, dtype=dtype)
+    assert (report["device"], report["layout"]) == ("cuda", "packed")
+    assert routing_overlap(RoutingStore(on_cpu), RoutingStore(tmp_path))["overlap"].mean() >= least
+    assert "gpu" in (tmp_path / "run.log").read_text()
+
+
+def test_a_gpu_that_is_not_there_is_refused(model_dir, tmp_path):
+    records = write_jsonl(tmp_path / "in.jsonl", [{"cot": "One."}])
+    with pytest.raises(ValueError, match="is not available"):
+        capture(model_dir, records, tmp_path / "run", device=f"cuda:{torch.cuda.device_count()}")
+
+
+@pytest.mark.parametrize("lengths", [[500] * 64, [30_000]])
+def test_running_out_of_gpu_memory_shrinks_the_work_and_keeps_the_result(lengths):
+    model = tiny_model("granitemoe", intermediate_size=8192, max_position_embeddings=32768, num_key_value_heads=4).cuda()
+    generator, notes = torch.Generator().manual_seed(0), []
+    sequences = [torch.randint(3, 512, (length,), generator=generator) for length in lengths]
+
+    def routed():
+        batches = CaptureEngine(model, note=notes.append).route(sequences)
+        found = {index: ids for batch in batches for index, (ids, _) in batch.items()}
+        return torch.cat([found[index] for index in range(len(sequences))]).numpy()
+
+    expected = routed()
+    assert notes == []
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1.5e9 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        squeezed = routed()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert notes and all(note.startswith("Out of memory") for note in notes)
+    assert shared_slots(squeezed, expected).mean() / 2 > 0.999
+
+
+def test_steering_measures_what_it_does_on_a_cpu(on_cpu, tmp_path):
+    analyse_routing(on_cpu, out=tmp_path / "routing", holdout=0.3)
+    changes = {}
+    for device in ("cpu", "cuda"):
+        report = steer_specialists(tmp_path / "routing", tmp_path / device, top=2, controls=3, device=device)
+        assert report["device"] == device and len(report["generations"]) == 2
+        changes[device] = [row["loss_change"] for row in report["changes"]]
+    assert any(changes["cpu"]) and changes["cuda"] == pytest.approx(changes["cpu"], abs=1e-3)
