@@ -140,7 +140,7 @@ def _experiment(
     run.manifest.details |= _summary(settings, held_out, experts, plain)
     write_tables(run, tables, as_csv=tuple(tables))
 
-# %% ../../nbs/routing/experiment.ipynb #cda2a04e
+# %% ../../nbs/routing/experiment.ipynb #53ddacd6
 def steer_specialists(
     run: StrPath | None = None,
     out: StrPath = "reports/steer",
@@ -187,8 +187,10 @@ def steer_specialists(
 
         names = ("changes", "experts", "generations")
         tables = {name: read_table(own.folder, own.manifest, f"tables/{name}.parquet") for name in names}
-        report = {"status": "complete", "findings": steering_findings(own.manifest.details, tables["changes"])}
-        report |= own.manifest.details | {name: table.to_dicts() for name, table in tables.items()}
+        findings = steering_findings(own.manifest.details, tables["changes"])
+        report = {"status": "complete", "findings": findings, **own.manifest.details} | {
+            name: table.to_dicts() for name, table in tables.items()
+        }
         own.finish(report)
     return report
 

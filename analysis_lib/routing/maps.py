@@ -83,7 +83,7 @@ def tick_step(count: int, most: int) -> int:
     """The least power of two that leaves at most `most` ticks on `count` cells."""
     return 1 << max(0, (count - 1) // most).bit_length()
 
-# %% ../../nbs/routing/maps.ipynb #0b13103f
+# %% ../../nbs/routing/maps.ipynb #701200ee
 def _draw(axes: Axes, grid: Grid, limits: tuple[float, float]) -> AxesImage:
     image = axes.imshow(
         grid.values, cmap=grid.colours, vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="none"
@@ -97,7 +97,7 @@ def _draw(axes: Axes, grid: Grid, limits: tuple[float, float]) -> AxesImage:
 
 def _peak(grid: Grid) -> tuple[int, int, float]:
     row, column = np.unravel_index(np.nan_to_num(grid.values, nan=-np.inf).argmax(), grid.values.shape)
-    return grid.rows[row], int(column), grid.values[row, column]
+    return grid.rows[row], int(column), float(grid.values[row, column])
 
 
 def _height(grid: Grid) -> float:

@@ -39,7 +39,7 @@ def _common_ids(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId
         )
     return common
 
-# %% ../../nbs/routing/overlap.ipynb #cbe9e767
+# %% ../../nbs/routing/overlap.ipynb #17902ac7
 def routing_overlap(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId] | None = None) -> pl.DataFrame:
     """A row for each layer: `tokens`, mean `overlap`, `same_set` and `chance`, over the records `ids` or all."""
     layers, experts = len(store.layers), max(store.num_experts, other.num_experts)
@@ -47,8 +47,10 @@ def routing_overlap(store: RoutingStore, other: RoutingStore, ids: Iterable[Samp
     common = _common_ids(store, other, ids)
     for idx in progress_bar("Comparing", len(common), "records", iterable=common, delay=3):
         own, theirs = store[idx], other[idx]
-        known = own.token_ids is not None and theirs.token_ids is not None
-        if len(own.topk_ids) != len(theirs.topk_ids) or (known and not np.array_equal(own.token_ids, theirs.token_ids)):
+        differ = (
+            own.token_ids is not None and theirs.token_ids is not None and not own.token_ids.equal(theirs.token_ids)
+        )
+        if len(own.topk_ids) != len(theirs.topk_ids) or differ:
             raise InputError(
                 f"Record {idx!r} has other tokens in {store.path} than in {other.path}. "
                 "Capture the same text with the same tokenizer and max_tokens."

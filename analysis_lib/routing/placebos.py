@@ -14,10 +14,10 @@ import numpy as np
 from analysis_lib.routing.exemplars import token_text
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, has_tokens, ids_of
 
-# %% ../../nbs/routing/placebos.ipynb #23833aea
+# %% ../../nbs/routing/placebos.ipynb #ff99cdcb
 def compared_tokens(mask: np.ndarray) -> np.ndarray:
     """The tokens that labels are compared over: the labelled ones, or all where there is one label."""
-    return mask.any(axis=1) if mask.shape[1] > 1 else np.ones(len(mask), dtype=bool)
+    return np.asarray(mask.any(axis=1)) if mask.shape[1] > 1 else np.ones(len(mask), dtype=bool)
 
 
 def _sentence_numbers(record: LabelledRecord) -> np.ndarray:

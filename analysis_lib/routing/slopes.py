@@ -13,7 +13,7 @@ import numpy as np
 
 from analysis_lib.routing.counting import add_choices, add_rows
 
-# %% ../../nbs/routing/slopes.ipynb #3e40e258
+# %% ../../nbs/routing/slopes.ipynb #8d7dc701
 @dataclass(frozen=True)
 class Tally:
     """Counts over some tokens, by stratum."""
@@ -42,9 +42,10 @@ class Tally:
 
     def pooled(self) -> "Tally":
         """The same tokens as one stratum."""
-        return Tally(
-            *(table.sum(axis=0, keepdims=True) for table in (self.tokens, self.labelled, self.chosen)), self.both
+        tokens, labelled, chosen = (
+            table.sum(axis=0, keepdims=True) for table in (self.tokens, self.labelled, self.chosen)
         )
+        return Tally(tokens, labelled, chosen, self.both)
 
 
 _BLOCK = 1 << 22  # numbers widened to float64 at a time
@@ -62,7 +63,7 @@ def weighted(weights: np.ndarray, table: np.ndarray, rows: np.ndarray | None = N
         total += weights[block].T.astype(float) @ table[block if rows is None else rows[block]].astype(float)
     return total
 
-# %% ../../nbs/routing/slopes.ipynb #c7ae0778
+# %% ../../nbs/routing/slopes.ipynb #d16cb01d
 def _means(tokens: np.ndarray, labelled: np.ndarray) -> np.ndarray:
     return labelled / np.maximum(tokens, 1)[:, None]
 
@@ -94,7 +95,9 @@ class Slope:
     def sides(self, part: Tally, strata: np.ndarray) -> np.ndarray:
         """Whether `part` has tokens on each label, and off it, that the slope rests on: (2, label)."""
         varies = self.spread[strata] > 0
-        return np.stack([varies & (part.labelled > 0), varies & (part.labelled < part.tokens[:, None])]).any(axis=1)
+        return np.stack(
+            [(varies & side).any(axis=0) for side in (part.labelled > 0, part.labelled < part.tokens[:, None])]
+        )
 
     def least_variance(self) -> np.ndarray:
         """The variance if tokens were independent and the label had no effect."""

@@ -1,0 +1,50 @@
+"""JupyterLab, started by `workbench lab` on this machine, in Chromium."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+from helpers import WORKBENCH, wait_for
+from playwright.sync_api import expect, sync_playwright
+
+QUIET = ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+QUIET += ["--LabApp.extension_manager=readonly"]
+
+
+@contextmanager
+def lab_page(folder, *arguments):
+    """The page that `workbench lab ARGUMENTS` opens from `folder`, once its explorer shows."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
+    home, token = folder / ".jupyter", secrets.token_hex()
+    places = {f"JUPYTER_{name}_DIR": str(home / name.lower()) for name in ("CONFIG", "DATA", "RUNTIME")}
+    settings = os.environ | places | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1"}
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", *QUIET]
+    with (folder / "lab.log").open("w") as log:
+        command = [WORKBENCH, "lab", *map(str, arguments), *options]
+        server = subprocess.Popen(command, cwd=folder, env=settings, stdout=log, stderr=log)
+    try:
+        wait_for(lambda: "is running at" in (folder / "lab.log").read_text() or server.poll() is not None)
+        assert server.poll() is None, (folder / "lab.log").read_text()
+        port = json.loads(next(home.glob("runtime/jpserver-*.json")).read_text())["port"]
+        with sync_playwright() as playwright:
+            page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1400, "height": 1250})
+            page.route(lambda url: not url.startswith(f"http://127.0.0.1:{port}/"), lambda route: route.abort())
+            page.goto(f"http://127.0.0.1:{port}/lab/tree/explore_routing.ipynb?token={token}")
+            expect(page.locator(".wb-expert")).to_be_visible(timeout=240_000)
+            yield page
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def open_tab(page, name):
+    page.locator(".widget-tab .lm-TabBar-tab", has_text=name).click()
+
+
+def click_cell(cells, row, column, shape):
+    box = cells.bounding_box()
+    cells.click(position={"x": box["width"] * (column + 0.5) / shape[1], "y": box["height"] * (row + 0.5) / shape[0]})
