@@ -21,6 +21,9 @@ def lab_page(folder, *arguments):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
     home, token = folder / ".jupyter", secrets.token_hex()
     places = {f"JUPYTER_{name}_DIR": str(home / name.lower()) for name in ("CONFIG", "DATA", "RUNTIME")}
+    notices = home / "config/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
+    notices.parent.mkdir(parents=True, exist_ok=True)
+    notices.write_text('{"fetchNews": "false"}')
     settings = os.environ | places | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1"}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", *QUIET]
     with (folder / "lab.log").open("w") as log:
@@ -31,7 +34,9 @@ def lab_page(folder, *arguments):
         assert server.poll() is None, (folder / "lab.log").read_text()
         port = json.loads(next(home.glob("runtime/jpserver-*.json")).read_text())["port"]
         with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1400, "height": 1250})
+            page = playwright.chromium.launch(executable_path=chromium).new_page(
+                viewport={"width": 1400, "height": 1250}
+            )
             page.route(lambda url: not url.startswith(f"http://127.0.0.1:{port}/"), lambda route: route.abort())
             page.goto(f"http://127.0.0.1:{port}/lab/tree/explore_routing.ipynb?token={token}")
             expect(page.locator(".wb-expert")).to_be_visible(timeout=240_000)

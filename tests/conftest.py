@@ -7,6 +7,7 @@ import transformers
 from hypothesis import settings
 
 from analysis_lib.models.tiny import tiny_model, tiny_tokenizer
+from analysis_lib.routing.capture import capture
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,6 +33,14 @@ def model_dir(tmp_path_factory, model, tokenizer):
     folder = tmp_path_factory.mktemp("tiny")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def captured(tmp_path_factory, model_dir):
+    """The tiny model's capture of the samples. Tests that change it work on a copy."""
+    folder = tmp_path_factory.mktemp("captured")
+    capture(model_dir, out=folder, shard_size=10, device="cpu")
     return folder
 
 

@@ -17,13 +17,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available()
 torch.backends.cudnn.allow_tf32 = False  # the families with convolutions are compared to within float32 rounding
 
 
-@pytest.fixture(scope="module")
-def on_cpu(model_dir, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("on_cpu")
-    capture(model_dir, out=folder, device="cpu")
-    return folder
-
-
 def test_every_family_is_captured_and_steered(subtests):
     for family in moe_families():
         with subtests.test(family):
@@ -32,10 +25,10 @@ def test_every_family_is_captured_and_steered(subtests):
 
 
 @pytest.mark.parametrize(("dtype", "least"), [("float32", 0.9995), ("float16", 0.98), ("bfloat16", 0.93)])
-def test_a_capture_agrees_with_the_cpus(model_dir, on_cpu, tmp_path, dtype, least):
+def test_a_capture_agrees_with_the_cpus(model_dir, captured, tmp_path, dtype, least):
     report = capture(model_dir, out=tmp_path, dtype=dtype)
     assert (report["device"], report["layout"]) == ("cuda", "packed")
-    assert routing_overlap(RoutingStore(on_cpu), RoutingStore(tmp_path))["overlap"].mean() >= least
+    assert routing_overlap(RoutingStore(captured), RoutingStore(tmp_path))["overlap"].mean() >= least
     assert "gpu" in (tmp_path / "run.log").read_text()
 
 
@@ -47,7 +40,9 @@ def test_a_gpu_that_is_not_there_is_refused(model_dir, tmp_path):
 
 @pytest.mark.parametrize("lengths", [[500] * 64, [30_000]])
 def test_running_out_of_gpu_memory_shrinks_the_work_and_keeps_the_result(lengths):
-    model = tiny_model("granitemoe", intermediate_size=8192, max_position_embeddings=32768, num_key_value_heads=4).cuda()
+    model = tiny_model(
+        "granitemoe", intermediate_size=8192, max_position_embeddings=32768, num_key_value_heads=4
+    ).cuda()
     generator, notes = torch.Generator().manual_seed(0), []
     sequences = [torch.randint(3, 512, (length,), generator=generator) for length in lengths]
 
@@ -68,8 +63,8 @@ def test_running_out_of_gpu_memory_shrinks_the_work_and_keeps_the_result(lengths
     assert shared_slots(squeezed, expected).mean() / 2 > 0.999
 
 
-def test_steering_measures_what_it_does_on_a_cpu(on_cpu, tmp_path):
-    analyse_routing(on_cpu, out=tmp_path / "routing", holdout=0.3)
+def test_steering_measures_what_it_does_on_a_cpu(captured, tmp_path):
+    analyse_routing(captured, out=tmp_path / "routing", holdout=0.3)
     changes = {}
     for device in ("cpu", "cuda"):
         report = steer_specialists(tmp_path / "routing", tmp_path / device, top=2, controls=3, device=device)

@@ -13,7 +13,10 @@ from playwright.sync_api import sync_playwright
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from analysis_lib.models.tiny import tiny_model
+from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.experiment import steer_specialists
+from analysis_lib.routing.results import read_analysis
 from analysis_lib.routing.store import RoutingStore
 
 pytestmark = pytest.mark.slow
@@ -45,13 +48,13 @@ def test_granite_is_packed_and_routes_as_the_plain_model(granite_tokenizer, tmp_
 
 
 @pytest.mark.parametrize(
-    ("file", "records", "text"),
+    ("file", "records", "text", "labels"),
     [
-        ("thought_anchors_math.jsonl", 40, lambda record: record["cot"]),
-        ("bigbench_mistake_multistep_arithmetic.jsonl", 300, lambda record: "\n".join(record["steps"])),
+        ("thought_anchors_math.jsonl", 40, lambda record: record["cot"], 8),
+        ("bigbench_mistake_multistep_arithmetic.jsonl", 300, lambda record: "\n".join(record["steps"]), 3),
     ],
 )
-def test_public_chains_go_in_as_they_are(public_data, granite_tokenizer, tmp_path, file, records, text):
+def test_public_chains_go_in_as_they_are(public_data, granite_tokenizer, tmp_path, file, records, text, labels):
     tiny_model("granitemoe", vocab_size=49155, max_position_embeddings=131072).save_pretrained(tmp_path / "model")
     granite_tokenizer.save_pretrained(tmp_path / "model")
     report = capture(tmp_path / "model", public_data / "cots" / file, tmp_path / "run")
@@ -61,6 +64,16 @@ def test_public_chains_go_in_as_they_are(public_data, granite_tokenizer, tmp_pat
     ):
         assert stored.token_ids.tolist() == granite_tokenizer.encode(text(record))
         assert stored.offsets[-1, 1] == len(text(record))
+    analysed = analyse_routing(
+        tmp_path / "run", out=tmp_path / "routing", group_field="problem_id" if labels == 8 else None
+    )
+    assert (len(analysed["labels"]), analysed["notes"]) == (labels, [])
+
+
+def test_steering_granite_finds_its_model_from_the_shipped_capture(tmp_path):
+    report = steer_specialists(out=tmp_path, label="restate", controls=3, max_tokens=12, generations=1, new_tokens=2)
+    assert (report["model"], report["groups"]) == (GRANITE, 8)
+    assert 0 < abs(report["changes"][0]["loss_change"]) < 1 < report["label_loss"] < 6
 
 
 def test_the_report_shows_text_as_text_and_makes_no_request(model_dir, tmp_path):
@@ -89,7 +102,7 @@ def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
         shutil.copy(ROOT / name, tmp_path / "source" / name)
     subprocess.run([sys.executable, "-m", "build", "-o", tmp_path / "dist", tmp_path / "source"], check=True)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
-    assert "analysis_lib/pipelines/capture.ipynb" in zipfile.ZipFile(wheel).namelist()
+    assert "analysis_lib/explore/routing.ipynb" in zipfile.ZipFile(wheel).namelist()
 
     # A new environment with the wheel in it. It borrows the dependencies, but not the editable install's import hook.
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
@@ -104,3 +117,5 @@ def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
     subprocess.run([tmp_path / "env/bin/workbench", "run", "capture", "--model", model_dir], cwd=folder, check=True)
     assert len(RoutingStore(folder / "reports/capture")) == 24
     assert "env/lib" in (folder / "reports/capture/manifest.json").read_text()
+    subprocess.run([tmp_path / "env/bin/workbench", "run", "routing"], cwd=folder, check=True)
+    assert read_analysis(folder / "reports/routing").summary["tokens"] == 5108

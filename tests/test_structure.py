@@ -14,7 +14,11 @@ from analysis_lib.runner.parameters import read_pipeline, shipped_pipelines
 
 ROWS = [["core"], ["folds", "corpus", "models"], ["training", "routing", "scoring"], ["yamlbert"], ["widgets"]]
 MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/*.py") if path.stem != "__init__")
-FUNCTIONS = {"capture": "analysis_lib.routing.capture:capture"}
+FUNCTIONS = {
+    "capture": "analysis_lib.routing.capture:capture",
+    "routing": "analysis_lib.routing.analysis:analyse_routing",
+    "steer": "analysis_lib.routing.experiment:steer_specialists",
+}
 
 
 def module_name(path):

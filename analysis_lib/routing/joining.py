@@ -156,7 +156,7 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
         raise InputError(f"patterns: nothing in the chains matches {some(map(repr, unmatched))}.")
     return [f"Nothing matches the pattern for {some(map(repr, unmatched))}."] if unmatched else []
 
-# %% ../../nbs/routing/joining.ipynb #5b9855e4
+# %% ../../nbs/routing/joining.ipynb #2f151bc0
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,
@@ -208,6 +208,8 @@ def label_routing(
     notes = _require_labels(labeller, gathered, names) + _notes(store, gathered, strangers, prompts)
     for note in notes:
         warnings.warn(note, stacklevel=2)
+    if store.infers_experts:  # the store gives its own warning
+        notes.append(f"The shards do not say how many experts there are: taking {store.num_experts} experts a layer.")
     return LabelledRouting(
         store, store.layers, store.num_experts, store.top_k, labels, joined, gathered.token_texts, notes
     )

@@ -63,7 +63,7 @@ def _routing_features(labelled: LabelledRouting, spans: np.ndarray) -> np.ndarra
         bags += [_bag(ids[first:stop] + np.arange(layers)[:, None] * experts) for _, first, stop, _ in own]
     return _features(bags)
 
-# %% ../../nbs/routing/probe.ipynb #83389e01
+# %% ../../nbs/routing/probe.ipynb #a0978af8
 _FOLDS = 5
 _PENALTIES = (100, 30, 10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)
 
@@ -79,16 +79,20 @@ def _folds(groups: np.ndarray, random: np.random.Generator) -> np.ndarray:
 
 def nested_predictions(features: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Each row's predicted label, by a model fitted and tuned on the other folds. The last feature is a constant."""
+    if len(features) < features.shape[1]:  # ridge is blind to rotation, and the rows span fewer columns
+        features = np.column_stack([np.linalg.qr(features[:, :-1].T, mode="r").T, features[:, -1]])
     targets = np.eye(labels.max() + 1)[labels]
+    grams = [(rows := features[folds == fold]).T @ rows for fold in range(_FOLDS)]
 
     def predict(held: np.ndarray, penalties: tuple[float, ...]) -> list[np.ndarray]:
-        known, answers = features[~held], targets[~held]
-        gram, moments, guesses = known.T @ known, known.T @ answers, []
+        gram = np.add.reduce([grams[fold] for fold in np.unique(folds[~held])])
+        moments, weights = features.T @ (targets * ~held[:, None]), []
         for penalty in penalties:
-            ridge = np.diag(np.append(np.full(len(gram) - 1, penalty), 0))
-            weights = linalg.cho_solve(linalg.cho_factor(gram + ridge, check_finite=False), moments, check_finite=False)
-            guesses.append((features[held] @ weights).argmax(axis=1))
-        return guesses
+            ridged = gram.copy()
+            ridged[np.diag_indices(len(gram) - 1)] += penalty
+            factor = linalg.cho_factor(ridged.T, overwrite_a=True, check_finite=False)
+            weights.append(linalg.cho_solve(factor, moments, check_finite=False))
+        return list((features[held] @ np.array(weights)).argmax(axis=-1))
 
     right = np.zeros((_FOLDS, len(_PENALTIES)))  # by outer fold
     for first, second in combinations(range(_FOLDS), 2):  # one fit serves as an inner fit for both

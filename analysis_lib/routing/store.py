@@ -43,7 +43,7 @@ def _is_capture(folder: Path) -> bool:
         return False
     return (folder / "shards").is_dir() or not any(folder.glob("shard_*.pt"))
 
-# %% ../../nbs/routing/store.ipynb #db1ef5b3
+# %% ../../nbs/routing/store.ipynb #3a10cdf2
 class RoutingStore(Mapping[SampleId, RecordRouting]):
     """The routing in the folder `path`. `.pt` shards do not say how many experts there are: `num_experts` can."""
 
@@ -66,7 +66,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
             self.layers, self.top_k = self._shards[0].layers, self._shards[0].top_k
         else:
             raise InputError(f"{path} is not a folder with a capture's {MANIFEST} or with shard_0000.pt files.")
-        self._num_experts = num_experts
+        self._num_experts, self.infers_experts = num_experts, not num_experts
         self.sample_ids = [idx for shard in self._shards for idx in shard.sample_ids]
         self._places: dict[str, tuple[Shard | PtShard, int]] = {}
         for shard in self._shards:

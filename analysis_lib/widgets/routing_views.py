@@ -69,7 +69,7 @@ class Selection:
             return analysis.tables["specialists"].filter(label=label)
         return analysis.tables["persistence" if self.measure == "persistence" else "load"]
 
-# %% ../../nbs/widgets/routing_views.ipynb #3731bc4b
+# %% ../../nbs/widgets/routing_views.ipynb #1a0d2089
 def _map_frame(now: Selection) -> pl.DataFrame:
     return now.measured(now.analysis, now.label)
 
@@ -81,7 +81,9 @@ def _expert_line(now: Selection) -> str:
         if now.analysis.tables["labels"].filter(label=now.label)["test_groups"][0] < MIN_GROUPS:
             verdict = "too few groups for any claim, so this map may be noise"
         within = with_interval(row, "within_token_difference", "within_token_")
-        line += f" For “{now.label}”: {with_interval(row, 'risk_difference')}, within token {within}; {verdict}."
+        line += (
+            f" For “{now.label}”: {with_interval(row, 'risk_difference')}, within token {within}. Verdict: {verdict}."
+        )
     return f'<p class="wb-expert"><b>{now.subject}</b> {escape(line)}</p>'
 
 
@@ -152,7 +154,7 @@ def _table_html(now: Selection, frame: pl.DataFrame) -> str:
         rows.append(row_html([(row | shown)[name] for name in _HEADS], place, chosen))
     return table_html(header, rows) + pager_html("row", now.row, _PAGE_ROWS, len(frame), "Rows")
 
-# %% ../../nbs/widgets/routing_views.ipynb #05182113
+# %% ../../nbs/widgets/routing_views.ipynb #3902784b
 def _tokens_html(now: Selection, frame: pl.DataFrame) -> str:
     if frame.is_empty():
         return "<p>No token chooses this expert more than others do, or the tokens are unknown.</p>"
@@ -160,7 +162,7 @@ def _tokens_html(now: Selection, frame: pl.DataFrame) -> str:
     rows = [
         row_html([json.dumps(token, ensure_ascii=False), f"{count:,}", f"{rate:.0%}"]) for token, count, rate in cells
     ]
-    return table_html(dict.fromkeys(["Top token", "Times", "Of its uses"]), rows)
+    return table_html(dict.fromkeys(["Top token", "Chose it", "Of its uses"]), rows)
 
 
 def _contexts_html(now: Selection, frame: pl.DataFrame) -> str:

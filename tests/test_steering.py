@@ -1,0 +1,231 @@
+"""Steering, and the pipeline that measures it."""
+
+import shutil
+from copy import deepcopy
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from helpers import ROOT, samples, snapshot, workbench
+
+from analysis_lib.core.errors import InputError
+from analysis_lib.core.files import sample_path
+from analysis_lib.models.tiny import tiny_model
+from analysis_lib.routing import experiment
+from analysis_lib.routing.analysis import analyse_routing
+from analysis_lib.routing.contrasts import loss_changes
+from analysis_lib.routing.experiment import steer_specialists
+from analysis_lib.routing.hooks import RoutingCapture
+from analysis_lib.routing.results import read_analysis
+from analysis_lib.routing.steering import steer
+from analysis_lib.routing.store import RoutingStore
+from analysis_lib.runner.verifying import verify_run
+
+TOKENS = torch.arange(10, 70)[None]
+SETTINGS = {"label": "compute", "top": 2, "controls": 3, "generations": 1, "new_tokens": 6, "device": "cpu"}
+
+
+@torch.no_grad()
+def routed(model, factors):
+    with RoutingCapture(model) as capture, steer(model, factors):
+        model(TOKENS)
+    return capture.stop()
+
+
+def test_only_the_named_gate_changes_and_none_is_renormalised(model):
+    plain = routed(model, {})[3]
+    expert = plain["topk_ids"].numpy()[0, 0]
+    steered, chosen = routed(model, {(np.int64(3), expert): np.float32(0.5)})[3], plain["topk_ids"] == int(expert)
+    assert chosen.any() and torch.equal(plain["topk_ids"], steered["topk_ids"])
+    assert torch.equal(steered["topk_gates"], torch.where(chosen, plain["topk_gates"] / 2, plain["topk_gates"]))
+
+
+def test_a_looped_layer_is_steered_on_the_named_pass_alone():
+    routing = routed(tiny_model("inkling2_loop"), {(4, expert): 0 for expert in range(8)})
+    assert [layer for layer, choice in routing.items() if not choice["topk_gates"].any()] == [4]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_factor_of_one_changes_no_bit_in_16_bits(model, dtype):
+    narrow = deepcopy(model).to(dtype)
+    plain = narrow(TOKENS).logits
+    with steer(narrow, {(layer, expert): 1.0 for layer in range(4) for expert in range(8)}):
+        assert torch.equal(narrow(TOKENS).logits, plain)
+
+
+def test_blocks_nest_and_an_error_leaves_no_hook(model):
+    plain = model(TOKENS).logits
+    with pytest.raises(KeyError), steer(model, {(0, 1): 4}):
+        with steer(model, {(0, 1): 0.25}):
+            assert torch.equal(model(TOKENS).logits, plain)
+        assert not torch.equal(model(TOKENS).logits, plain)
+        raise KeyError
+    assert torch.equal(model(TOKENS).logits, plain)
+
+
+@pytest.mark.parametrize(
+    "factors", [{(0, 8): 0}, {(0, -1): 0}, {(-1, 0): 0}, {0: 0}, {(0, 0): float("nan")}, {(0, 0): "0"}]
+)
+def test_bad_keys_and_factors_are_refused(model, factors):
+    with pytest.raises(InputError), steer(model, factors):
+        pass
+
+
+@pytest.fixture(scope="module")
+def run(captured, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("steering")
+    analyse_routing(captured, out=folder / "routing", holdout=0.3)
+    return folder / "routing"
+
+
+@pytest.fixture(scope="module")
+def report(run):
+    return steer_specialists(run, run.parent / "steer", **SETTINGS)
+
+
+@torch.no_grad()
+def test_the_changes_are_those_of_a_model_with_those_experts_cut_out(run, report, model, tokenizer):
+    analysed = read_analysis(run)
+    top = analysed.tables["specialists"].filter(label="compute").top_k(2, by="risk_difference")
+    edited = deepcopy(model)
+    for layer, expert in top.select("layer", "expert").rows():
+        edited.model.layers[layer].block_sparse_moe.experts.down_proj[expert] = 0
+
+    changes, generated = {True: [], False: []}, None
+    for record in (record for record in samples() if record["idx"] in analysed.summary["held_out"]):
+        prompt, chain = tokenizer.encode(record["prompt"]), tokenizer(record["cot"], return_offsets_mapping=True)
+        ids = torch.tensor([prompt + chain["input_ids"]])
+        before, after = (each(ids).logits[0].log_softmax(dim=-1) for each in (model, edited))
+        for position, (_, end) in enumerate(chain["offset_mapping"][:-1], len(prompt)):
+            on = any(span["start"] < end <= span["end"] for span in record["spans"] if span["label"] == "compute")
+            changes[on].append((before - after)[position, ids[0, position + 1]].item())
+            if on and generated is None:
+                generated = edited.generate(ids[:, : position + 1], max_new_tokens=6, do_sample=False)[
+                    0, position + 1 :
+                ]
+
+    found = {row["tokens"]: row["loss_change"] for row in report["changes"] if row["condition"] == "specialists"}
+    assert (report["label_tokens"], report["rest_tokens"], report["groups"]) == (
+        len(changes[True]),
+        len(changes[False]),
+        7,
+    )
+    assert [found["label"], found["rest"]] == pytest.approx([np.mean(changes[True]), np.mean(changes[False])], abs=1e-6)
+    assert abs(found["label"]) > 1e-4
+    assert report["generations"][0]["specialists"] == tokenizer.decode(generated)
+
+
+def test_controls_are_other_experts_of_the_same_layers(report):
+    sets = pl.DataFrame(report["experts"]).partition_by("condition", maintain_order=True)
+    own, *controls = (frame.select("layer", "expert").rows() for frame in sets)
+    assert len(controls) == 3
+    for control in controls:
+        assert [layer for layer, _ in control] == [layer for layer, _ in own] and len({*own, *control}) == 4
+
+
+def test_experts_that_are_one_more_random_draw_have_no_excess():
+    random, found = np.random.default_rng(0), []
+    counts = random.integers(20, 400, (2, 8))
+
+    def losses(cost):
+        sums = counts * (cost + random.normal(0, 0.05, (2, 8)))
+        names = ["label_tokens", "rest_tokens", "label_loss", "rest_loss"]
+        return pl.DataFrame(dict(zip(names, [*counts, *sums], strict=True)) | {"group": list("abcdefgh")})
+
+    for _ in range(200):
+        own, *controls = (losses(cost) for cost in random.normal(0.2, 0.1, 9))
+        excess = loss_changes(losses(0), own, controls).filter(condition="excess", tokens="label")
+        found.append(not excess["ci_low"][0] <= 0 <= excess["ci_high"][0])
+    assert 0.01 <= np.mean(found) <= 0.08
+
+
+def test_a_stopped_run_repeats_no_pass_and_a_finished_one_loads_no_model(run, report, tmp_path, monkeypatch):
+    measure, passes = experiment.trial_losses, []
+
+    def stopping(*arguments):
+        passes.append(None)
+        if len(passes) == 3:
+            raise KeyboardInterrupt
+        return measure(*arguments)
+
+    monkeypatch.setattr(experiment, "trial_losses", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        steer_specialists(run, tmp_path, **SETTINGS)
+    assert steer_specialists(run, tmp_path, **SETTINGS) == report and len(passes) == 6
+
+    before = snapshot(tmp_path)
+    monkeypatch.setattr(experiment, "load_weights", None)
+    assert steer_specialists(run, tmp_path, **SETTINGS) == report
+    with pytest.raises(InputError, match="made with factor = 0"):
+        steer_specialists(run, tmp_path, factor=2, **SETTINGS)
+    assert snapshot(tmp_path) == before and "matches its manifest" in verify_run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"label": "comput"}, "Did you mean 'compute'"),
+        ({"top": 0}, "top must be"),
+        ({"top": 31}, "Lower it"),
+        ({"controls": 2}, "controls must be"),
+        ({"factor": float("inf")}, "factor must be"),
+        ({"label": "answer", "max_tokens": 3}, "No held-out token has the label"),
+    ],
+)
+def test_bad_parameters_are_refused(run, tmp_path, bad, message):
+    with pytest.raises(InputError, match=message):
+        steer_specialists(run, tmp_path, **SETTINGS | bad)
+    assert snapshot(tmp_path) == {}
+
+
+def test_a_run_with_no_holdout_is_refused(captured, tmp_path):
+    analyse_routing(captured, out=tmp_path / "routing")
+    with pytest.raises(InputError, match="held no groups out"):
+        steer_specialists(tmp_path / "routing", tmp_path / "steer")
+
+
+def test_only_the_captured_model_is_steered(run, captured, model_dir, tmp_path):
+    shutil.copytree(model_dir, tmp_path / "other")
+    tiny_model("granitemoe", seed=1).save_pretrained(tmp_path / "other")
+    with pytest.raises(InputError, match="not the one that was captured"):
+        steer_specialists(run, tmp_path / "a", model=tmp_path / "other", **SETTINGS)
+
+    RoutingStore(captured).export_pt(tmp_path / "pt")
+    options = {"tokenizer": model_dir, "num_experts": 8, "holdout": 0.1}
+    analyse_routing(tmp_path / "pt", sample_path("chains.jsonl"), tmp_path / "routing", **options)
+    for model, message in [(None, "Give model"), (tmp_path / "other", "of the choices stored")]:
+        with pytest.raises(InputError, match=message):
+            steer_specialists(tmp_path / "routing", tmp_path / "b", model=model, **SETTINGS)
+
+
+def test_the_command_reports_too_few_groups_as_that(captured, tmp_path):
+    analyse_routing(captured, out=tmp_path / "routing", holdout=0.1)
+    result = workbench(
+        "run",
+        "steer",
+        "--run",
+        tmp_path / "routing",
+        "--label",
+        "compute",
+        "--top",
+        2,
+        "--factor",
+        2,
+        "--out",
+        tmp_path / "steer",
+    )
+    assert result.returncode == 0, result.stderr
+    assert "only 2 held-out groups, too few for a claim" in (tmp_path / "steer/report.html").read_text()
+    assert pl.read_csv(tmp_path / "steer/changes.csv")["ci_low"].count() == 0
+
+
+def test_a_version_1_steering_run_still_opens():
+    folder = ROOT / "tests/fixtures/routing_steer_v1"
+    assert "matches its manifest" in verify_run(folder)
+    plain, steered, *controls = (
+        pl.read_parquet(folder / f"passes/{name}.parquet")
+        for name in ("plain", "specialists", "random_1", "random_2", "random_3")
+    )
+    stored = pl.read_parquet(folder / "tables/changes.parquet")["loss_change"].to_list()
+    assert loss_changes(plain, steered, controls)["loss_change"].to_list() == pytest.approx(stored)
