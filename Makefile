@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 INSTALLED := .venv/.installed
+EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
 .PHONY: help demo test test-slow lint export docs bench lab
 
@@ -46,7 +47,8 @@ docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ip
 	sed -E -i.bak 's#\]\((guide|benchmarks)/#](nbs/\1/#g' README.md && rm README.md.bak
 
 bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
-	KINETO_LOG_LEVEL=6 .venv/bin/jupyter execute --inplace --timeout=-1 nbs/benchmarks/*.ipynb
+	KINETO_LOG_LEVEL=6 $(EXECUTE) $(filter-out %_cuda.ipynb,$(wildcard nbs/benchmarks/*.ipynb)) nbs/guide/thought_anchors.ipynb
+	if .venv/bin/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(EXECUTE) nbs/benchmarks/*_cuda.ipynb; fi
 	.venv/bin/nbdev-clean
 
 lab: $(INSTALLED) ## Open the notebooks in JupyterLab

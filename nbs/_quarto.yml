@@ -20,6 +20,10 @@ website:
       - section: Manual
         contents:
           - guide/capture.ipynb
+          - guide/labels.ipynb
+          - guide/specialists.ipynb
+          - guide/steering.ipynb
+          - guide/thought_anchors.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb
@@ -28,6 +32,8 @@ website:
           - guide/contributing.ipynb
       - { section: Benchmarks, contents: benchmarks/* }
       - { section: Pipelines, contents: pipelines/* }
+      - { section: Explorers, contents: explore/*.ipynb }
+      - { section: Widgets, contents: widgets/* }
       - { section: Routing, contents: routing/* }
       - { section: Models, contents: models/* }
       - { section: Core, contents: core/* }

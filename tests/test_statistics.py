@@ -189,11 +189,11 @@ def test_usage_is_what_a_loop_over_tokens_counts(small):
     for layer, expert, start, _, tokens, rate in usage.positions.rows():
         assert (tokens, rate) == (in_bin[start], places[layer, expert, start] / in_bin[start])
     for cell in load:
-        excess = sorted(
-            (by_token[*cell, token] - count * load[cell] / total for token, count in seen.items()), reverse=True
-        )
+        above = [token for token, count in seen.items() if by_token[*cell, token] * total > count * load[cell]]
+        level = 2 * stats.norm.cdf(2) - 1
+        least = {t: stats.binomtest(by_token[*cell, t], seen[t]).proportion_ci(level, "wilson").low for t in above}
         top = usage.top_tokens.filter(layer=cell[0], expert=cell[1])
-        assert top["excess"].to_list() == pytest.approx([value for value in excess[:10] if value > 1e-9])
+        assert [least[token] for token in top["token_id"]] == pytest.approx(sorted(least.values(), reverse=True)[:10])
         assert top["tokens"].to_list() == [by_token[*cell, token] for token in top["token_id"]]
         contexts = usage.top_contexts.filter(layer=cell[0], expert=cell[1])
         assert contexts["gate"].to_list() == sorted((g for key, g in best.items() if key[:2] == cell), reverse=True)[:5]

@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/progress.ipynb #f102814f
+# %% ../../nbs/core/progress.ipynb #b6c9eb5f
 import os
+import re
 import resource
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -36,11 +39,13 @@ def progress_bar(description: str, total: float | None, unit: str, **options: An
         **options,
     )
 
-# %% ../../nbs/core/progress.ipynb #f26e0880
+# %% ../../nbs/core/progress.ipynb #237b5c67
 def peak_memory() -> dict[str, int]:
     """Peak bytes of this process in main memory (`resident`) and, if it used any, on GPUs (`gpu`)."""
     unit = 1 if sys.platform == "darwin" else 1024
     peaks = {"resident": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    with suppress(OSError, IndexError):  # Linux's getrusage counts the process that started this one too
+        peaks["resident"] = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         peaks["gpu"] = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))

@@ -15,7 +15,7 @@ from analysis_lib.core.errors import counted, some
 from analysis_lib.core.jackknife import MIN_GROUPS
 from analysis_lib.routing.results import RoutingAnalysis
 
-# %% ../../nbs/routing/claims.ipynb #7358d9ef
+# %% ../../nbs/routing/claims.ipynb #c915aa42
 def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: int = 2) -> str:
     """The number `name` of `row`, and its interval if it has one."""
     if row[name] is None:
@@ -24,37 +24,32 @@ def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: i
     return f"{row[name]:+.{digits}f}" + ("" if low is None else f" ({low:+.{digits}f} to {high:+.{digits}f})")
 
 
-def _strongest(row: dict[str, Any]) -> str:
-    within = with_interval(row, "within_token_difference", "within_token_")
-    return (
-        f"layer {row['layer']} expert {row['expert']}, chosen on {row['rate']:.0%} of its tokens and "
-        f"{abs(row['rate'] - row['risk_difference']):.0%} of the others: {with_interval(row, 'risk_difference')}"
-        + ("" if row["within_token_ci_low"] is None else f", or {within} with the token held fixed")
-    )
+def _effect(row: dict[str, Any]) -> str:
+    within = f", or {with_interval(row, 'within_token_difference', 'within_token_')} with the token held fixed"
+    return with_interval(row, "risk_difference") + within * (row["within_token_ci_low"] is not None)
 
 
 def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, has_tokens: bool) -> str:
-    name = f"“{label['label']}”"
-    beyond, standing = verdicts.filter(pl.col("verdict") != "preferred"), verdicts.filter(verdict="stands out")
+    name, standing = f"“{label['label']}”", verdicts.filter(verdict="stands out")
     if verdicts.is_empty():
-        return f"{name}: no expert is shown to prefer it, in {counted(label['n_tokens'], 'token')}."
-    opening = f"{name} is preferred by {counted(len(verdicts), 'expert')}"
-    bar, placebo = max((label[f"{kind}_bar"] or 0, label[f"{kind}_placebo"] or "") for kind in ("word", "position"))
+        return f"{name}: no expert is shown to prefer it."
     if len(standing):
-        best = standing.sort("within_token_difference", descending=True).row(0, named=True)
-        count = f"{len(standing):,} stand{'s' * (len(standing) == 1)} out from the placebos, which reach {bar:+.2f}"
-        return f"{opening}, {len(beyond):,} of them beyond the token, and {count}. The clearest is {_strongest(best)}."
-    if len(beyond):
-        rest = (
-            f", {len(beyond):,} of them beyond the token, but none clearly more than a placebo ({placebo}: {bar:+.2f})"
+        best, bar = standing.row(0, named=True), max(label["word_bar"] or 0, label["position_bar"] or 0)
+        others = f", the strongest of {len(standing):,} that do" * (len(standing) > 1)
+        return (
+            f"{name}: layer {best['layer']} expert {best['expert']} stands out{others}. "
+            f"It is chosen on {best['rate']:.0%} of the label's tokens and "
+            f"{abs(best['rate'] - best['risk_difference']):.0%} of the others, a difference of {_effect(best)}. "
+            f"The placebos reach {bar:+.2f}."
         )
-    elif label["within_token_groups"] >= MIN_GROUPS:
-        rest = ", but by none clearly once the token is held fixed"
+    if label["within_token_groups"] >= MIN_GROUPS:
+        rest = " None stands out."
     else:
-        rest = ". Too few groups have the same tokens on and off it to hold the token fixed" * has_tokens
-    return f"{opening}{rest}. The strongest is {_strongest(verdicts.row(0, named=True))}."
+        rest = " That may be its words alone: too few groups have the same tokens on and off the label." * has_tokens
+    largest = _effect(verdicts.row(0, named=True))
+    return f"{name} is preferred by {counted(len(verdicts), 'expert')}, by up to {largest}.{rest}"
 
-# %% ../../nbs/routing/claims.ipynb #b0f0f178
+# %% ../../nbs/routing/claims.ipynb #9dac2b95
 _MOST_LABELS = 12
 
 
@@ -71,8 +66,8 @@ def _headline(analysis: RoutingAnalysis, tested: pl.DataFrame) -> str:
             "No expert stands out for any label: none is shown to depend on a label more than experts do on placebos."
         )
     counts = standing.group_by("label", maintain_order=True).len().rows()
-    listed = some((f"{count:,} for “{label}”" for label, count in counts), 8)
-    return f"With the token held fixed, some experts stand out from every placebo: {listed}."
+    listed = some((f"{counted(count, 'expert')} for “{label}”" for label, count in counts), 8)
+    return f"Standing out from every placebo, with the token held fixed: {listed}."
 
 
 def _probe_sentence(probe: pl.DataFrame) -> str:

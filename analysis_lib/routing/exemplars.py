@@ -12,7 +12,7 @@ import polars as pl
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.shards import RecordRouting
 
-# %% ../../nbs/routing/exemplars.ipynb #44fb8fe5
+# %% ../../nbs/routing/exemplars.ipynb #75a64a0e
 TOP_TOKENS = 10
 
 
@@ -27,15 +27,17 @@ def top_tokens(labelled: LabelledRouting, vocabulary: np.ndarray, by_token: np.n
     rows = []
     for cell in range(by_token.shape[1]):
         chosen = by_token[:, cell].astype(np.int64)
-        excess = chosen - occurrences * chosen.sum() / occurrences.sum()
-        above = np.flatnonzero(excess > 1e-9)
+        chance = float(chosen.sum() / occurrences.sum())
+        above = np.flatnonzero(chosen > occurrences * chance + 1e-9)
+        hits, trials = chosen[above], occurrences[above]
+        least = (hits + 2 - 2 * np.sqrt(hits * (1 - hits / trials) + 1)) / (trials + 4)  # at two standard errors
         layer, expert = labelled.layers[cell // labelled.num_experts], cell % labelled.num_experts
-        for row in above[np.argsort(-excess[above], kind="stable")[:TOP_TOKENS]]:
+        for row in above[np.argsort(-least, kind="stable")[:TOP_TOKENS]]:
             token = int(vocabulary[row])
-            numbers = int(chosen[row]), float(chosen[row] / occurrences[row]), float(excess[row])
+            numbers = int(chosen[row]), float(chosen[row] / occurrences[row]), chance
             rows.append((layer, expert, token, token_text(labelled, token), *numbers))
     schema = dict.fromkeys(["layer", "expert", "token_id"], pl.Int64) | {"token": pl.String, "tokens": pl.Int64}
-    return pl.DataFrame(rows, schema=schema | {"rate": pl.Float64, "excess": pl.Float64}, orient="row")
+    return pl.DataFrame(rows, schema=schema | {"rate": pl.Float64, "chance": pl.Float64}, orient="row")
 
 # %% ../../nbs/routing/exemplars.ipynb #593115da
 TOP_CONTEXTS = 5

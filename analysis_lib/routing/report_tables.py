@@ -41,7 +41,7 @@ def label_overview(analysis: RoutingAnalysis) -> Html:
     header = ["Label", "Tokens", "Groups", "Preferred / beyond the token / stands out", "Largest within token"]
     return table([*header, "Word placebo", "Position placebo"], rows, most=len(rows), empty="There are no labels.")
 
-# %% ../../nbs/routing/report_tables.ipynb #ed21bb6d
+# %% ../../nbs/routing/report_tables.ipynb #af289553
 def leading_experts(analysis: RoutingAnalysis, each: int = 3) -> pl.DataFrame:
     """The first `each` rows of `verdicts` for every label."""
     rank = pl.col("verdict").replace_strict(VERDICTS, range(3), return_dtype=pl.Int64)
@@ -54,9 +54,10 @@ def expert_overview(analysis: RoutingAnalysis, experts: pl.DataFrame) -> Html:
     rows = []
     for row in experts.iter_rows(named=True):
         tokens = analysis.tables["top_tokens"].filter(layer=row["layer"], expert=row["expert"])["token"].head(5)
-        effects = with_interval(row, "risk_difference"), with_interval(row, "within_token_difference", "within_token_")
+        sizes = with_interval(row, "risk_difference"), with_interval(row, "within_token_difference", "within_token_")
+        place, *effects = (text.replace(" ", "\xa0") for text in (f"L{row['layer']} E{row['expert']}", *sizes))
         quoted = " ".join(json.dumps(token, ensure_ascii=False).replace(" ", "\xa0") for token in tokens)
-        rows.append([row["label"], f"L{row['layer']} E{row['expert']}", row["verdict"], *effects, quoted])
+        rows.append([row["label"], place, row["verdict"], *effects, quoted])
     header = ["Label", "Expert", "Verdict", "Risk difference", "Within token", "Top tokens"]
     return table(header, rows, most=len(rows), empty="No expert is shown to prefer a label.")
 

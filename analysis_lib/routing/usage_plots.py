@@ -61,7 +61,7 @@ def plot_positions(positions: pl.DataFrame, experts: int = 5) -> Figure:
     figure.legend(loc="outside right center", frameon=False)
     return figure
 
-# %% ../../nbs/routing/usage_plots.ipynb #0a04e957
+# %% ../../nbs/routing/usage_plots.ipynb #47672712
 def plot_top_tokens(tokens: pl.DataFrame) -> Figure:
     """One expert's rows of `top_tokens`."""
     title = "This expert has no top tokens"
@@ -70,7 +70,7 @@ def plot_top_tokens(tokens: pl.DataFrame) -> Figure:
         title = f"Layer {top['layer']} expert {top['expert']} is chosen on {top['rate']:.0%} of “{top['token']}”"
     figure, axes = new_figure(tokens, title, height=1.6 + 0.24 * len(tokens))
     axes.barh(range(len(tokens)), tokens["rate"])
-    for rate in (tokens["rate"] * (1 - tokens["excess"] / tokens["tokens"])).head(1):
+    for rate in tokens["chance"].head(1):
         axes.axvline(rate, color=BASELINE, linestyle="--", linewidth=1)
     name_rows(axes, [f"“{token}” ×{count:,}" for token, count in tokens.select("token", "tokens").rows()])
     axes.set(xlim=(0, 1), xlabel="Share that chose the expert (dashed: of all tokens)")

@@ -16,19 +16,20 @@ from nbformat import NotebookNode
 from analysis_lib.core.files import atomic_path
 from analysis_lib.core.runs import locked
 
-# %% ../../nbs/runner/reports.ipynb #cabd6b75
+# %% ../../nbs/runner/reports.ipynb #57ba620d
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 16px/1.55 system-ui, sans-serif; color: #1d2329; background: #fff; margin: 0 }
-main { max-width: 52rem; margin: 0 auto; padding: 1.5rem 1.25rem 4rem; overflow-wrap: anywhere }
+main { max-width: 58rem; margin: 0 auto; padding: 1.5rem 1.25rem 4rem; overflow-wrap: anywhere }
 h1 { margin-bottom: 0.2rem }
 h2 { margin-top: 2.2rem; padding-bottom: 0.2rem; border-bottom: 1px solid #dde1e5; font-size: 1.25rem }
 blockquote { margin: 0; color: #59636e }
 li { margin: 0.3rem 0 }
-img { max-width: 100% }
+img { max-width: 100%; margin-top: 1rem }
 code, pre { font-size: 0.88em; white-space: pre-wrap }
-table { border-collapse: collapse; font-size: 0.92rem; font-variant-numeric: tabular-nums }
-th, td { padding: 0.3rem 1.2rem 0.3rem 0; border-bottom: 1px solid #dde1e5; text-align: left; vertical-align: top }
+table { display: block; overflow-x: auto; overflow-wrap: break-word }
+table { border-collapse: collapse; font-size: 0.88rem; font-variant-numeric: tabular-nums }
+th, td { padding: 0.3rem 0.9rem 0.3rem 0; border-bottom: 1px solid #dde1e5; text-align: left; vertical-align: top }
 td:first-child { min-width: 6rem }
 .anchor-link, .prompt { display: none }
 """
