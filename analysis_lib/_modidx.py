@@ -512,6 +512,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'analysis_lib/routing/joining.py'),
                                               'analysis_lib.routing.joining._group': ( 'routing/joining.html#_group',
                                                                                        'analysis_lib/routing/joining.py'),
+                                              'analysis_lib.routing.joining._loosely': ( 'routing/joining.html#_loosely',
+                                                                                         'analysis_lib/routing/joining.py'),
                                               'analysis_lib.routing.joining._notes': ( 'routing/joining.html#_notes',
                                                                                        'analysis_lib/routing/joining.py'),
                                               'analysis_lib.routing.joining._over_copy': ( 'routing/joining.html#_over_copy',

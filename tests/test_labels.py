@@ -162,6 +162,18 @@ def test_records_on_one_side_only_are_reported(store, tmp_path):
     assert [note.partition(": ")[2] for note in labelled.notes] == ["2 stored records (-7, 9).", "1 record (new)."]
 
 
+def test_labels_and_groups_that_look_like_typing_slips_are_reported(store, tmp_path):
+    rows = [{"idx": idx, "good": name, "problem": name} for idx, name in (("a", "Re-do"), ("-7", "re-do."), (9, "x"))]
+    with pytest.warns(UserWarning, match="spelt nearly alike"):
+        labelled = label_routing(
+            store, write_jsonl(tmp_path / "in.jsonl", rows), label_field="good", group_field="problem"
+        )
+    assert [note.partition(": ")[2] for note in labelled.notes] == [
+        "'good=Re-do', 'good=re-do.'.",
+        "'Re-do', 're-do.'.",
+    ]
+
+
 def test_a_cut_chain_keeps_the_labels_of_its_tokens_and_shared_prompts_are_noticed(model_dir, tokenizer, tmp_path):
     count = len(tokenizer.encode(TEXT))
     records = [

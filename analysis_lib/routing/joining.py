@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['label_routing']
 
-# %% ../../nbs/routing/joining.ipynb #0a4b932c
+# %% ../../nbs/routing/joining.ipynb #120d2c06
+import unicodedata
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -124,8 +125,12 @@ class _Gathered:
             record.spans[:, 2] = renumbered[record.spans[:, 2]]
         return labels, [record for record in records if record.length]
 
-# %% ../../nbs/routing/joining.ipynb #c6d891b2
+# %% ../../nbs/routing/joining.ipynb #3875f8cc
 MAX_LABELS = 200
+
+
+def _loosely(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split())
 
 
 def _notes(store: RoutingStore, gathered: _Gathered, strangers: list[Any], prompts: dict[str, set[str]]) -> list[str]:
@@ -141,9 +146,10 @@ def _notes(store: RoutingStore, gathered: _Gathered, strangers: list[Any], promp
             f"Different groups share {counted(shared, 'prompt')}. If those are chains for one problem, the "
             "intervals are too narrow: set group_field to a field that names the problem."
         )
-    spellings = Counter(name.casefold() for name in gathered.numbers)
-    if alike := sorted(name for name in gathered.numbers if spellings[name.casefold()] > 1):
-        notes.append(f"These labels differ only in case, and count as different: {some(map(repr, alike))}.")
+    for kind, names in (("labels", set(gathered.numbers)), ("groups", {r.group for r in gathered.records.values()})):
+        spellings = Counter(map(_loosely, names))
+        if alike := sorted(name for name in names if spellings[_loosely(name)] > 1):
+            notes.append(f"These {kind} are spelt nearly alike, and count as different: {some(map(repr, alike))}.")
     return notes
 
 

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/labels.ipynb #409cf116
+# %% ../../nbs/routing/labels.ipynb #2a42ea71
 import json
-import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -21,7 +21,7 @@ from analysis_lib.routing.records import Record, id_key
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.spans import token_ranges
 
-# %% ../../nbs/routing/labels.ipynb #827f6ad5
+# %% ../../nbs/routing/labels.ipynb #1ec8401f
 Mark = tuple[int, int, str]  # start, end and label; in characters or in tokens
 
 
@@ -41,10 +41,9 @@ def label_names(value: Any) -> list[str]:
         return [name for item in value for name in label_names(item)]
     if isinstance(value, dict):
         raise InputError(f"a label must be text, a number or a list of those, not {str(value)[:60]}")
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return []
-    name = id_key(value).strip()
-    return [name.lower() if name.lower() in ("true", "false") else name] if name else []
+    name = "" if value is None else unicodedata.normalize("NFC", id_key(value).strip())
+    name = re.sub(r"^(-?\d+)\.0$", r"\1", name)
+    return [] if name in ("", "nan", "NaN") else [name.lower() if name.lower() in ("true", "false") else name]
 
 
 def whole_number(value: Any, name: str) -> int:

@@ -71,7 +71,7 @@ def shard_bytes(records: Sequence[RecordRouting], keys: Sequence[str], num_exper
     }
     return save(tensors, metadata={"records": json.dumps(header)})
 
-# %% ../../nbs/routing/shards.ipynb #0f694d45
+# %% ../../nbs/routing/shards.ipynb #3b63d8cd
 class Shard:
     """A shard on disk. `sha256` is its hash in the manifest, or None if the caller has checked it."""
 
@@ -95,10 +95,11 @@ class Shard:
             if self._unchecked_hash is not None and sha256_file(self.path) != self._unchecked_hash:
                 raise ValueError("its hash is not the manifest's")
             self._unchecked_hash = None
+            # NumPy makes the copies: waking torch's threads for so little takes several times as long.
             return RecordRouting(
                 self.sample_ids[position],
-                topk_ids=file.get_slice("topk_ids")[tokens].to(torch.int16, copy=True),
-                topk_gates=file.get_slice("topk_gates")[tokens].clone(),
+                topk_ids=torch.from_numpy(file.get_slice("topk_ids")[tokens].numpy().astype(np.int16)),
+                topk_gates=torch.from_numpy(file.get_slice("topk_gates")[tokens].numpy().copy()),
                 token_ids=file.get_slice("token_ids")[tokens].long(),
                 offsets=file.get_slice("offsets")[tokens].long(),
                 text=file.get_tensor("text")[text].numpy().tobytes().decode(),

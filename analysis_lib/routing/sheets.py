@@ -48,7 +48,7 @@ def export_sentences(records: StrPath, sheet: StrPath, *, text_field: str = "cot
         temporary.write_bytes(codecs.BOM_UTF8 + temporary.read_bytes())
     return len(rows)
 
-# %% ../../nbs/routing/sheets.ipynb #2a7b2919
+# %% ../../nbs/routing/sheets.ipynb #99db5670
 def _letters(text: str) -> str:
     return re.sub("[^a-z]", "", text.lower())
 
@@ -81,10 +81,12 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
     for row in read_rows(sheet, _COLUMNS):
         if missing := [name for name in _COLUMNS if name not in row.values]:
             raise InputError(f"{row.place}: the column {some(missing)} is missing. Keep {some(_COLUMNS)}.")
-        rows[id_key(row.values["idx"]).removeprefix("'")].append(row)  # the quote keeps an id from being a formula
+        rows[id_key(row.values["idx"]).removeprefix("'").strip()].append(
+            row
+        )  # the quote keeps an id from being a formula
     labelled = False
     for record in records:
-        spans = [span for row in rows.pop(id_key(record.idx), []) if (span := _span(row, record))["labels"]]
+        spans = [span for row in rows.pop(id_key(record.idx).strip(), []) if (span := _span(row, record))["labels"]]
         labelled |= bool(spans)
         kept = {name: value for name, value in record.values.items() if name not in OWN_FIELDS}
         yield replace(record, values=kept | {"spans": sorted(spans, key=lambda span: span["start"])})
