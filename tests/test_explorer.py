@@ -1,6 +1,8 @@
 """The routing explorer, in Python and in JupyterLab."""
 
+import re
 import shutil
+from html import unescape
 
 import polars as pl
 import pytest
@@ -60,7 +62,9 @@ def test_the_chain_has_the_stored_slots_across_its_pages(awkward):
         set(row) for row in stored.topk_ids[:, 2].tolist()
     ]
     assert chain["gate"].drop_nulls().to_list() == stored.topk_gates[:, 2][stored.topk_ids[:, 2] == 3].tolist()
-    explorer.select(record="<i>0")
+    explorer.select(record="<i>0", view="chain")
+    tokens = re.findall(r"<span [^>]*>([^<>]*)</span>", explorer._board.panels["chain"].html)
+    assert "".join(map(unescape, tokens)) == TEXT
     assert explorer.frame("chain")["position"][0] == 0
 
 

@@ -22,7 +22,7 @@ from analysis_lib.core.files import StrPath, atomic_path
 from analysis_lib.core.glyphs import font_families, with_glyphs
 from analysis_lib.core.tables import write_csv
 
-# %% ../../nbs/core/plots.ipynb #a17dd8fb
+# %% ../../nbs/core/plots.ipynb #6675321c
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
 BASELINE = "#555555"
 
@@ -35,7 +35,7 @@ class DataFigure(Figure):
     def draw(self, renderer: RendererBase) -> None:
         for text in self.findobj(Text):
             if not text.get_text().isascii():
-                text.set_fontfamily(font_families())
+                text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *font_families()])))
         super().draw(renderer)
 
     def _repr_png_(self) -> bytes:

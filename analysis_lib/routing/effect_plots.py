@@ -47,7 +47,7 @@ def _beside_placebos(analysis: RoutingAnalysis) -> pl.DataFrame:
         frames.append(placebos.select("label", "kind", *columns, "placebo"))
     return pl.concat(frames, how="diagonal").sort("label", "kind", "layer", "expert")
 
-# %% ../../nbs/routing/effect_plots.ipynb #d81c0927
+# %% ../../nbs/routing/effect_plots.ipynb #501cde12
 def plot_placebos(analysis: RoutingAnalysis) -> Figure:
     """Every expert's within-token difference for each label, and for its strongest placebo of each kind."""
     data = _beside_placebos(analysis)
@@ -60,7 +60,7 @@ def plot_placebos(analysis: RoutingAnalysis) -> Figure:
         if labels
         else "No label can be tested within token"
     )
-    figure, axes = new_figure(data, title, height=1.7 + 0.55 * len(labels))
+    figure, axes = new_figure(data, title, height=1.9 + 0.55 * len(labels))
     rows = pl.col("label").replace_strict({label: row for row, label in enumerate(labels)}, return_dtype=pl.Float64)
     for (kind, colour), shift in zip(_KINDS.items(), (-0.24, 0, 0.24), strict=True):
         dots = data.filter(kind=kind)
@@ -84,7 +84,7 @@ def plot_placebos(analysis: RoutingAnalysis) -> Figure:
         keys,
         [*names, "Stands out"],
         loc="outside lower center",
-        ncols=4,
+        ncols=2,
         frameon=False,
         handletextpad=0,
         columnspacing=0.6,

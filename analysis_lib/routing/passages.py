@@ -46,9 +46,10 @@ def passage(labelled: LabelledRouting, record: LabelledRecord, layer: int, exper
         columns |= {f"expert_{slot}": ids[:, slot].numpy(), f"gate_{slot}": gates[:, slot].numpy()}
     return pl.DataFrame(columns).fill_nan(None)
 
-# %% ../../nbs/routing/passages.ipynb #2802844e
+# %% ../../nbs/routing/passages.ipynb #5952142d
 _COLUMNS = 50
 Piece = tuple[str, float | None, bool]  # text, gate, and whether it is a label
+_BREAK: Piece = ("\n", None, True)  # ends a line without showing
 
 
 def gate_colour(gate: float, largest: float) -> tuple[float, float, float, float]:
@@ -63,7 +64,7 @@ def _width(text: str) -> int:
 def _placed(pieces: Iterable[Piece]) -> Iterator[tuple[int, int, Piece]]:
     row = column = 0
     for text, gate, is_label in pieces:
-        shown = with_glyphs(text.replace("\n", "↵"))[:_COLUMNS]
+        shown = with_glyphs(text.replace("\n", "" if is_label else "↵"))[:_COLUMNS]
         if column + _width(shown) > _COLUMNS:
             row, column = row + 1, 0
         yield row, column, (shown, gate, is_label)
@@ -88,7 +89,7 @@ def _text_figure(data: pl.DataFrame, title: str, pieces: Iterable[Piece]) -> Fig
     bar = figure.colorbar(scale, ax=axes, location="bottom", aspect=40, pad=0.02)
     bar.ax.set_xlim(0, largest)
     bar.ax.tick_params(labelsize=7)
-    bar.set_label("Gate (white: not chosen)", size=7)
+    bar.set_label("The expert's gate", size=7)
     return figure
 
 
@@ -107,5 +108,5 @@ def plot_contexts(contexts: pl.DataFrame, subject: str) -> Figure:
     pieces: list[Piece] = []
     for before, token, after, gate in contexts.select("before", "token", "after", "gate").rows():
         before, token, after = (text.replace("\n", "↵") for text in (before[-26:], token, after[:10]))
-        pieces += [(before, None, False), (token, gate, False), (after + "\n", None, False)]
+        pieces += [(before, None, False), (token, gate, False), (after, None, False), _BREAK]
     return _text_figure(contexts, f"{subject} has its largest gates here", pieces)
