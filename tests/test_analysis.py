@@ -39,10 +39,14 @@ def moved(done, tmp_path):
     return shutil.copytree(done, tmp_path / "moved")
 
 
-def assert_same_tables(folder, other):
+def assert_same_tables(folder, other, but=()):
     tables, expected = read_analysis(folder).tables, read_analysis(other).tables
     assert tables.keys() == expected.keys()
-    assert [name for name in tables if not tables[name].equals(expected[name])] == []
+    assert [
+        name
+        for name in tables
+        if not tables[name].select(pl.exclude(but)).equals(expected[name].select(pl.exclude(but)))
+    ] == []
 
 
 def test_the_shipped_capture_is_small_whole_and_of_the_samples():
@@ -124,7 +128,7 @@ def test_held_out_groups_are_in_no_table(captured, model_dir, tmp_path):
         analyse_routing(
             captured, write_jsonl(tmp_path / "kept.jsonl", kept[::-1]), tmp_path / "kept", group_field="topic"
         )
-    assert_same_tables(tmp_path / "held", tmp_path / "kept")
+    assert_same_tables(tmp_path / "held", tmp_path / "kept", but=["token"])  # a byte shows as any character that has it
 
 
 def test_pt_shards_give_the_tables_of_their_capture(done, model_dir, tmp_path):
@@ -139,6 +143,10 @@ def test_pt_shards_give_the_tables_of_their_capture(done, model_dir, tmp_path):
     specialists = read_analysis(tmp_path / "bare").tables["specialists"]
     assert specialists["risk_difference"].null_count() == specialists["within_token_difference"].count() == 0
     assert any("taking 8 experts" in sentence for sentence in report["findings"])
+    with pytest.raises(InputError, match="made with tokenizer = None"):
+        analyse_routing(
+            tmp_path / "pt", records, tmp_path / "bare", label_field="topic", group_field="idx", tokenizer=model_dir
+        )
 
 
 def test_overlap_is_the_mean_share_of_experts_in_common(captured, tokenizer, tmp_path):
@@ -200,7 +208,7 @@ def test_a_version_1_analysis_still_opens():
     folder = ROOT / "tests/fixtures/routing_analysis_v1"
     opened = read_analysis(folder)
     assert "matches its manifest" in verify_run(folder)
-    assert len(opened.tables) == 14 and opened.summary["labels"] == opened.labelled.labels == ["digit", "word"]
+    assert len(opened.tables) == 13 and opened.summary["labels"] == opened.labelled.labels == ["digit", "word"]
     assert opened.tables["specialists"].equals(
         pl.read_csv(folder / "specialists.csv", schema=opened.tables["specialists"].schema)
     )

@@ -68,6 +68,17 @@ def test_the_chain_has_the_stored_slots_across_its_pages(awkward):
     assert explorer.frame("chain")["position"][0] == 0
 
 
+def test_saving_replaces_a_figure_but_no_other_table(awkward, tmp_path):
+    explorer, table = RoutingExplorer(awkward / "routing"), (awkward / "routing/specialists.csv").read_bytes()
+    explorer.save("tokens", tmp_path / "figure.svg")
+    explorer.save("map", tmp_path / "figure.png")
+    with pytest.raises(InputError, match="would be replaced"):
+        explorer.save("specialists", awkward / "routing/specialists.pdf")
+    assert (awkward / "routing/specialists.csv").read_bytes() == table and len(
+        pl.read_csv(tmp_path / "figure.csv")
+    ) == 32
+
+
 def test_the_table_sorts_and_starts_again_from_its_top():
     explorer = RoutingExplorer(simulate_routing(0))
     click(explorer, row=24)

@@ -122,6 +122,7 @@ def test_a_csv_of_labels_joins_by_id_and_borrows_the_groups(store, tmp_path):
         ({"spans": [{"start": 0.5, "end": 3, "label": "x"}]}, "must be a whole number"),
         ({"spans": [{"start": 0, "end": 3, "tag": "x"}]}, "needs start, end, and label"),
         ({"spans": [[0, 3, "x"]]}, "needs start, end, and label"),
+        ({"step_labels": "['a', 'b', 'c']"}, "is not JSON"),
         ({"spans": "0-3"}, "spans must be a list"),
         ({"spans": [{"start": 0, "end": 3, "label": {"a": 1}}]}, "a label must be text"),
         ({"token_labels": ["x"] * 3}, "3 token_labels"),
@@ -172,6 +173,27 @@ def test_labels_and_groups_that_look_like_typing_slips_are_reported(store, tmp_p
         "'good=Re-do', 'good=re-do.'.",
         "'Re-do', 're-do.'.",
     ]
+
+
+def test_a_label_field_is_never_borrowed_from_the_capture(store, tmp_path):
+    assert label_routing(
+        store, labels_file(tmp_path, good="new", x=1), label_field="good", patterns={"p": "One"}
+    ).labels == ["good=new", "p"]
+    with pytest.raises(InputError, match="Did you mean 'good2'"):
+        label_routing(store, labels_file(tmp_path, good2=True), label_field="good")
+    with pytest.raises(InputError, match="record '-7' has no text or number"):
+        label_routing(store, labels_file(tmp_path, problem=5), group_field="problem")
+
+
+def test_a_table_of_spans_leaves_out_records_with_no_row_and_reports_doubtful_ones(store, tmp_path):
+    (tmp_path / "spans.csv").write_text("idx,start,end,label\na,0,3,NA\na,4,8,NA\n9,0,5,\n")
+    with pytest.warns(UserWarning):
+        labelled = label_routing(store, tmp_path / "spans.csv")
+    assert [record.idx for record in labelled.records] == ["a", 9]
+    for note, part in zip(
+        labelled.notes, ["nowhere in 1 record", "1 stored record (-7)", "as labels: 'NA'"], strict=True
+    ):
+        assert part in note
 
 
 def test_a_cut_chain_keeps_the_labels_of_its_tokens_and_shared_prompts_are_noticed(model_dir, tokenizer, tmp_path):

@@ -15,6 +15,8 @@ from analysis_lib.core.files import sample_path
 from analysis_lib.routing import probe
 from analysis_lib.routing.effects import effect_table, estimate_effects
 from analysis_lib.routing.joining import label_routing
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
+from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.simulation import simulate_routing, with_moved_labels
 from analysis_lib.routing.specialists import find_specialists
 from analysis_lib.routing.usage import expert_usage
@@ -286,6 +288,18 @@ def test_the_probe_cannot_learn_a_label_by_recognising_its_group():
     leaky = replace(labelled, records=[replace(record, group=record.idx) for record in records])
     honest, inflated = (probe.probe_labels(data).row(0, named=True) for data in (labelled, leaky))
     assert honest["ci_low"] < 0.5 < inflated["ci_low"]
+
+
+def test_noise_does_not_predict_a_label_that_goes_with_length():
+    random, store, records = np.random.default_rng(0), {}, []
+    for number in range(200):
+        ids = torch.from_numpy(random.random((100 + 200 * (number % 2), 4, 32)).argsort()[..., :2])
+        store[number] = RecordRouting(number, ids, ids)
+        records.append(LabelledRecord(number, str(number), len(ids), np.array([(0, len(ids), number % 2)])))
+    routing, majority = probe.probe_labels(
+        LabelledRouting(store, list(range(4)), 32, 2, ["a", "b"], records)
+    ).to_dicts()
+    assert routing["ci_low"] < 0.5 == majority["accuracy"]
 
 
 def test_the_bag_of_tokens_gets_credit_for_a_lexical_label():

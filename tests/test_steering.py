@@ -7,13 +7,14 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from helpers import ROOT, samples, snapshot, workbench
+from helpers import ROOT, samples, snapshot, workbench, write_jsonl
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing import experiment
 from analysis_lib.routing.analysis import analyse_routing
+from analysis_lib.routing.capture import capture
 from analysis_lib.routing.contrasts import loss_changes
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.hooks import RoutingCapture
@@ -65,7 +66,7 @@ def test_blocks_nest_and_an_error_leaves_no_hook(model):
 
 
 @pytest.mark.parametrize(
-    "factors", [{(0, 8): 0}, {(0, -1): 0}, {(-1, 0): 0}, {0: 0}, {(0, 0): float("nan")}, {(0, 0): "0"}]
+    "factors", [{(0, 8): 0}, {(0, -1): 0}, {(-1, 0): 0}, {0: 0}, [(0, 1)], {(0, 0): float("nan")}, {(0, 0): "0"}]
 )
 def test_bad_keys_and_factors_are_refused(model, factors):
     with pytest.raises(InputError), steer(model, factors):
@@ -183,6 +184,15 @@ def test_a_run_with_no_holdout_is_refused(captured, tmp_path):
     analyse_routing(captured, out=tmp_path / "routing")
     with pytest.raises(InputError, match="held no groups out"):
         steer_specialists(tmp_path / "routing", tmp_path / "steer")
+
+
+def test_a_warning_that_groups_share_prompts_reaches_this_report_too(model_dir, tmp_path):
+    records = [record | {"idx": number} for number, record in enumerate(samples(3) * 2)]
+    capture(model_dir, write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "capture")
+    with pytest.warns(UserWarning):
+        analyse_routing(tmp_path / "capture", out=tmp_path / "routing", holdout=0.5)
+    report = steer_specialists(tmp_path / "routing", tmp_path / "steer", **SETTINGS)
+    assert any("set group_field" in sentence for sentence in report["findings"])
 
 
 def test_only_the_captured_model_is_steered(run, captured, model_dir, tmp_path):

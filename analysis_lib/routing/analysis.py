@@ -32,7 +32,7 @@ def held_out_groups(groups: Iterable[str], share: float, seed: int) -> list[str]
         raise InputError(f"holdout {share} leaves none of the {counted(len(ranked), 'group')} to analyse. Lower it.")
     return sorted(ranked[:count])
 
-# %% ../../nbs/routing/analysis.ipynb #24b93886
+# %% ../../nbs/routing/analysis.ipynb #02de6804
 def require_whole(name: str, value: Any, least: int) -> None:
     """Refuse a `value` that is not a whole number of at least `least`."""
     if type(value) is not int or value < least:
@@ -58,11 +58,14 @@ def _compute(run: Run, sources: Sources, other: RoutingStore | None) -> None:
 
 
 def _report(run: Run, sources: Sources) -> dict[str, Any]:
-    names = [name for name in run.manifest.outputs if Path(name).stem in ("labels", "verdicts", "probe", "overlap")]
-    tables = {Path(name).stem: read_table(run.folder, run.manifest, name) for name in names}
+    paths = {name: f"tables/{name}.parquet" for name in ("labels", "verdicts", "placebos", "probe", "overlap")}
+    tables = {
+        name: read_table(run.folder, run.manifest, path) for name, path in paths.items() if path in run.manifest.outputs
+    }
     findings = routing_findings(RoutingAnalysis(tables, run.manifest.details, sources.join))
-    standing = tables.pop("verdicts").filter(verdict="stands out").drop("verdict")
-    figures = {"label_sizes": tables.pop("labels"), "standing_out": standing} | tables
+    standing = tables["verdicts"].filter(verdict="stands out").drop("verdict")
+    figures = {"label_sizes": tables["labels"], "standing_out": standing}
+    figures |= {name: tables[name] for name in ("probe", "overlap") if name in tables}
     report = {"status": "complete", "findings": findings} | run.manifest.details
     return report | {name: table.to_dicts() for name, table in figures.items()}
 

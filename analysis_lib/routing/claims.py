@@ -15,7 +15,7 @@ from analysis_lib.core.errors import counted, some
 from analysis_lib.core.jackknife import MIN_GROUPS
 from analysis_lib.routing.results import RoutingAnalysis
 
-# %% ../../nbs/routing/claims.ipynb #c915aa42
+# %% ../../nbs/routing/claims.ipynb #58c6f9a6
 def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: int = 2) -> str:
     """The number `name` of `row`, and its interval if it has one."""
     if row[name] is None:
@@ -29,27 +29,36 @@ def _effect(row: dict[str, Any]) -> str:
     return with_interval(row, "risk_difference") + within * (row["within_token_ci_low"] is not None)
 
 
-def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, has_tokens: bool) -> str:
+def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.DataFrame, has_tokens: bool) -> str:
     name, standing = f"“{label['label']}”", verdicts.filter(verdict="stands out")
     if verdicts.is_empty():
         return f"{name}: no expert is shown to prefer it."
     if len(standing):
-        best, bar = standing.row(0, named=True), max(label["word_bar"] or 0, label["position_bar"] or 0)
+        own = placebos.filter(pl.col("placebo").is_in([label["word_placebo"], label["position_placebo"]]))
+        best, bar = standing.row(0, named=True), own.top_k(1, by="within_token_difference").row(0, named=True)
         others = f", the strongest of {len(standing):,} that do" * (len(standing) > 1)
         return (
             f"{name}: layer {best['layer']} expert {best['expert']} stands out{others}. "
             f"It is chosen on {best['rate']:.0%} of the label's tokens and "
             f"{abs(best['rate'] - best['risk_difference']):.0%} of the others, a difference of {_effect(best)}. "
-            f"The placebos reach {bar:+.2f}."
+            f"The strongest placebo ({bar['placebo']}) gives "
+            f"{with_interval(bar, 'within_token_difference', 'within_token_')}."
         )
     if label["within_token_groups"] >= MIN_GROUPS:
-        rest = " None stands out."
+        beyond = len(verdicts.filter(verdict="beyond the token"))
+        rest = (
+            f", {beyond:,} of them beyond the token, and none stands out"
+            if beyond
+            else ", but by none clearly beyond the token"
+        )
     else:
-        rest = " That may be its words alone: too few groups have the same tokens on and off the label." * has_tokens
+        rest = ", perhaps for its words alone: too few groups have the same tokens on and off it" * has_tokens
     largest = _effect(verdicts.row(0, named=True))
-    return f"{name} is preferred by {counted(len(verdicts), 'expert')}, by up to {largest}.{rest}"
+    return (
+        f"{name} is preferred by {counted(len(verdicts), 'expert')}{rest}. The one that prefers it most has {largest}."
+    )
 
-# %% ../../nbs/routing/claims.ipynb #9dac2b95
+# %% ../../nbs/routing/claims.ipynb #d67822d1
 _MOST_LABELS = 12
 
 
@@ -113,7 +122,9 @@ def routing_findings(analysis: RoutingAnalysis) -> list[str]:
     )
     sentences = [_headline(analysis, tested), _data_sentence(summary), *summary["notes"]]
     for label in tested.head(_MOST_LABELS).iter_rows(named=True):
-        sentences.append(_label_sentence(label, verdicts.filter(label=label["label"]), summary["has_tokens"]))
+        sentences.append(
+            _label_sentence(label, verdicts.filter(label=label["label"]), tables["placebos"], summary["has_tokens"])
+        )
     if len(tested) > _MOST_LABELS:
         sentences.append(f"The table below has {counted(len(tested) - _MOST_LABELS, 'more label')}.")
     if len(untested := tables["labels"].filter(~enough)):
@@ -124,7 +135,7 @@ def routing_findings(analysis: RoutingAnalysis) -> list[str]:
     if "overlap" in tables:
         overlap = tables["overlap"].mean().row(0, named=True)
         sentences.append(
-            f"The two stores share {overlap['overlap']:.1%} of their choices, where their loads alone would give "
-            f"{overlap['chance']:.1%}."
+            f"On the {overlap['tokens']:,.0f} tokens that both have, the two stores share {overlap['overlap']:.1%} of "
+            f"their choices, where their loads alone would give {overlap['chance']:.1%}."
         )
     return sentences

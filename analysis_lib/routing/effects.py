@@ -28,7 +28,7 @@ from analysis_lib.routing.placebos import Placebo, compared_tokens, placebo_mask
 from analysis_lib.routing.slopes import Slope, Tally
 from analysis_lib.routing.usage import token_table
 
-# %% ../../nbs/routing/effects.ipynb #e4d4e57a
+# %% ../../nbs/routing/effects.ipynb #24cfe681
 def _tally(
     labelled: LabelledRouting, placebos: list[Placebo], records: Iterable[LabelledRecord], vocabulary: np.ndarray
 ) -> Tally:
@@ -39,7 +39,7 @@ def _tally(
         if (compared := compared_tokens(mask)).any():
             ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
             strata = np.where(compared, np.searchsorted(vocabulary, ids_of(record)), -1)
-            tally.add(ids, strata, np.hstack([mask, placebo_mask(record, placebos)]))
+            tally.add(ids, strata, np.hstack([mask, placebo_mask(record, placebos, compared)]))
     return tally
 
 

@@ -78,7 +78,7 @@ def _generate(run: Run, model: Any, tokenizer: Any, trials: list[Trial], factors
         rows, schema=dict.fromkeys(["idx", "lead_in", "plain", "specialists", "random"], pl.String), orient="row"
     )
 
-# %% ../../nbs/routing/experiment.ipynb #55041fd9
+# %% ../../nbs/routing/experiment.ipynb #2e81935c
 def _summary(
     settings: dict[str, Any], held_out: LabelledRouting, experts: pl.DataFrame, plain: pl.DataFrame
 ) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def _summary(
         pl.col("condition") == "specialists",
         plain.select(pl.sum("label_tokens", "rest_tokens", "label_loss")).row(0),
     )
-    notes = []
+    notes = list(held_out.notes)  # above all, that groups may not be independent
     if cut := sum(record.length > settings["max_tokens"] for record in held_out.records):
         notes.append(f"Only the first {settings['max_tokens']:,} tokens of {counted(cut, 'longer record')} were used.")
     if unproven := experts.filter(own)["verdict"].null_count():

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['label_routing']
 
-# %% ../../nbs/routing/joining.ipynb #120d2c06
+# %% ../../nbs/routing/joining.ipynb #e1c90a6e
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.sentences import sentence_spans
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
-from analysis_lib.routing.labels import OWN_FIELDS, Labeller, Mark, label_names
+from analysis_lib.routing.labels import Labeller, Mark, label_names
 from analysis_lib.routing.pt_tokens import named_tokenizer, with_tokens
 from analysis_lib.routing.records import Record, id_key, read_records
 from analysis_lib.routing.shards import RecordRouting
@@ -29,19 +30,24 @@ from analysis_lib.routing.sheets import is_sheet, with_sheet_labels
 from analysis_lib.routing.spans import token_ranges
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
 
-# %% ../../nbs/routing/joining.ipynb #2838dcf9
-def _over_copy(given: Iterator[Record], copy: Iterator[Record], fields: list[str]) -> Iterator[Record]:
-    wanted = {"steps", "prompt", "messages", *fields} - set(OWN_FIELDS)
+# %% ../../nbs/routing/joining.ipynb #3761c076
+def _over_copy(
+    read: Callable[[StrPath], Iterator[Record]], path: StrPath, copy: Path, groups: set[str]
+) -> Iterator[Record]:
+    wanted = {"steps", "prompt", "messages", *groups} - {name for record in read(path) for name in record.values}
     held = {
-        id_key(record.idx): {name: record.values[name] for name in wanted & record.values.keys()} for record in copy
+        id_key(record.idx): {name: record.values[name] for name in wanted & record.values.keys()}
+        for record in read(copy)
     }
-    for record in given:
+    for record in read(path):
         yield replace(record, values=held.get(id_key(record.idx), {}) | record.values)
 
 
-def _records(store: RoutingStore, path: StrPath | None, text_field: str, fields: list[str]) -> Iterator[Record]:
+def _records(
+    store: RoutingStore, path: StrPath | None, text_field: str, labeller: Labeller, groups: list[str]
+) -> Iterator[Record]:
     def read(table: StrPath) -> Iterator[Record]:
-        return read_records(table, text_field, with_prompt=False, fields=fields, need_text=False)
+        return read_records(table, text_field, with_prompt=False, fields=[*labeller.fields, *groups], need_text=False)
 
     copy = checked_copy(store)
     if path is None:
@@ -49,7 +55,7 @@ def _records(store: RoutingStore, path: StrPath | None, text_field: str, fields:
             raise InputError(f"{store.path} holds .pt shards, which have no text or labels. Give records.")
         return read(copy)
     if not is_sheet(path):
-        return read(path) if copy is None else _over_copy(read(path), read(copy), fields)
+        return read(path) if copy is None else _over_copy(read, path, copy, set(groups) - set(labeller.fields))
     if copy is None:
         raise InputError(f"{path} is a sheet. For .pt shards, first join it to its records with import_sentences.")
     return with_sheet_labels(read(copy), path)
@@ -65,7 +71,7 @@ def _require_same(record: Record, routing: RecordRouting) -> None:
             "capture has under that id, so its labels would land on other tokens. Give the captured records."
         )
 
-# %% ../../nbs/routing/joining.ipynb #28c1de15
+# %% ../../nbs/routing/joining.ipynb #2f59ace4
 def _group(record: Record, group_field: str | None) -> str:
     if group_field is None:
         return id_key(record.idx)
@@ -94,17 +100,19 @@ class _Gathered:
     numbers: dict[str, int] = field(default_factory=dict)
     token_texts: dict[int, str] = field(default_factory=dict)
     empty_marks: int = 0
+    negative_gates: bool = False
 
     def add(self, routing: RecordRouting, group: str, marks: list[Mark], keep_text: bool) -> None:
         kept = [mark for mark in marks if mark[0] < mark[1]]
         self.empty_marks += len(marks) - len(kept)
+        self.negative_gates |= keep_text and bool((routing.topk_gates < 0).any())
         spans = sorted({(*mark[:2], self.numbers.setdefault(mark[2], len(self.numbers))) for mark in kept})
         ids = None if routing.token_ids is None else routing.token_ids.int().numpy()
         if ids is not None and routing.text and routing.offsets is not None:
             types, firsts = np.unique(ids, return_index=True)
             for token, (start, end) in zip(types.tolist(), routing.offsets.numpy()[firsts].tolist(), strict=True):
-                if start < end and token not in self.token_texts:
-                    self.token_texts[token] = routing.text[start:end]
+                if text := routing.text[start:end]:
+                    self.token_texts[token] = min(text, self.token_texts.get(token, text))
         self.records[id_key(routing.idx)] = LabelledRecord(
             routing.idx,
             group,
@@ -125,8 +133,9 @@ class _Gathered:
             record.spans[:, 2] = renumbered[record.spans[:, 2]]
         return labels, [record for record in records if record.length]
 
-# %% ../../nbs/routing/joining.ipynb #3875f8cc
+# %% ../../nbs/routing/joining.ipynb #1339a63c
 MAX_LABELS = 200
+_LIKE_MISSING = ("na", "n/a", "#n/a", "<na>", "null", "none", "-100", "-1", "-", "?")
 
 
 def _loosely(name: str) -> str:
@@ -146,6 +155,12 @@ def _notes(store: RoutingStore, gathered: _Gathered, strangers: list[Any], promp
             f"Different groups share {counted(shared, 'prompt')}. If those are chains for one problem, the "
             "intervals are too narrow: set group_field to a field that names the problem."
         )
+    if blank := [name for name in gathered.numbers if name.rpartition("=")[2].lower() in _LIKE_MISSING]:
+        notes.append(
+            f"These count as labels: {some(map(repr, blank))}. If they mean no label, make them null or empty."
+        )
+    if gathered.negative_gates:
+        notes.append("Some gates are negative, so they may be logits. Then the gate mass means nothing.")
     for kind, names in (("labels", set(gathered.numbers)), ("groups", {r.group for r in gathered.records.values()})):
         spellings = Counter(map(_loosely, names))
         if alike := sorted(name for name in names if spellings[_loosely(name)] > 1):
@@ -160,9 +175,15 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
     unmatched = sorted(labeller.patterns.keys() - gathered.numbers.keys())
     if unmatched and not gathered.numbers:
         raise InputError(f"patterns: nothing in the chains matches {some(map(repr, unmatched))}.")
-    return [f"Nothing matches the pattern for {some(map(repr, unmatched))}."] if unmatched else []
+    notes = [f"Nothing matches the pattern for {some(map(repr, unmatched))}."] * bool(unmatched)
+    bare = sum(not len(record.spans) for record in gathered.records.values())
+    if bare and len(gathered.numbers) == 1 and not labeller.patterns:
+        notes.append(
+            f"The label is nowhere in {counted(bare, 'record')}, which count as off it. Leave out any not yet read."
+        )
+    return notes
 
-# %% ../../nbs/routing/joining.ipynb #2f151bc0
+# %% ../../nbs/routing/joining.ipynb #85f58127
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,
@@ -183,8 +204,9 @@ def label_routing(
     manifest = capture_manifest(store)
     settings = manifest.identity if manifest else {}
     loaded = named_tokenizer(tokenizer) if tokenizer and manifest is None else None
-    fields = [*labeller.fields, *filter(None, [group_field])]
-    source = _records(store, records, text_field or settings.get("text_field", "cot"), fields)
+    source = _records(
+        store, records, text_field or settings.get("text_field", "cot"), labeller, [group_field] if group_field else []
+    )
 
     gathered, strangers, names, prompts = _Gathered(), [], set(), defaultdict(set)
     for record in progress_bar("Joining labels", len(store), "records", iterable=source, delay=3):

@@ -21,7 +21,7 @@ from analysis_lib.routing.records import Record, id_key
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.spans import token_ranges
 
-# %% ../../nbs/routing/labels.ipynb #1ec8401f
+# %% ../../nbs/routing/labels.ipynb #fc6805d5
 Mark = tuple[int, int, str]  # start, end and label; in characters or in tokens
 
 
@@ -31,7 +31,8 @@ def parsed(value: Any) -> Any:
         try:
             return json.loads(value)
         except (ValueError, RecursionError):
-            return value
+            if re.match(r"""\s*\[\s*(['"{]|None\b)""", value):
+                raise InputError(f"{value[:40]} is not JSON. Write lists with json.dumps, not str") from None
     return value
 
 

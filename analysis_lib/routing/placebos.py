@@ -14,7 +14,7 @@ import numpy as np
 from analysis_lib.routing.exemplars import token_text
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, has_tokens, ids_of
 
-# %% ../../nbs/routing/placebos.ipynb #ff99cdcb
+# %% ../../nbs/routing/placebos.ipynb #cb3f3c35
 def compared_tokens(mask: np.ndarray) -> np.ndarray:
     """The tokens that labels are compared over: the labelled ones, or all where there is one label."""
     return np.asarray(mask.any(axis=1)) if mask.shape[1] > 1 else np.ones(len(mask), dtype=bool)
@@ -40,9 +40,9 @@ class Placebo:
         return "position" if self.token is None else "word"
 
 
-def placebo_mask(record: LabelledRecord, placebos: list[Placebo]) -> np.ndarray:
-    """Which of `placebos` each token of `record` has, (token, placebo)."""
-    sentences, places = _sentence_numbers(record), (np.arange(record.length) + 0.5) / record.length
+def placebo_mask(record: LabelledRecord, placebos: list[Placebo], compared: np.ndarray) -> np.ndarray:
+    """Which of `placebos` each token of `record` has, (token, placebo). Places count only the `compared` tokens."""
+    sentences, places = _sentence_numbers(record), (compared.cumsum() - 0.5) / compared.sum()
     mask = np.zeros((record.length, len(placebos)), dtype=bool)
     for column, placebo in enumerate(placebos):
         if placebo.token is None:

@@ -16,7 +16,7 @@ from analysis_lib.core.jackknife import MIN_GROUPS, ratio_jackknife, t_interval
 from analysis_lib.routing.counting import checked_ids
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens, ids_of, passing
 
-# %% ../../nbs/routing/probe.ipynb #5437cd3d
+# %% ../../nbs/routing/probe.ipynb #c869314a
 MAX_SPANS, MAX_FEATURES = 10_000, 2_048
 
 
@@ -32,19 +32,20 @@ def _single_label_spans(labelled: LabelledRouting, random: np.random.Generator) 
     return spans[np.sort(random.permutation(len(spans))[:MAX_SPANS])]
 
 
-def _features(bags: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """A row for each bag of items and their counts."""
+def _features(bags: list[tuple[np.ndarray, np.ndarray]], power: float) -> np.ndarray:
+    """A row for each bag of items and their counts: the items' shares, to `power`."""
     width = 1 + max(int(items.max()) for items, _ in bags)
     sums, squares = np.zeros(width), np.zeros(width)
     for items, counts in bags:
-        sums[items] += np.sqrt(counts / counts.sum())
-        squares[items] += counts / counts.sum()
+        sums[items] += (counts / counts.sum()) ** power
+        squares[items] += (counts / counts.sum()) ** (2 * power)
     kept = np.argsort(sums**2 / len(bags) - squares, kind="stable")[: min(MAX_FEATURES, np.count_nonzero(sums))]
     columns = np.full(width, len(kept))
     columns[kept] = np.arange(len(kept))
     rows = np.zeros((len(bags), len(kept) + 1))
     for row, (items, counts) in zip(rows, bags, strict=True):
-        row[columns[items]] = np.sqrt(counts / counts.sum())
+        row[columns[items]] = (counts / counts.sum()) ** power
+    rows /= np.sqrt(squares.sum() / len(bags))
     rows[:, -1] = 1  # the intercept, in the column that took the dropped items
     return rows
 
@@ -61,9 +62,9 @@ def _routing_features(labelled: LabelledRouting, spans: np.ndarray) -> np.ndarra
     for record, own in zip(records, by_record.values(), strict=True):
         ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
         bags += [_bag(ids[first:stop] + np.arange(layers)[:, None] * experts) for _, first, stop, _ in own]
-    return _features(bags)
+    return _features(bags, power=1)
 
-# %% ../../nbs/routing/probe.ipynb #a0978af8
+# %% ../../nbs/routing/probe.ipynb #b25400d9
 _FOLDS = 5
 _PENALTIES = (100, 30, 10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)
 
@@ -80,7 +81,7 @@ def _folds(groups: np.ndarray, random: np.random.Generator) -> np.ndarray:
 def nested_predictions(features: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
     """Each row's predicted label, by a model fitted and tuned on the other folds. The last feature is a constant."""
     if len(features) < features.shape[1]:  # ridge is blind to rotation, and the rows span fewer columns
-        features = np.column_stack([np.linalg.qr(features[:, :-1].T, mode="r").T, features[:, -1]])
+        features = np.column_stack([np.transpose(np.linalg.qr(features[:, :-1].T, mode="r")), features[:, -1]])
     targets = np.eye(labels.max() + 1)[labels]
     grams = [(rows := features[folds == fold]).T @ rows for fold in range(_FOLDS)]
 
@@ -116,7 +117,7 @@ def _mean_with_interval(values: np.ndarray, groups: np.ndarray, least: float) ->
 _NUMBERS = ("accuracy", "ci_low", "ci_high", "gap", "gap_ci_low", "gap_ci_high")
 _SCHEMA = {"classifier": pl.String, "spans": pl.Int64, "groups": pl.Int64} | dict.fromkeys(_NUMBERS, pl.Float64)
 
-# %% ../../nbs/routing/probe.ipynb #0a610dbb
+# %% ../../nbs/routing/probe.ipynb #7616cfe0
 def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
     """The accuracy of `routing`, `bag of tokens` and `majority`, and routing's `gap` over each baseline.
 
@@ -131,8 +132,8 @@ def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
     guesses = {"routing": nested_predictions(_routing_features(labelled, spans), labels, folds)}
     if has_tokens(labelled):
         bags = [_bag(ids_of(labelled.records[number])[first:stop]) for number, first, stop, _ in spans.tolist()]
-        guesses["bag of tokens"] = nested_predictions(_features(bags), labels, folds)
-    guesses["majority"] = np.array([np.bincount(labels[folds != fold]).argmax() for fold in range(_FOLDS)])[folds]
+        guesses["bag of tokens"] = nested_predictions(_features(bags, power=0.5), labels, folds)
+    guesses["majority"] = np.full_like(labels, np.bincount(labels).argmax())
     hits = {name: (guessed == labels).astype(float) for name, guessed in guesses.items()}
     rows = []
     for name, own in hits.items():

@@ -46,7 +46,7 @@ def pt_paths(folder: Path) -> list[Path]:
         warnings.warn(f"{folder}: the shard numbers do not run from 0 without a gap. Is a file missing?", stacklevel=3)
     return [path for _, path in numbered]
 
-# %% ../../nbs/routing/pt_shards.ipynb #a2430489
+# %% ../../nbs/routing/pt_shards.ipynb #13d42f82
 def _plain_list(value: Any) -> list:
     items = value.tolist() if isinstance(value, torch.Tensor) else list(value)
     return [item.item() if isinstance(item, torch.Tensor) else item for item in items]
@@ -56,6 +56,8 @@ def _checked(contents: Any) -> dict[str, Any]:
     names = ("sample_ids", "sample_lengths", "topk_ids", "topk_gates")
     if missing := [name for name in names if not isinstance(contents, dict) or name not in contents]:
         raise ValueError(f"it lacks {some(missing)}")
+    if not all(isinstance(contents[name], dict) for name in names[2:]):
+        raise ValueError("topk_ids and topk_gates must each be a dict from layer to tensor")
     sample_ids, lengths = (_plain_list(contents[name]) for name in names[:2])
     ids, gates = ({int(layer): tensor for layer, tensor in contents[name].items()} for name in names[2:])
     if not all(map(is_sample_id, sample_ids)):
@@ -64,7 +66,7 @@ def _checked(contents: Any) -> dict[str, Any]:
         raise ValueError("sample_lengths must hold a whole number for each of sample_ids")
     if not ids or ids.keys() != gates.keys():
         raise ValueError("topk_ids and topk_gates must have the same layers")
-    shape = (sum(lengths), ids[min(ids)].shape[-1])
+    shape = (sum(lengths), ids[min(ids)].shape[-1] if ids[min(ids)].ndim > 1 else 1)
     for layer in ids:
         if ids[layer].shape != shape or gates[layer].shape != shape:
             found = f"{tuple(ids[layer].shape)} and {tuple(gates[layer].shape)}"

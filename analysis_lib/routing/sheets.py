@@ -48,7 +48,7 @@ def export_sentences(records: StrPath, sheet: StrPath, *, text_field: str = "cot
         temporary.write_bytes(codecs.BOM_UTF8 + temporary.read_bytes())
     return len(rows)
 
-# %% ../../nbs/routing/sheets.ipynb #99db5670
+# %% ../../nbs/routing/sheets.ipynb #44551b13
 def _letters(text: str) -> str:
     return re.sub("[^a-z]", "", text.lower())
 
@@ -58,12 +58,12 @@ def _span(row: Row, record: Record) -> dict:
         start, end = (whole_number(row.values[name], name) for name in ("start", "end"))
     except InputError as error:
         raise InputError(f"{row.place}: {error}.") from None
-    text, written = record.text or "", str(row.values["sentence"] or "")
-    own = _letters(text[start:end])
+    text, written = record.text or "", str(row.values.get("sentence") or "")
+    own = _letters(text[start:end]) if "sentence" in row.values else ""
     if not 0 <= start <= end <= len(text) or (own and own != _letters(written)):
         raise InputError(
-            f"{row.place}: record {record.idx!r} has {text[start:end][:40]!r} from {start:,} to {end:,}, not "
-            f"{written[:40]!r}. Use the records that the sheet was made from, and change only its labels."
+            f"{row.place}: record {record.idx!r}, of {len(text):,} characters, has {text[start:end][:40]!r} from "
+            f"{start:,} to {end:,}. Use the records that the sheet was made from, and change only its labels."
         )
     names = [name for cell in label_names(row.values["label"]) for name in label_names(re.split("[;,]", cell))]
     return {"start": start, "end": end, "labels": names}
@@ -71,22 +71,24 @@ def _span(row: Row, record: Record) -> dict:
 
 def is_sheet(path: StrPath) -> bool:
     """Whether the table `path` is a sheet of sentences."""
-    first = next(read_rows(path, _COLUMNS), None)
-    return first is not None and {"start", "end", "sentence"} <= first.values.keys()
+    names = next((row.values.keys() for row in read_rows(path, _COLUMNS)), set[str]())
+    return {"start", "end"} <= names and bool({"sentence", "label"} & names) and not {"cot", *OWN_FIELDS} & names
 
 
 def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Record]:
-    """`records`, with the labels in `sheet` as their `spans` in place of any that they had."""
+    """Those of `records` that `sheet` has, with its labels as their `spans` in place of any that they had."""
     rows: dict[str, list[Row]] = defaultdict(list)
     for row in read_rows(sheet, _COLUMNS):
-        if missing := [name for name in _COLUMNS if name not in row.values]:
+        if missing := [name for name in _COLUMNS if name not in row.values and name != "sentence"]:
             raise InputError(f"{row.place}: the column {some(missing)} is missing. Keep {some(_COLUMNS)}.")
         rows[id_key(row.values["idx"]).removeprefix("'").strip()].append(
             row
         )  # the quote keeps an id from being a formula
     labelled = False
     for record in records:
-        spans = [span for row in rows.pop(id_key(record.idx).strip(), []) if (span := _span(row, record))["labels"]]
+        if not (own := rows.pop(id_key(record.idx).strip(), None)):
+            continue
+        spans = [span for row in own if (span := _span(row, record))["labels"]]
         labelled |= bool(spans)
         kept = {name: value for name, value in record.values.items() if name not in OWN_FIELDS}
         yield replace(record, values=kept | {"spans": sorted(spans, key=lambda span: span["start"])})
@@ -95,9 +97,9 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
     if not labelled:
         raise InputError(f"{sheet} has no labels. Fill in its label column, and save it as CSV.")
 
-# %% ../../nbs/routing/sheets.ipynb #332f5a4e
+# %% ../../nbs/routing/sheets.ipynb #88c2c170
 def import_sentences(sheet: StrPath, records: StrPath, out: StrPath, *, text_field: str = "cot") -> None:
-    """Write `records` to the new JSON Lines file `out`, with the labels in `sheet` as their `spans`."""
+    """Write those of `records` that `sheet` has to the new JSON Lines file `out`, with its labels as `spans`."""
     with atomic_path(_unused(out)) as temporary, temporary.open("wb") as file:
         for record in with_sheet_labels(read_records(records, text_field, with_prompt=False), sheet):
             file.write(json_bytes(record.values))

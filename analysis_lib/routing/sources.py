@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/sources.ipynb #ddf1cdd3
+# %% ../../nbs/routing/sources.ipynb #0e172eb4
 import warnings
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -19,9 +19,10 @@ from analysis_lib.core.manifest import Manifest, relative_path
 from analysis_lib.core.text import open_bytes
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
-from analysis_lib.routing.store import RoutingStore, checked_copy, store_files
+from analysis_lib.routing.pt_tokens import named_tokenizer
+from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, store_files
 
-# %% ../../nbs/routing/sources.ipynb #0a0782be
+# %% ../../nbs/routing/sources.ipynb #bd1fc3e6
 def hashes_of(store: RoutingStore, folder: Path) -> tuple[str, dict[str, str]]:
     """One hash for the routing in `store`, and those of its shards by path from `folder`."""
     hashes = {relative_path(path, folder): digest for path, digest in store_files(store).items()}
@@ -65,7 +66,9 @@ class Sources:
     def contents(self, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
         """The identity and the inputs for the manifest of `folder`."""
         store, inputs = hashes_of(self.opened, folder)
-        identity = {"store": store, "records": None} | self._settings()
+        identity = {"store": store, "records": None, "tokenizer": None} | self._settings()
+        if self.tokenizer and capture_manifest(self.opened) is None:
+            identity["tokenizer"] = f"sha256:{sha256_value(named_tokenizer(self.tokenizer).get_vocab())}"
         if table := checked_copy(self.opened) if self.records is None else Path(self.records).expanduser():
             with open_bytes(table):  # says why it cannot be read
                 inputs[relative_path(table, folder)] = digest = sha256_file(table)
@@ -81,7 +84,7 @@ class Sources:
                 values[name] = folder / values[name]
         return cls(**values)
 
-# %% ../../nbs/routing/sources.ipynb #1919a7d8
+# %% ../../nbs/routing/sources.ipynb #493ac62a
 def rejoin(folder: Path, manifest: Manifest) -> LabelledRouting:
     """The labelled routing that the run in `folder` analysed, with its held-out groups."""
     sources = Sources.of_run(folder, manifest)
@@ -90,7 +93,7 @@ def rejoin(folder: Path, manifest: Manifest) -> LabelledRouting:
         identity, _ = sources.contents(folder)
     except InputError as error:
         raise InputError(f"What {folder} analysed cannot be opened. {error} {mend}.") from None
-    for name in ("store", "records"):
+    for name in ("store", "records", "tokenizer"):
         if identity[name] != manifest.identity[name]:
             raise InputError(
                 f"The {name} that {folder} analysed has changed since. Run routing again with --overwrite."

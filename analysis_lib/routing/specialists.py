@@ -16,14 +16,18 @@ from analysis_lib.routing.effects import Effects, effect_table, estimate_effects
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
 from analysis_lib.routing.placebos import Placebo, choose_placebos
 
-# %% ../../nbs/routing/specialists.ipynb #ca7dd2f0
+# %% ../../nbs/routing/specialists.ipynb #c7caeb22
 VERDICTS = ("preferred", "beyond the token", "stands out")
 
 
 def _label_table(
     labelled: LabelledRouting, effects: Effects, placebos: list[Placebo], table: pl.DataFrame
 ) -> pl.DataFrame:
-    largest = dict(table.group_by("placebo").agg(pl.max("within_token_difference")).rows())
+    largest = dict(
+        table.group_by("placebo")
+        .agg(pl.col("within_token_difference").filter(pl.col("within_token_ci_low").is_not_null()).max())
+        .rows()
+    )
     pooled, rows = effects.raw.slope.tally, []
     for number, label in enumerate(labelled.labels):
         tokens, groups = int(pooled.labelled[0, number]), int(effects.label_groups[number])

@@ -64,8 +64,10 @@ def _scale(router: Router, tables: Iterator[Tensor]) -> RemovableHandle:
         return router.block.up_embed.register_forward_hook(scale_vectors)
     return router.module.register_forward_hook(scale_output, prepend=True)
 
-# %% ../../nbs/routing/steering.ipynb #78fdd496
+# %% ../../nbs/routing/steering.ipynb #84cd5ed2
 def _tables(experts: dict[int, int], factors: Mapping[tuple[int, int], float]) -> dict[int, Tensor]:
+    if not isinstance(factors, Mapping):
+        raise InputError("Give a factor for each layer and expert, such as {(12, 3): 0}.")
     tables = {layer: torch.ones(count, dtype=torch.float32) for layer, count in experts.items()}
     for key, factor in factors.items():
         if not (isinstance(key, tuple) and len(key) == 2 and all(isinstance(part, Integral) for part in key)):

@@ -155,7 +155,7 @@ class _Board(ui.VBox):
             news = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
         self.panels["status"].html = f'<p class="wb-status">{escape(news)}</p>'
 
-# %% ../../nbs/widgets/explorer.ipynb #6de0084d
+# %% ../../nbs/widgets/explorer.ipynb #72b91118
 class RoutingExplorer:
     """Linked views of `source`: a `routing` run, a capture, the result of `label_routing`, or the shipped capture.
 
@@ -190,6 +190,9 @@ class RoutingExplorer:
 
     def save(self, view: str, path: StrPath) -> None:
         """Save `view` for a paper as PDF, SVG or PNG, with its numbers as CSV."""
+        numbers = Path(path).expanduser().with_suffix(".csv")
+        if numbers.exists() and not any(numbers.with_suffix(kind).exists() for kind in (".pdf", ".svg", ".png")):
+            raise InputError(f"{numbers} is not a figure's numbers, and would be replaced. Choose another name.")
         save_figure(self.figure(view), path, width=6.8 if view == "comparison" else 3.3)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
