@@ -32,6 +32,12 @@ def counted(number: int, noun: str) -> str:
     """`number` with `noun`, in the plural where it needs one."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
+# %% ../../nbs/core/errors.ipynb #f05d647b
+def require_whole(name: str, value: object, least: int) -> None:
+    """Refuse a `value` that is not a whole number of at least `least`."""
+    if type(value) is not int or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
 # %% ../../nbs/core/errors.ipynb #84e91307
 def first_line(error: BaseException) -> str:
     """The first line of what `error` says, or its type when it says nothing."""

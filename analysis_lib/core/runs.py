@@ -141,7 +141,7 @@ class _Outputs:
         self.start()  # after the listing, so that `overwrite` replaces this file and does not delete it first
         write_manifest(self.folder, self.manifest)
 
-# %% ../../nbs/core/runs.ipynb #55d595ff
+# %% ../../nbs/core/runs.ipynb #974f3458
 class Run(_Outputs):
     """A locked run folder. Get one from `open_run`."""
 
@@ -163,6 +163,11 @@ class Run(_Outputs):
                     "Use another --out, or --overwrite to start afresh."
                 )
         self.manifest.identity.update(identity)
+
+    def was_finished(self) -> bool:
+        """Whether the folder held a complete run whose outputs are all intact."""
+        complete = self.previous is not None and self.previous.status == "complete"
+        return complete and all(map(self.is_intact, self.manifest.outputs))
 
     def scratch_file(self) -> Path:
         """A path for a file that is gone when the run ends, unless it is adopted."""

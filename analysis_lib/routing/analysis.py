@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['analyse_routing']
 
-# %% ../../nbs/routing/analysis.ipynb #7433461f
+# %% ../../nbs/routing/analysis.ipynb #2272eb0d
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import library_versions, relative_path
@@ -32,13 +32,7 @@ def held_out_groups(groups: Iterable[str], share: float, seed: int) -> list[str]
         raise InputError(f"holdout {share} leaves none of the {counted(len(ranked), 'group')} to analyse. Lower it.")
     return sorted(ranked[:count])
 
-# %% ../../nbs/routing/analysis.ipynb #02de6804
-def require_whole(name: str, value: Any, least: int) -> None:
-    """Refuse a `value` that is not a whole number of at least `least`."""
-    if type(value) is not int or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
+# %% ../../nbs/routing/analysis.ipynb #135edbec
 def _compute(run: Run, sources: Sources, other: RoutingStore | None) -> None:
     settings, labelled = run.manifest.identity, sources.join()
     held_out = held_out_groups(labelled.groups, settings["holdout"], settings["seed"])
@@ -69,14 +63,7 @@ def _report(run: Run, sources: Sources) -> dict[str, Any]:
     report = {"status": "complete", "findings": findings} | run.manifest.details
     return report | {name: table.to_dicts() for name, table in figures.items()}
 
-
-def is_finished(run: Run) -> bool:
-    """Whether the folder held a complete run whose outputs are all intact."""
-    return (
-        run.previous is not None and run.previous.status == "complete" and all(map(run.is_intact, run.previous.outputs))
-    )
-
-# %% ../../nbs/routing/analysis.ipynb #6aa6a405
+# %% ../../nbs/routing/analysis.ipynb #07f0a5ba
 def analyse_routing(
     store: StrPath | None = None,
     records: StrPath | None = None,
@@ -113,7 +100,7 @@ def analyse_routing(
         run.manifest.inputs = inputs | other_inputs
         run.manifest.parameters = sources.parameters(run.folder) | settings
         run.manifest.parameters["compare"] = other and relative_path(other.path, run.folder)
-        if is_finished(run):
+        if run.was_finished():
             run.log.say("The analysis is already done")
         else:
             _compute(run, sources, other)

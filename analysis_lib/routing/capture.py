@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['capture']
 
-# %% ../../nbs/routing/capture.ipynb #3bd0f84c
+# %% ../../nbs/routing/capture.ipynb #5a82d96f
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from analysis_lib.core.errors import InputError, some
+from analysis_lib.core.errors import InputError, require_whole, some
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
@@ -78,12 +78,11 @@ def _stored_records(run: Run, survey: Survey) -> Iterator[RecordRouting]:
         shard = Shard(run.folder / shard_name(number))
         yield from map(shard.record, range(len(shard.sample_ids)))
 
-# %% ../../nbs/routing/capture.ipynb #a2f81572
+# %% ../../nbs/routing/capture.ipynb #8e2b6e34
 def _check_settings(settings: dict[str, Any]) -> None:
-    for name in ("shard_size", "max_tokens"):
-        value = settings[name]
-        if not (type(value) is int and value >= 1) and (name, value) != ("max_tokens", None):
-            raise InputError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    require_whole("shard_size", settings["shard_size"], least=1)
+    if settings["max_tokens"] is not None:
+        require_whole("max_tokens", settings["max_tokens"], least=1)
     for name in ("with_prompt", "resume", "overwrite"):
         if not isinstance(settings[name], bool):
             raise InputError(f"{name} must be True or False, not {settings[name]!r}.")

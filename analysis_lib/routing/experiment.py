@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['steer_specialists']
 
-# %% ../../nbs/routing/experiment.ipynb #5396373e
+# %% ../../nbs/routing/experiment.ipynb #1ff4e1a1
 import math
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, relative_path
@@ -22,7 +22,7 @@ from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.identity import require_same_arithmetic
 from analysis_lib.models.loading import load_config, load_tokenizer, load_weights
 from analysis_lib.routing.alignment import decode
-from analysis_lib.routing.analysis import analyse_routing, is_finished, require_whole
+from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.contrasts import loss_changes, steering_findings
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.proofs import batching_holds
@@ -78,7 +78,7 @@ def _generate(run: Run, model: Any, tokenizer: Any, trials: list[Trial], factors
         rows, schema=dict.fromkeys(["idx", "lead_in", "plain", "specialists", "random"], pl.String), orient="row"
     )
 
-# %% ../../nbs/routing/experiment.ipynb #2e81935c
+# %% ../../nbs/routing/experiment.ipynb #7f21d0df
 def _summary(
     settings: dict[str, Any], held_out: LabelledRouting, experts: pl.DataFrame, plain: pl.DataFrame
 ) -> dict[str, Any]:
@@ -121,7 +121,7 @@ def _experiment(
     checkpoint = captured_model(run, held_out, model)
     config, settings = load_config(checkpoint), run.manifest.identity
     target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
-    if is_finished(run):
+    if run.was_finished():
         run.log.say("The experiment is already done")
         return
     tokenizer = load_tokenizer(checkpoint.folder)
