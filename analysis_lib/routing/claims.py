@@ -15,7 +15,7 @@ from analysis_lib.core.errors import counted, some
 from analysis_lib.core.jackknife import MIN_GROUPS
 from analysis_lib.routing.results import RoutingAnalysis
 
-# %% ../../nbs/routing/claims.ipynb #58c6f9a6
+# %% ../../nbs/routing/claims.ipynb #0d33ea47
 def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: int = 2) -> str:
     """The number `name` of `row`, and its interval if it has one."""
     if row[name] is None:
@@ -31,8 +31,6 @@ def _effect(row: dict[str, Any]) -> str:
 
 def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.DataFrame, has_tokens: bool) -> str:
     name, standing = f"“{label['label']}”", verdicts.filter(verdict="stands out")
-    if verdicts.is_empty():
-        return f"{name}: no expert is shown to prefer it."
     if len(standing):
         own = placebos.filter(pl.col("placebo").is_in([label["word_placebo"], label["position_placebo"]]))
         best, bar = standing.row(0, named=True), own.top_k(1, by="within_token_difference").row(0, named=True)
@@ -58,7 +56,7 @@ def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.
         f"{name} is preferred by {counted(len(verdicts), 'expert')}{rest}. The one that prefers it most has {largest}."
     )
 
-# %% ../../nbs/routing/claims.ipynb #d67822d1
+# %% ../../nbs/routing/claims.ipynb #986f6f78
 _MOST_LABELS = 12
 
 
@@ -104,7 +102,7 @@ def _data_sentence(summary: Mapping[str, Any]) -> str:
     return (
         f"This rests on {counted(summary['tokens'], 'token')} of {counted(summary['records'], 'record')} in "
         f"{counted(summary['groups'], 'group')} ({grouping})"
-        + (f", with {len(summary['held_out']):,} more held out" if summary.get("held_out") else "")
+        + (f", with {len(summary['held_out']):,} more groups held out" if summary.get("held_out") else "")
         + (f". A label is compared with {compared}, and intervals are 95%." if summary["labels"] else ".")
     )
 
@@ -121,12 +119,17 @@ def routing_findings(analysis: RoutingAnalysis) -> list[str]:
         .sort(-pl.col("size"), "label", nulls_last=True)
     )
     sentences = [_headline(analysis, tested), _data_sentence(summary), *summary["notes"]]
-    for label in tested.head(_MOST_LABELS).iter_rows(named=True):
+    found, silent = tested.filter(pl.col("size").is_not_null()), tested.filter(pl.col("size").is_null())
+    for label in found.head(_MOST_LABELS).iter_rows(named=True):
+        own = verdicts.filter(label=label["label"])
+        sentences.append(_label_sentence(label, own, tables["placebos"], summary["has_tokens"]))
+    if len(found) > _MOST_LABELS:
+        sentences.append(f"The table below has {counted(len(found) - _MOST_LABELS, 'more label')} that experts prefer.")
+    if len(silent):
         sentences.append(
-            _label_sentence(label, verdicts.filter(label=label["label"]), tables["placebos"], summary["has_tokens"])
+            f"No expert is shown to prefer {some((f'“{label}”' for label in silent['label']), 12)}. That does not show "
+            "that none does: with fewer than about ten groups, even large effects are often missed."
         )
-    if len(tested) > _MOST_LABELS:
-        sentences.append(f"The table below has {counted(len(tested) - _MOST_LABELS, 'more label')}.")
     if len(untested := tables["labels"].filter(~enough)):
         listed = some((f"“{label}” ({groups})" for label, groups in untested.select("label", "test_groups").rows()), 8)
         sentences.append(f"Too few groups for a claim, which needs {MIN_GROUPS} on the label and off it: {listed}.")
