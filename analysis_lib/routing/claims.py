@@ -56,7 +56,7 @@ def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.
         f"{name} is preferred by {counted(len(verdicts), 'expert')}{rest}. The one that prefers it most has {largest}."
     )
 
-# %% ../../nbs/routing/claims.ipynb #986f6f78
+# %% ../../nbs/routing/claims.ipynb #114ae286
 _MOST_LABELS = 12
 
 
@@ -97,11 +97,15 @@ def _probe_sentence(probe: pl.DataFrame) -> str:
 
 
 def _data_sentence(summary: Mapping[str, Any]) -> str:
-    grouping = f"by {summary['group_field']}" if summary.get("group_field") else "one for each record"
+    grouping = (
+        f" (by {summary['group_field']})"
+        if summary.get("group_field")
+        else " (one for each record)" * (summary["groups"] == summary["records"])
+    )
     compared = "all other tokens" if len(summary["labels"]) == 1 else "the other labelled tokens"
     return (
         f"This rests on {counted(summary['tokens'], 'token')} of {counted(summary['records'], 'record')} in "
-        f"{counted(summary['groups'], 'group')} ({grouping})"
+        f"{counted(summary['groups'], 'group')}{grouping}"
         + (f", with {len(summary['held_out']):,} more groups held out" if summary.get("held_out") else "")
         + (f". A label is compared with {compared}, and intervals are 95%." if summary["labels"] else ".")
     )
