@@ -71,7 +71,7 @@ def loss_changes(plain: pl.DataFrame, steered: pl.DataFrame, controls: Sequence[
             rows.append((condition, tokens, groups, *map(float, (jackknife.estimate, interval.low, interval.high))))
     return pl.DataFrame(rows, schema=_SCHEMA, orient="row").fill_nan(None)
 
-# %% ../../nbs/routing/contrasts.ipynb #6bccd267
+# %% ../../nbs/routing/contrasts.ipynb #466ea741
 def _verdict(on_label: Mapping[str, Any], difference: Mapping[str, Any]) -> str:
     if on_label["n_groups"] < MIN_GROUPS:
         groups = counted(on_label["n_groups"], "held-out group")
@@ -93,6 +93,7 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> list
     rows = {(row["condition"], row["tokens"]): row for row in changes.iter_rows(named=True)}
     text = {key: with_interval(row, "loss_change", digits=3) for key, row in rows.items()}
     action = "Ablating" if summary["factor"] == 0 else f"Multiplying by {summary['factor']:g} the gates of"
+    lighter = "Their layers have few experts as busy, so the random sets are lighter, which inflates the excess."
     return [
         _verdict(rows["excess", "label"], rows["excess", "difference"]),
         f"{action} the top {counted(summary['top'], 'expert')} for “{summary['label']}” changes the loss by "
@@ -101,6 +102,7 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> list
         f"The same for {summary['controls']} random sets changes it by {text['random', 'label']} and "
         f"{text['random', 'rest']}. Their experts are chosen on {summary['control_rate']:.1%} of tokens, and the "
         f"specialists on {summary['specialist_rate']:.1%}.",
+        *[lighter] * (summary["control_rate"] < 0.9 * summary["specialist_rate"]),
         f"This rests on {counted(summary['records'], 'record')} in {counted(summary['groups'], 'group')} that had no "
         "part in choosing the experts. Intervals are 95%.",
         *summary["notes"],
