@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['analyse_routing']
 
-# %% ../../nbs/routing/analysis.ipynb #2272eb0d
+# %% ../../nbs/routing/analysis.ipynb #83157758
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, counted, require_whole

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['routing_overlap', 'router_saturation']
 
-# %% ../../nbs/routing/overlap.ipynb #602e33a1
+# %% ../../nbs/routing/overlap.ipynb #da2650d5
 import warnings
 from collections.abc import Iterable, Mapping
 
 import numpy as np
 import polars as pl
-import torch
 
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.progress import progress_bar
