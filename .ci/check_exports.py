@@ -29,6 +29,8 @@ def main() -> str | None:
     # Two notebooks with one `default_exp` would overwrite each other, so each exports to its own path.
     for path, text in ours.items():
         module = ".".join(path.with_suffix("").parts[1:])
+        if path.stem == "package":  # nbdev skips a notebook whose name starts with an underscore
+            module = f"{path.parent.name}.__init__"
         if path.suffix == ".ipynb" and b'"#| default_exp' in text and f'"#| default_exp {module}"'.encode() not in text:
             faults.append(f"{path} (its default_exp must be {module})")
     return (
