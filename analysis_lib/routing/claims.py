@@ -56,10 +56,7 @@ def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.
         f"{name} is preferred by {counted(len(verdicts), 'expert')}{rest}. The one that prefers it most has {largest}."
     )
 
-# %% ../../nbs/routing/claims.ipynb #114ae286
-_MOST_LABELS = 12
-
-
+# %% ../../nbs/routing/claims.ipynb #79de4f49
 def _headline(analysis: RoutingAnalysis, tested: pl.DataFrame) -> str:
     standing = analysis.tables["verdicts"].filter(verdict="stands out").sort("within_token_difference", descending=True)
     if not analysis.summary["labels"]:
@@ -81,13 +78,11 @@ def _probe_sentence(probe: pl.DataFrame) -> str:
     if probe.is_empty():
         return f"No probe was fitted: it needs spans of two labels, in {MIN_GROUPS} groups."
     routing, baseline, *others = probe.iter_rows(named=True)
-    verdict = (
-        "better than"
-        if baseline["gap_ci_low"] > 0
-        else "worse than"
-        if baseline["gap_ci_high"] < 0
-        else "not clearly better or worse than"
-    )
+    verdict = "not clearly better or worse than"
+    if baseline["gap_ci_low"] > 0:
+        verdict = "better than"
+    elif baseline["gap_ci_high"] < 0:
+        verdict = "worse than"
     majority = "".join(f" The commonest label alone gives {row['accuracy']:.0%}." for row in others)
     return (
         f"From routing, a probe names the label of {routing['accuracy']:.0%} of {counted(routing['spans'], 'span')} in "
@@ -109,6 +104,9 @@ def _data_sentence(summary: Mapping[str, Any]) -> str:
         + (f", with {len(summary['held_out']):,} more groups held out" if summary.get("held_out") else "")
         + (f". A label is compared with {compared}, and intervals are 95%." if summary["labels"] else ".")
     )
+
+# %% ../../nbs/routing/claims.ipynb #93af79c2
+_MOST_LABELS = 12
 
 
 def routing_findings(analysis: RoutingAnalysis) -> list[str]:

@@ -133,7 +133,7 @@ class _Gathered:
             record.spans[:, 2] = renumbered[record.spans[:, 2]]
         return labels, [record for record in records if record.length]
 
-# %% ../../nbs/routing/joining.ipynb #1339a63c
+# %% ../../nbs/routing/joining.ipynb #3d1a3844
 MAX_LABELS = 200
 _LIKE_MISSING = ("na", "n/a", "#n/a", "<na>", "null", "none", "-100", "-1", "-", "?")
 
@@ -142,9 +142,9 @@ def _loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split())
 
 
-def _notes(store: RoutingStore, gathered: _Gathered, strangers: list[Any], prompts: dict[str, set[str]]) -> list[str]:
+def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], prompts: dict[str, set[str]]) -> list[str]:
     notes = []
-    if absent := [idx for idx in store if id_key(idx) not in gathered.records]:
+    if absent:
         notes.append(f"Left out, as records lacks them: {counted(len(absent), 'stored record')} ({some(absent, 3)}).")
     if strangers:
         notes.append(f"Left out, as the store lacks them: {counted(len(strangers), 'record')} ({some(strangers, 3)}).")
@@ -183,7 +183,7 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
         )
     return notes
 
-# %% ../../nbs/routing/joining.ipynb #85f58127
+# %% ../../nbs/routing/joining.ipynb #0c02b53c
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,
@@ -229,11 +229,12 @@ def label_routing(
             prompts[sha256_value(str(prompt))].add(group)
 
     labels, joined = gathered.in_order(store)
-    if manifest is None and (absent := [idx for idx in store if id_key(idx) not in gathered.records]):
+    absent = [idx for idx in store if id_key(idx) not in gathered.records]
+    if manifest is None and absent:
         raise InputError(f"{records} lacks the stored records {some(map(repr, absent))}. Records are joined by idx.")
     if not joined:
         raise InputError(f"{records} has no record of {store.path}, whose ids are {some(map(repr, store))}.")
-    notes = _require_labels(labeller, gathered, names) + _notes(store, gathered, strangers, prompts)
+    notes = _require_labels(labeller, gathered, names) + _notes(gathered, absent, strangers, prompts)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     if store.infers_experts:  # the store gives its own warning

@@ -16,7 +16,7 @@ from analysis_lib.routing.effects import Effects, effect_table, estimate_effects
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
 from analysis_lib.routing.placebos import Placebo, choose_placebos
 
-# %% ../../nbs/routing/specialists.ipynb #c7caeb22
+# %% ../../nbs/routing/specialists.ipynb #011668cd
 VERDICTS = ("preferred", "beyond the token", "stands out")
 
 
@@ -63,6 +63,13 @@ def _verdicts(specialists: pl.DataFrame, labels: pl.DataFrame, min_effect: float
     bars = labels.select("label", bar=pl.max_horizontal("word_bar", "position_bar"))
     found = specialists.filter(preferred).join(bars, on="label", maintain_order="left")
     return found.with_columns(verdict=verdict.otherwise(pl.lit(VERDICTS[0]))).drop("bar")
+
+
+def strongest_first(specialists: pl.DataFrame) -> pl.DataFrame:
+    """`specialists` by risk difference over all labels, with those that had too few groups to test last."""
+    return specialists.sort(
+        pl.col("q_value").is_null(), -pl.col("risk_difference"), nulls_last=True, maintain_order=True
+    )
 
 
 def check_min_effect(min_effect: float) -> None:

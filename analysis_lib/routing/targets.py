@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/targets.ipynb #1b5036ec
+# %% ../../nbs/routing/targets.ipynb #0787cee8
 from pathlib import Path
 from typing import Any
 
@@ -23,17 +23,14 @@ from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.labelled import LabelledRouting, ids_of
 from analysis_lib.routing.overlap import shared_slots
 from analysis_lib.routing.results import RoutingAnalysis
+from analysis_lib.routing.specialists import strongest_first
 from analysis_lib.routing.store import RoutingStore, capture_manifest
 
-# %% ../../nbs/routing/targets.ipynb #52763e55
+# %% ../../nbs/routing/targets.ipynb #366208dc
 def choose_label(analysis: RoutingAnalysis, label: str | None) -> str:
     """`label`, which the analysis must have, or its strongest."""
     known = analysis.summary["labels"]
-    ranked = (
-        analysis.tables["specialists"]
-        .drop_nulls("risk_difference")
-        .sort(pl.col("q_value").is_null(), -pl.col("risk_difference"), maintain_order=True)
-    )
+    ranked = strongest_first(analysis.tables["specialists"]).drop_nulls("risk_difference")
     if ranked.is_empty():
         raise InputError("That run has no label with an effect to steer. Run routing with labels first.")
     if label is not None and label not in known:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RoutingExplorer']
 
-# %% ../../nbs/widgets/explorer.ipynb #a7f89a7a
+# %% ../../nbs/widgets/explorer.ipynb #1b498b5c
 from collections.abc import Callable
 from html import escape
 from pathlib import Path
@@ -19,16 +19,15 @@ from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.plots import save_figure
 from analysis_lib.routing.results import RoutingAnalysis
+from analysis_lib.routing.specialists import strongest_first
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.widgets.panel import Panel
 from analysis_lib.widgets.routing_sources import Source, analysed_part, open_other, open_source
 from analysis_lib.widgets.routing_views import LABEL_MEASURES, USAGE_MEASURES, VIEWS, Selection, View
 
-# %% ../../nbs/widgets/explorer.ipynb #beb1e93b
+# %% ../../nbs/widgets/explorer.ipynb #6c11af2a
 def _first_selection(analysis: RoutingAnalysis, other: RoutingAnalysis | None) -> Selection:
-    ranked = analysis.tables["specialists"].sort(
-        pl.col("q_value").is_null(), -pl.col("risk_difference"), nulls_last=True
-    )
+    ranked = strongest_first(analysis.tables["specialists"])
     if ranked.is_empty():
         return Selection(analysis, other, None, "load", analysis.summary["layers"][0], 0)
     label, layer, expert = ranked.row(0)[:3]
