@@ -5,8 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/bucketing.ipynb #ace92b20
+# %% ../../nbs/core/bucketing.ipynb #6b445069
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from analysis_lib.core.draws import Permutation, draw, stream
 
 # %% ../../nbs/core/bucketing.ipynb #5aaf0a29
 def _longest_first(lengths: Sequence[int]) -> list[int]:
@@ -40,3 +46,48 @@ def packed_batches(lengths: Sequence[int], max_tokens: int) -> list[list[int]]:
         rows[row].append(index)
         room[row] -= lengths[index]
     return rows
+
+# %% ../../nbs/core/bucketing.ipynb #48c645c1
+@dataclass(frozen=True)
+class Pools:
+    """The batches of one epoch over `count` items. With a `multiplier` of 1, nothing is sorted."""
+
+    count: int
+    batch_size: int
+    multiplier: int
+    shuffle: bool
+    seed: int
+    epoch: int
+
+    def __len__(self) -> int:
+        return -(-self.count // (self.batch_size * self.multiplier))
+
+    @cached_property
+    def _order(self) -> Permutation:
+        return Permutation(self.count, stream("items", self.seed, self.epoch))
+
+    def members(self, start: int, stop: int) -> np.ndarray:
+        """The items of the pools from `start` up to `stop`, before any sorting."""
+        size = self.batch_size * self.multiplier
+        places = np.arange(start * size, min(stop * size, self.count))
+        return self._order(places) if self.shuffle else places
+
+    def arrange(self, start: int, lengths: np.ndarray) -> np.ndarray:
+        """The order in which to batch the members of pools from `start` on, given `lengths`. A short batch is last."""
+        order, size = np.arange(len(lengths)), self.batch_size * self.multiplier
+        if self.multiplier == 1 or not len(order):
+            return order
+        keys = order // size * (lengths.max() + 1) + lengths
+        order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # radix, if the keys are small
+        if self.shuffle:
+            batches = order[: len(order) // self.batch_size * self.batch_size].reshape(-1, self.batch_size)
+            numbers = start * self.multiplier + np.arange(len(batches))
+            draws = draw(stream("batches", self.seed, self.epoch), numbers)
+            batches[:] = batches[np.lexsort((draws, numbers // self.multiplier))]
+        return order
+
+# %% ../../nbs/core/bucketing.ipynb #d2b66c18
+def padded_slots(lengths: np.ndarray, batch_size: int) -> int:
+    """The size of all the batches that `lengths` make, in that order, with their padding."""
+    starts = np.arange(0, len(lengths), batch_size)
+    return int(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))

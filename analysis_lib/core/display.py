@@ -29,8 +29,10 @@ def bullets(sentences: Iterable[str]) -> Html:
     """`sentences` as a list."""
     return Html("<ul>" + "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences) + "</ul>")
 
-# %% ../../nbs/core/display.ipynb #6cacc53b
+# %% ../../nbs/core/display.ipynb #ba8d7703
 def _cell(value: object) -> str:
+    if isinstance(value, Html):
+        return value.markup
     return escape(f"{value:.3f}" if isinstance(value, float) else str(value))
 
 

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['InputError']
 
-# %% ../../nbs/core/errors.ipynb #116fdfd3
+# %% ../../nbs/core/errors.ipynb #851b8ddd
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
 
 # %% ../../nbs/core/errors.ipynb #cc5549b7
 class InputError(ValueError):
@@ -32,11 +34,25 @@ def counted(number: int, noun: str) -> str:
     """`number` with `noun`, in the plural where it needs one."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
-# %% ../../nbs/core/errors.ipynb #f05d647b
+# %% ../../nbs/core/errors.ipynb #0ffae5d1
 def require_whole(name: str, value: object, least: int) -> None:
     """Refuse a `value` that is not a whole number of at least `least`."""
     if type(value) is not int or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def as_whole(name: str, value: object, least: int) -> int:
+    """`value` as an int of at least `least`. NumPy's integers will do."""
+    number: Any = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+    require_whole(name, number, least)
+    return number
+
+
+def as_share(name: str, value: object) -> float:
+    """`value` as a float from 0 to 1."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
 
 # %% ../../nbs/core/errors.ipynb #84e91307
 def first_line(error: BaseException) -> str:

@@ -30,9 +30,11 @@ class Format(BaseModel):
     name: str
     version: int
 
-# %% ../../nbs/core/manifest.ipynb #df3e0258
+# %% ../../nbs/core/manifest.ipynb #c95e2d3c
 class Manifest(BaseModel):
-    """The contents of `manifest.json`."""
+    """The contents of `manifest.json`. A format may add keys of its own."""
+
+    model_config = ConfigDict(extra="allow")
 
     format: Format
     status: Literal["running", "complete"]

@@ -77,7 +77,7 @@ class RunLog:
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(lines)
 
-# %% ../../nbs/core/runs.ipynb #fd60532b
+# %% ../../nbs/core/runs.ipynb #6d7f55c0
 REPORTS = ("report.json", "report.html", "report.ipynb")
 
 
@@ -128,6 +128,7 @@ class _Outputs:
         if self.manifest.outputs.get(name) != digest or not self.is_intact(name):
             self.require_free(name)
             self._list(name, digest)
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             publish(temporary, self.folder / name)
 
     def remove(self, name: str) -> None:
@@ -184,14 +185,16 @@ class Run(_Outputs):
             write_manifest(self.folder, finished)
         self.log.note("Complete")
 
-# %% ../../nbs/core/runs.ipynb #7b4fd559
+# %% ../../nbs/core/runs.ipynb #69803d92
 @contextmanager
-def open_run(out: StrPath, format: Format, *, resume: bool = True, overwrite: bool = False) -> Iterator[Run]:
-    """Lock the folder `out` for a run that writes `format`."""
+def open_run(
+    out: StrPath, format: Format, *, resume: bool = True, overwrite: bool = False, wait: float = 0
+) -> Iterator[Run]:
+    """Lock the folder `out` for a run that writes `format`, waiting up to `wait` seconds for another writer."""
     if not str(out):
         raise InputError("out is empty. Give the folder to write to.")
     folder = Path(out).expanduser()
-    with locked(folder):
+    with locked(folder, wait):
         stored = read_manifest(folder, format) if (folder / MANIFEST).exists() else None
         if stored is not None and not resume and not overwrite:
             raise InputError(f"{folder} already holds a run. Use --resume, --overwrite or another --out.")

@@ -5,46 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/checkpoints.ipynb #3f6e983f
+# %% ../../nbs/models/checkpoints.ipynb #1bf46233
 import json
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
-
-from analysis_lib.core.errors import InputError, first_line
+from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_file
+from analysis_lib.core.hub import SMALL_FILES, download, is_hub_name, small_files
 from analysis_lib.core.progress import progress_bar
 
-# %% ../../nbs/models/checkpoints.ipynb #ff5f96e5
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
-_SMALL_FILES = (
-    *TOKENIZER_FILES,
-    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "merges.txt", "chat_template.jinja"),
-    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
-)
-
-# %% ../../nbs/models/checkpoints.ipynb #7a0761ca
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-    except errors.RevisionNotFoundError:
-        mend = f"It has no revision {revision!r}"
-    except errors.GatedRepoError:
-        mend = "It is gated: accept its licence on huggingface.co and run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        mend = "No folder and no public model has that name. Check it, or run `hf auth login` for a private one"
-    except Exception as error:  # the client passes on its HTTP library's own errors
-        if isinstance(error, OSError) and error.filename is not None:  # the local disk, not the network
-            raise
-        mend = f"It is not in the cache. Check the name and the connection, or give a folder ({first_line(error)})"
-    raise InputError(f"model {name!r} cannot be downloaded. {mend}.")
-
-# %% ../../nbs/models/checkpoints.ipynb #577afbc5
+# %% ../../nbs/models/checkpoints.ipynb #bdef5c08
 def _indexed_files(index: Path) -> list[str]:
     try:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -71,7 +44,7 @@ class Checkpoint:
             names = _indexed_files(index) if index.is_file() and not (self.folder / single).is_file() else [single]
             paths = [self.folder / name for name in names]
             if self.on_hub and not all(path.is_file() for path in paths):
-                _download(self.name, self.commit, names)
+                download(self.name, self.commit, names)
             missing = [path for path in paths if not path.is_file()]
             if not missing:
                 return paths
@@ -82,7 +55,7 @@ class Checkpoint:
 
     def file_hashes(self) -> dict[Path, str]:
         """The SHA-256 of every file that decides what the model computes."""
-        small = [self.folder / name for name in _SMALL_FILES if name != "generation_config.json"]
+        small = [self.folder / name for name in SMALL_FILES if name != "generation_config.json"]
         paths = [path for path in small if path.is_file()] + self.weight_files()
         hashes = {}
         with progress_bar("Hashing the model", sum(path.stat().st_size for path in paths), "B", delay=3) as bar:
@@ -91,7 +64,7 @@ class Checkpoint:
                 bar.update(path.stat().st_size)
         return hashes
 
-# %% ../../nbs/models/checkpoints.ipynb #488f9a6b
+# %% ../../nbs/models/checkpoints.ipynb #7283d23f
 def _local_checkpoint(name: str, path: Path, revision: str | None) -> Checkpoint:
     folder = path if path.is_dir() else path.parent
     in_cache = folder.resolve().parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.resolve().name)
@@ -103,29 +76,14 @@ def _local_checkpoint(name: str, path: Path, revision: str | None) -> Checkpoint
     return checkpoint
 
 
-def _hub_checkpoint(name: str, revision: str | None) -> Checkpoint:
-    try:
-        folder = _download(name, revision, list(_SMALL_FILES))
-    except InputError:
-        # Other programs cache fewer of the small files, which offline counts as an incomplete download.
-        config = try_to_load_from_cache(name, "config.json", revision=revision)
-        if not isinstance(config, str):
-            raise
-        warnings.warn(f"model {name!r} cannot be downloaded, so only its cached files are used.", stacklevel=2)
-        folder = Path(config).parent
-    return Checkpoint(name, folder, folder.name, on_hub=True)
-
-
 def locate_checkpoint(model: StrPath, revision: str | None = None) -> Checkpoint:
     """The checkpoint that `model` names: a folder, a file in one, or a hub name. Fetches no weights."""
     name, path = str(model), Path(model).expanduser()
     if name and path.exists():
         checkpoint = _local_checkpoint(name, path, revision)
-    elif isinstance(model, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
-        try:
-            checkpoint = _hub_checkpoint(name, revision)
-        except errors.HFValidationError as error:
-            raise InputError(f"model {name!r} is no folder and no hub name ({first_line(error)}).") from None
+    elif is_hub_name(model):
+        folder = small_files(name, revision)
+        checkpoint = Checkpoint(name, folder, folder.name, on_hub=True)
     else:
         raise InputError(f"model {name!r} does not exist. Give a folder, or a hub name such as owner/model.")
     if not (checkpoint.folder / "config.json").is_file():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_model_and_tokenizer']
 
-# %% ../../nbs/models/loading.ipynb #527924a0
+# %% ../../nbs/models/loading.ipynb #425a8a50
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.core.files import StrPath
-from analysis_lib.models.checkpoints import TOKENIZER_FILES, Checkpoint, locate_checkpoint
+from analysis_lib.core.hub import load_tokenizer
+from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.models.devices import fastest_dtype, parse_dtype, resolve_device
 
 # %% ../../nbs/models/loading.ipynb #0dc00455
@@ -38,16 +39,6 @@ def load_config(checkpoint: Checkpoint) -> Any:
         method = quantisation.get("quant_method", "an unnamed method")
         raise InputError(f"{path}: checkpoints quantised with {method} are not supported. Use an unquantised one.")
     return config
-
-# %% ../../nbs/models/loading.ipynb #2bb55fc6
-def load_tokenizer(folder: Path) -> Any | None:
-    """The tokenizer in `folder`, or None if it has none."""
-    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
-        return None
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise InputError(f"{folder}: the tokenizer cannot be read ({first_line(error)}). Copy it again.") from None
 
 # %% ../../nbs/models/loading.ipynb #05d19a13
 def _header_sizes(checkpoint: Checkpoint) -> dict[str, int]:

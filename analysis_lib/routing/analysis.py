@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['analyse_routing']
 
-# %% ../../nbs/routing/analysis.ipynb #83157758
+# %% ../../nbs/routing/analysis.ipynb #bc2697dc
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,11 +13,12 @@ from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import library_versions, relative_path
+from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.routing.claims import routing_findings
 from analysis_lib.routing.labels import Labeller
 from analysis_lib.routing.overlap import routing_overlap
-from analysis_lib.routing.results import ANALYSIS_FORMAT, RoutingAnalysis, analysis_of, read_table, write_tables
+from analysis_lib.routing.results import ANALYSIS_FORMAT, RoutingAnalysis, analysis_of
 from analysis_lib.routing.sources import Sources, hashes_of
 from analysis_lib.routing.specialists import check_min_effect
 from analysis_lib.routing.store import RoutingStore, capture_manifest

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['capture']
 
-# %% ../../nbs/routing/capture.ipynb #5a82d96f
+# %% ../../nbs/routing/capture.ipynb #60d92a01
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,13 +19,14 @@ from transformers import AutoModelForCausalLM
 from analysis_lib.core.errors import InputError, require_whole, some
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file
+from analysis_lib.core.hub import load_tokenizer
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.core.text import open_bytes
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
 from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
-from analysis_lib.models.loading import load_config, load_tokenizer, load_weights
+from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.routing.encoding import Chain, Encoder, Skip, context_length
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.filling import fill_shard

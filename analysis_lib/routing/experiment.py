@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['steer_specialists']
 
-# %% ../../nbs/routing/experiment.ipynb #1ff4e1a1
+# %% ../../nbs/routing/experiment.ipynb #3cb0ccd8
 import math
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,14 @@ import polars as pl
 from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.hub import load_tokenizer
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, relative_path
 from analysis_lib.core.progress import progress_bar
+from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.identity import require_same_arithmetic
-from analysis_lib.models.loading import load_config, load_tokenizer, load_weights
+from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.routing.alignment import decode
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.contrasts import loss_changes, steering_findings
@@ -29,10 +31,6 @@ from analysis_lib.routing.proofs import batching_holds
 from analysis_lib.routing.results import (
     RoutingAnalysis,
     read_analysis,
-    read_table,
-    read_tables,
-    write_table,
-    write_tables,
 )
 from analysis_lib.routing.steering import steer
 from analysis_lib.routing.targets import captured_model, choose_experts, choose_label, require_same_routing

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['label_routing']
 
-# %% ../../nbs/routing/joining.ipynb #e1c90a6e
+# %% ../../nbs/routing/joining.ipynb #62aab44d
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
@@ -19,11 +19,12 @@ import numpy as np
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.hub import named_tokenizer
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.sentences import sentence_spans
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.labels import Labeller, Mark, label_names
-from analysis_lib.routing.pt_tokens import named_tokenizer, with_tokens
+from analysis_lib.routing.pt_tokens import with_tokens
 from analysis_lib.routing.records import Record, id_key, read_records
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.sheets import is_sheet, with_sheet_labels

@@ -8,27 +8,14 @@ __all__ = []
 # %% ../../nbs/routing/pt_tokens.ipynb #36aaf7a5
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
 from analysis_lib.routing.alignment import Span, align, decode, offsets_by_decoding, tokenize
 from analysis_lib.routing.records import Record
 from analysis_lib.routing.shards import RecordRouting
-
-# %% ../../nbs/routing/pt_tokens.ipynb #446a064b
-def named_tokenizer(name: StrPath) -> Any:
-    """The tokenizer in the folder or hub model `name`."""
-    from analysis_lib.models.checkpoints import locate_checkpoint
-    from analysis_lib.models.loading import load_tokenizer
-
-    folder = Path(name).expanduser()
-    if (tokenizer := load_tokenizer(folder if folder.is_dir() else locate_checkpoint(name).folder)) is None:
-        raise InputError(f"tokenizer {str(name)!r} holds no tokenizer. Give the captured model's folder or hub name.")
-    return tokenizer
 
 # %% ../../nbs/routing/pt_tokens.ipynb #b853eb76
 def _readings(record: Record, tokenizer: Any) -> Iterator[tuple[list[int], list[Span] | None, str | None]]:

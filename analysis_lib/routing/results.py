@@ -5,22 +5,18 @@
 # %% auto #0
 __all__ = ['RoutingAnalysis', 'read_analysis']
 
-# %% ../../nbs/routing/results.ipynb #bcab1a29
+# %% ../../nbs/routing/results.ipynb #f74edb40
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath
-from analysis_lib.core.hashing import sha256_file
-from analysis_lib.core.manifest import Format, Manifest, read_manifest
-from analysis_lib.core.runs import Run
-from analysis_lib.core.tables import write_csv
+from analysis_lib.core.manifest import Format, read_manifest
+from analysis_lib.core.run_tables import read_tables
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
 from analysis_lib.routing.probe import probe_labels
 from analysis_lib.routing.sources import rejoin
@@ -57,44 +53,8 @@ def analysis_of(labelled: LabelledRouting, min_effect: float = 0.05, probe_seed:
     }
     return RoutingAnalysis(tables, summary, lambda: labelled)
 
-# %% ../../nbs/routing/results.ipynb #9fca01c4
+# %% ../../nbs/routing/results.ipynb #11f39515
 ANALYSIS_FORMAT = Format(name="routing_analysis", version=1)
-
-
-def write_table(run: Run, name: str, table: pl.DataFrame) -> None:
-    """Store `table` as the output `name`, which ends in .csv or .parquet."""
-    if name.endswith(".csv"):
-        write_csv(table, scratch := run.scratch_file())
-        run.adopt(name, scratch)
-    else:
-        table.write_parquet(buffer := BytesIO())
-        run.write(name, buffer.getvalue())
-
-
-def write_tables(run: Run, tables: Mapping[str, pl.DataFrame], as_csv: tuple[str, ...]) -> None:
-    """Store each of `tables` as Parquet, and those named in `as_csv` as CSV too."""
-    files = {f"tables/{name}.parquet": table for name, table in tables.items()}
-    files |= {f"{name}.csv": tables[name] for name in as_csv}
-    for name in files:
-        run.require_free(name)
-    for name, table in files.items():
-        write_table(run, name, table)
-
-
-def read_table(folder: Path, manifest: Manifest, name: str) -> pl.DataFrame:
-    """The Parquet output `name` of a run, which must be as the manifest has it."""
-    if not (folder / name).is_file() or sha256_file(folder / name) != manifest.outputs[name]:
-        raise InputError(f"{folder / name} is missing or has changed. Run the same command again to remake it.")
-    return pl.read_parquet((folder / name).read_bytes())
-
-
-def read_tables(folder: Path, manifest: Manifest) -> dict[str, pl.DataFrame]:
-    """The tables of a finished run, by name."""
-    if manifest.status != "complete":
-        raise InputError(f"{folder} holds an unfinished run. Run the same command again to finish it.")
-    return {
-        Path(name).stem: read_table(folder, manifest, name) for name in manifest.outputs if name.startswith("tables/")
-    }
 
 # %% ../../nbs/routing/results.ipynb #e50016a4
 def read_analysis(run: StrPath) -> RoutingAnalysis:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/sources.ipynb #0e172eb4
+# %% ../../nbs/routing/sources.ipynb #bc4b1333
 import warnings
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -15,11 +15,11 @@ from typing import Any, Self
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.hub import named_tokenizer
 from analysis_lib.core.manifest import Manifest, relative_path
 from analysis_lib.core.text import open_bytes
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
-from analysis_lib.routing.pt_tokens import named_tokenizer
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, store_files
 
 # %% ../../nbs/routing/sources.ipynb #bd1fc3e6
