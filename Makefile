@@ -47,6 +47,7 @@ docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ip
 	sed -E -i.bak 's#\]\((guide|benchmarks)/#](nbs/\1/#g' README.md && rm README.md.bak
 
 bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	KINETO_LOG_LEVEL=6 $(EXECUTE) $(filter-out %_cuda.ipynb,$(wildcard nbs/benchmarks/*.ipynb)) nbs/guide/thought_anchors.ipynb
 	if .venv/bin/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(EXECUTE) nbs/benchmarks/*_cuda.ipynb; fi
 	.venv/bin/nbdev-clean

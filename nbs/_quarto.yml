@@ -24,6 +24,8 @@ website:
           - guide/specialists.ipynb
           - guide/steering.ipynb
           - guide/thought_anchors.ipynb
+          - guide/tokenize.ipynb
+          - guide/crops.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb
@@ -35,6 +37,7 @@ website:
       - { section: Explorers, contents: explore/*.ipynb }
       - { section: Widgets, contents: widgets/* }
       - { section: Routing, contents: routing/* }
+      - { section: Corpus, contents: corpus/* }
       - { section: Models, contents: models/* }
       - { section: Core, contents: core/* }
       - { section: Runner, contents: runner/* }

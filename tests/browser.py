@@ -13,11 +13,12 @@ from playwright.sync_api import expect, sync_playwright
 
 QUIET = ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
 QUIET += ["--LabApp.extension_manager=readonly"]
+READY = {"routing": ".wb-expert", "crops": ".wb-totals"}
 
 
 @contextmanager
-def lab_page(folder, *arguments):
-    """The page that `workbench lab ARGUMENTS` opens from `folder`, once its explorer shows."""
+def lab_page(folder, name, *arguments):
+    """The page that `workbench lab NAME ARGUMENTS` opens from `folder`, once its explorer shows."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
     home, token = folder / ".jupyter", secrets.token_hex()
     places = {f"JUPYTER_{name}_DIR": str(home / name.lower()) for name in ("CONFIG", "DATA", "RUNTIME")}
@@ -27,7 +28,7 @@ def lab_page(folder, *arguments):
     settings = os.environ | places | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1"}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", *QUIET]
     with (folder / "lab.log").open("w") as log:
-        command = [WORKBENCH, "lab", *map(str, arguments), *options]
+        command = [WORKBENCH, "lab", name, *map(str, arguments), *options]
         server = subprocess.Popen(command, cwd=folder, env=settings, stdout=log, stderr=log)
     try:
         wait_for(lambda: "is running at" in (folder / "lab.log").read_text() or server.poll() is not None)
@@ -38,8 +39,8 @@ def lab_page(folder, *arguments):
                 viewport={"width": 1400, "height": 1250}
             )
             page.route(lambda url: not url.startswith(f"http://127.0.0.1:{port}/"), lambda route: route.abort())
-            page.goto(f"http://127.0.0.1:{port}/lab/tree/explore_routing.ipynb?token={token}")
-            expect(page.locator(".wb-expert")).to_be_visible(timeout=240_000)
+            page.goto(f"http://127.0.0.1:{port}/lab/tree/explore_{name}.ipynb?token={token}")
+            expect(page.locator(READY[name])).to_be_visible(timeout=240_000)
             yield page
     finally:
         server.terminate()
@@ -53,3 +54,22 @@ def open_tab(page, name):
 def click_cell(cells, row, column, shape):
     box = cells.bounding_box()
     cells.click(position={"x": box["width"] * (column + 0.5) / shape[1], "y": box["height"] * (row + 0.5) / shape[0]})
+
+
+def slider(page, name):
+    return page.locator(".widget-slider", has_text=name).get_by_role("slider")
+
+
+def redraw_time(control, action):
+    """Milliseconds from the JavaScript `action` on `control` to the frame after the last change to a panel."""
+    return control.evaluate(f"""async (control) => {{
+      const start = performance.now();
+      let last = NaN;
+      const drawn = () => requestAnimationFrame(() => setTimeout(() => {{ last = performance.now(); }}));
+      const watcher = new MutationObserver(drawn);
+      document.querySelectorAll(".wb-panel").forEach((panel) => watcher.observe(panel, {{ childList: true }}));
+      {action};
+      await new Promise((done) => setTimeout(done, 1000));
+      watcher.disconnect();
+      return last - start;
+    }}""")

@@ -35,7 +35,7 @@ def awkward(model_dir, tmp_path_factory):
 
 def click(explorer, **message):
     explorer._board.panels["map"]._handle_custom_msg(message, [])
-    assert explorer._board.panels["status"].html == '<p class="wb-status"></p>'
+    assert explorer._board.saving.status.html == '<p class="wb-status"></p>'
 
 
 @pytest.mark.filterwarnings("error")

@@ -16,8 +16,10 @@ ROWS = [["core"], ["folds", "corpus", "models"], ["training", "routing", "scorin
 MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/*.py") if path.stem != "__init__")
 FUNCTIONS = {
     "capture": "analysis_lib.routing.capture:capture",
+    "crops": "analysis_lib.corpus.audit:audit_crops",
     "routing": "analysis_lib.routing.analysis:analyse_routing",
     "steer": "analysis_lib.routing.experiment:steer_specialists",
+    "tokenize": "analysis_lib.corpus.tokenizing:tokenize_text",
 }
 
 

@@ -55,7 +55,7 @@ class Manifest(BaseModel):
                 raise ValueError(f"{name} is outside the folder")
         return outputs
 
-# %% ../../nbs/core/manifest.ipynb #98f50493
+# %% ../../nbs/core/manifest.ipynb #617857e9
 MANIFEST = "manifest.json"
 
 
@@ -64,6 +64,13 @@ def relative_path(path: StrPath, folder: Path) -> str:
     target = Path(path).expanduser()
     # The last part is left unresolved: a link's own name means more than that of the blob behind it.
     return Path(os.path.relpath(target.parent.resolve() / target.name, folder.resolve())).as_posix()
+
+
+def recorded_name(name: StrPath | None, folder: Path) -> str | None:
+    """A model's or a tokenizer's `name` for a manifest: relative to `folder` if it is a path, and else as it is."""
+    if not name:
+        return None
+    return relative_path(name, folder) if Path(name).expanduser().exists() else str(name)
 
 
 def library_versions(*distributions: str) -> dict[str, str]:

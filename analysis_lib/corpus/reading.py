@@ -41,7 +41,20 @@ def _joined(before: str, after: str) -> str:
     before, after = before.rstrip(), after.lstrip()
     return before + ("" if _UNSPACED.match(before[-1:] + after[:1]) else " ") + after
 
-# %% ../../nbs/corpus/reading.ipynb #86732ef3
+# %% ../../nbs/corpus/reading.ipynb #98175366
+_MARKS = re.compile(r"""["“”„‘「」『』«»—]|(?<!\w)['’]|['’](?!\w)|-(?=-)|(?<=-)-""")
+_OPENING = re.compile(r"""(?:(?<=\s)["'“„‘«—]+|[“「『]+)$""")
+
+
+def _sentence_starts(text: str, language: str) -> list[int]:
+    starts, has_capitals = [0], text != text.lower()
+    for (_, end), (start, _) in pairwise(sentence_spans(_MARKS.sub(" ", text), language)):
+        if not (has_capitals and text[start].islower()) and text[start - 1 : start + 1] not in ("」と", "』と"):
+            opening = _OPENING.search(text, max(end, start - 4), start)
+            starts.append(opening.start() if opening else start)
+    return starts
+
+# %% ../../nbs/corpus/reading.ipynb #a1454b25
 LONGEST = 100_000  # characters
 
 
@@ -88,7 +101,7 @@ class SentenceReader:
 
     def _split(self, text: str, ends: bool) -> Generator[str, None, str]:
         """Yields the sentences of `text`. Unless it `ends`, returns the start of an unfinished one."""
-        starts = [start for start, _ in sentence_spans(text, self.language)] if self.unit == "sentence" else [0]
+        starts = _sentence_starts(text, self.language) if self.unit == "sentence" else [0]
         for start, stop in pairwise([*starts, len(text)]):
             while stop - start > LONGEST:
                 space = text.rfind(" ", start + LONGEST // 2, start + LONGEST)

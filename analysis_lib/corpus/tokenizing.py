@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tokenize_text']
 
-# %% ../../nbs/corpus/tokenizing.ipynb #3f075b48
+# %% ../../nbs/corpus/tokenizing.ipynb #8888d893
 import re
 from collections.abc import Sequence
 from os import PathLike
@@ -15,7 +15,7 @@ from typing import Any
 from analysis_lib.core.errors import InputError, as_share, as_whole, counted, some
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
-from analysis_lib.core.manifest import library_versions, relative_path
+from analysis_lib.core.manifest import library_versions, recorded_name, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run, open_run
@@ -118,7 +118,7 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     least |= {} if settings["vocab_size"] is None else {"vocab_size": SMALLEST_VOCABULARY}
     return settings | shares | {name: as_whole(name, settings[name], number) for name, number in least.items()}
 
-# %% ../../nbs/corpus/tokenizing.ipynb #468e1e8b
+# %% ../../nbs/corpus/tokenizing.ipynb #d74d68ca
 def tokenize_text(
     inputs: StrPath | Sequence[StrPath] | None = None,
     out: StrPath = "reports/tokenize",
@@ -154,10 +154,8 @@ def tokenize_text(
         known = given and "sha256:" + sha256_value([data.decode() for data in given.files().values()])
         run.require_identity(settings | {"tokenizer": known})
         _require_same_text(run, files)
-        local = tokenizer is not None and Path(tokenizer).expanduser().exists()
-        named = relative_path(str(tokenizer), run.folder) if local else tokenizer
         run.manifest.parameters = {"inputs": [relative_path(entry, run.folder) for entry in entries]}
-        run.manifest.parameters |= settings | {"tokenizer": named}
+        run.manifest.parameters |= settings | {"tokenizer": recorded_name(tokenizer, run.folder)}
         if run.was_finished():
             run.log.say("The store is already made")
         else:

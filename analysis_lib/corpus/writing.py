@@ -84,11 +84,11 @@ class StoreWriter:
         self.manifest.output_sha256 = {name: run.manifest.outputs[f"tokens/{name}"] for name in (*names, *other_files)}
         run.write(f"tokens/{MANIFEST}", json_bytes(self.manifest.model_dump(), indent=2))
 
-# %% ../../nbs/corpus/writing.ipynb #343df89c
+# %% ../../nbs/corpus/writing.ipynb #8258df8b
 def counting_store(out: StrPath, lengths: Iterable[int]) -> Path:
     """A store whose train sentences have `lengths` tokens, bos and eos included, with ids from 10 up."""
     sentences, next_id = [], 10
-    for length in lengths:
+    for length in map(int, lengths):
         sentences.append(range(next_id, next_id + length - 2))
         next_id += length - 2
     with open_run(out, TOKENIZE_FORMAT) as run:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['steer_specialists']
 
-# %% ../../nbs/routing/experiment.ipynb #3cb0ccd8
+# %% ../../nbs/routing/experiment.ipynb #03ef0834
 import math
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.hub import load_tokenizer
-from analysis_lib.core.manifest import Format, library_versions, read_manifest, relative_path
+from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
 from analysis_lib.core.runs import Run, open_run
@@ -138,7 +138,7 @@ def _experiment(
     run.manifest.details |= _summary(settings, held_out, experts, plain)
     write_tables(run, tables, as_csv=tuple(tables))
 
-# %% ../../nbs/routing/experiment.ipynb #53ddacd6
+# %% ../../nbs/routing/experiment.ipynb #f917846c
 def steer_specialists(
     run: StrPath | None = None,
     out: StrPath = "reports/steer",
@@ -178,7 +178,7 @@ def steer_specialists(
         own.manifest.inputs = {
             relative_path(source / "specialists.csv", own.folder): manifest.outputs["specialists.csv"]
         }
-        named = relative_path(model, own.folder) if model and Path(model).expanduser().exists() else model
+        named = recorded_name(model, own.folder)
         where = {"run": relative_path(source, own.folder), "model": named, "device": str(device), "dtype": str(dtype)}
         own.manifest.parameters = where | settings
         _experiment(own, held_out, experts, model, device, dtype)

@@ -17,7 +17,7 @@ from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.in_kernel import plain_warnings
 from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
 
-# %% ../../nbs/runner/cli.ipynb #f20beab3
+# %% ../../nbs/runner/cli.ipynb #3d672807
 _USAGE = """\
 usage: workbench COMMAND
 
@@ -26,7 +26,7 @@ usage: workbench COMMAND
   run NAME [--PARAM VALUE ...] [-p PARAM VALUE] [-f params.yaml] [--out DIR]
                             run a pipeline, or any notebook with a parameters cell
   verify DIR                hash a run's outputs and inputs again, against its manifest
-  lab [routing [DIR]]       open JupyterLab, on an explorer of the run in DIR or of the samples;
+  lab [NAME [DIR]]          open JupyterLab, on the explorer routing or crops, of DIR or of the samples;
                             further options, such as --no-browser, go to JupyterLab
 
 Exit status: 0 done, 2 bad input, 1 any other failure, 130 or 143 stopped by a signal."""

@@ -20,12 +20,12 @@ from nbformat.sign import NotebookNotary
 from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
 from analysis_lib.core.files import atomic_path
 
-# %% ../../nbs/runner/lab.ipynb #8d1f557d
+# %% ../../nbs/runner/lab.ipynb #fac48935
 def _fresh(name: str, source: Path | None) -> NotebookNode:
     shipped = {path.stem: path for path in Path(str(files("analysis_lib.explore"))).glob("*.ipynb")}
     if name not in shipped:
         raise InputError(
-            f"There is no explorer {name!r}; there is {some(sorted(shipped))}.{did_you_mean(name, shipped)}"
+            f"There is no explorer {name!r}; there are {some(sorted(shipped))}.{did_you_mean(name, shipped)}"
         )
     notebook = nbformat.read(shipped[name], as_version=4)
     notebook.cells = [cell for cell in notebook.cells if cell.cell_type != "raw"]
@@ -82,13 +82,13 @@ def copy_explorer(name: str, source: Path | None, folder: Path, notary: Notebook
             ) from None
     return path
 
-# %% ../../nbs/runner/lab.ipynb #de9559fc
+# %% ../../nbs/runner/lab.ipynb #45a577f8
 def lab_command(arguments: Sequence[str]) -> list[str]:
     """Copy the explorer that `arguments` ask for, and give the command line that opens it."""
     split = next((n for n, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     words, command = arguments[:split], [sys.executable, "-m", "jupyterlab", *arguments[split:]]
     if len(words) > 2:
-        raise InputError("lab takes an explorer and one folder: workbench lab routing [DIR] [JupyterLab's options].")
+        raise InputError("lab takes an explorer and one folder: workbench lab NAME [DIR] [JupyterLab's options].")
     if not words:
         return command
     folder, source = Path.cwd(), Path(words[1]).expanduser() if len(words) == 2 else None

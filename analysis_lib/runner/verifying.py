@@ -5,31 +5,48 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/verifying.ipynb #7d61f0f2
+# %% ../../nbs/runner/verifying.ipynb #d23e7834
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.manifest import read_manifest, verify_files
 
-# %% ../../nbs/runner/verifying.ipynb #c05730c4
+# %% ../../nbs/runner/verifying.ipynb #5a3275e2
 _VERIFIERS = {
     "routing_capture": "analysis_lib.routing.store:verify_capture",
     "routing_analysis": "analysis_lib.routing.results:verify_analysis",
     "routing_steer": "analysis_lib.routing.experiment:verify_steering",
+    "tokenize": "analysis_lib.corpus.tokenizing:verify_tokenizing",
+    "sentence_windows": "analysis_lib.corpus.indexes:verify_index",
+    "crop_audit": "analysis_lib.corpus.audit:verify_audit",
 }
+_STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
+
+
+def _verifier(name: str) -> Any:
+    module, function = name.split(":")
+    return getattr(import_module(module), function)
+
+
+def _is_token_store(folder: Path) -> bool:
+    """A token store is shared with other programs, so its manifest is not a run's."""
+    return any(folder.glob("*.offsets.bin"))
 
 
 def verify_run(folder: Path) -> str:
     """Check the run in `folder`. Returns what was checked, or raises `InputError` with the faults."""
+    if _is_token_store(folder):
+        hashed = _verifier(_STORE_VERIFIER)(folder)
+        return f"{folder} is a sound token store, and matches the {hashed:,} hashes that its manifest has."
     manifest = read_manifest(folder)
     result = verify_files(folder, manifest)
     faults, notes = result.faults, []
     if manifest.format.name not in _VERIFIERS:
         notes.append(f"This release does not know the format {manifest.format.name!r}, so it checked only hashes.")
     elif not faults:
-        module, function = _VERIFIERS[manifest.format.name].split(":")
-        faults = getattr(import_module(module), function)(folder)
+        faults = _verifier(_VERIFIERS[manifest.format.name])(folder)
     if faults:
         raise InputError(
             f"{folder} does not match its manifest: {some(faults, 10)}. "

@@ -5,5 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/package.ipynb #27263a38
+# %% ../../nbs/widgets/package.ipynb #268afd93
+from analysis_lib.widgets.crop_explorer import CropExplorer as CropExplorer
 from analysis_lib.widgets.explorer import RoutingExplorer as RoutingExplorer

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RoutingExplorer']
 
-# %% ../../nbs/widgets/explorer.ipynb #1b498b5c
+# %% ../../nbs/widgets/explorer.ipynb #2f474e97
 from collections.abc import Callable
 from html import escape
 from pathlib import Path
@@ -15,15 +15,15 @@ import ipywidgets as ui
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
+from analysis_lib.core.errors import InputError, did_you_mean, some
 from analysis_lib.core.files import StrPath
-from analysis_lib.core.plots import save_figure
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import strongest_first
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.widgets.panel import Panel
 from analysis_lib.widgets.routing_sources import Source, analysed_part, open_other, open_source
 from analysis_lib.widgets.routing_views import LABEL_MEASURES, USAGE_MEASURES, VIEWS, Selection, View
+from analysis_lib.widgets.saving import SaveBar, save_view
 
 # %% ../../nbs/widgets/explorer.ipynb #6c11af2a
 def _first_selection(analysis: RoutingAnalysis, other: RoutingAnalysis | None) -> Selection:
@@ -80,7 +80,7 @@ def _view(name: str) -> View:
         raise InputError(f"There is no view {name!r}; there are {some(VIEWS, 9)}.{did_you_mean(name, VIEWS)}")
     return VIEWS[name]
 
-# %% ../../nbs/widgets/explorer.ipynb #72f4ded0
+# %% ../../nbs/widgets/explorer.ipynb #97e6a2f8
 class _Board(ui.VBox):
     """The widgets of a routing explorer."""
 
@@ -88,7 +88,7 @@ class _Board(ui.VBox):
         self.now, self.choices, self._quiet = now, _choices(now), False
         now.record = self.choices["record"][0][1]
         self.controls = {name: _dropdown(name, options) for name, options in self.choices.items()}
-        self.panels = {name: Panel(self._heard) for name in (*VIEWS, "status")}
+        self.panels = {name: Panel(self._heard) for name in VIEWS}
         self.panels["tokens"].layout.flex = "0 0 290px"
         pages = [
             ui.VBox([self.controls[control], self.panels[views[0]]])
@@ -97,20 +97,14 @@ class _Board(ui.VBox):
             for control, views in _TABS.values()
         ]
         self.tabs = ui.Tab(pages, titles=list(_TABS))
-        self.to_save, self.file_name = _dropdown("view", [(name, name) for name in VIEWS]), ui.Text("figure.pdf")
-        self.button = ui.Button(description="Save figure and CSV", layout={"width": "auto"})
-        top = [self.controls[name] for name in ("label", "measure", "layer", "expert")]
-        rows = [
-            ui.HBox(row, layout={"flex_flow": "row wrap"}) for row in (top, [self.to_save, self.file_name, self.button])
-        ]
-        super().__init__(
-            [rows[0], self.panels["map"], self.tabs, rows[1], self.panels["status"]], layout={"max_width": "1200px"}
-        )
+        self.saving = SaveBar(list(VIEWS), save)
+        top = ui.HBox([self.controls[name] for name in ("label", "measure", "layer", "expert")])
+        top.layout.flex_flow = "row wrap"
+        super().__init__([top, self.panels["map"], self.tabs, self.saving], layout={"max_width": "1200px"})
         self.update({})
         for name, control in self.controls.items():
             control.observe(lambda _, name=name: self._heard({name: self.controls[name].value}), "index")
         self.tabs.observe(lambda _: self._heard({"view": self._open_views()[0]}), "selected_index")
-        self.button.on_click(lambda _: self._reporting(lambda: self._save(save)))
 
     def update(self, changes: dict[str, Any]) -> None:
         """Change the selection, and bring the controls and the visible panels into line."""
@@ -124,7 +118,7 @@ class _Board(ui.VBox):
                 control.index = [value for _, value in self.choices[name]].index(getattr(self.now, name))
             for number, (_, views) in enumerate(_TABS.values()):
                 if changes.get("view") in views:
-                    self.tabs.selected_index, self.to_save.value = number, changes["view"]
+                    self.tabs.selected_index, self.saving.view.value = number, changes["view"]
         finally:
             self._quiet = False
         for name in ("map", *self._open_views()):
@@ -138,23 +132,9 @@ class _Board(ui.VBox):
 
     def _heard(self, changes: dict[str, Any]) -> None:
         if not self._quiet:
-            self._reporting(lambda: self.update(changes))
+            self.saving.report(lambda: self.update(changes))
 
-    def _save(self, save: Callable[[str, str], None]) -> str:
-        path = Path(self.file_name.value).expanduser()
-        if taken := [name for name in (path, path.with_suffix(".csv")) if name.exists()]:
-            raise InputError(f"{taken[0]} already exists. Choose another name.")
-        save(self.to_save.value, str(path))
-        return f"Saved {path.absolute()}, and its numbers as {path.with_suffix('.csv').name}."
-
-    def _reporting(self, action: Callable[[], str | None]) -> None:
-        try:
-            news = action() or ""
-        except Exception as error:
-            news = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
-        self.panels["status"].html = f'<p class="wb-status">{escape(news)}</p>'
-
-# %% ../../nbs/widgets/explorer.ipynb #72b91118
+# %% ../../nbs/widgets/explorer.ipynb #76a55094
 class RoutingExplorer:
     """Linked views of `source`: a `routing` run, a capture, the result of `label_routing`, or the shipped capture.
 
@@ -189,10 +169,7 @@ class RoutingExplorer:
 
     def save(self, view: str, path: StrPath) -> None:
         """Save `view` for a paper as PDF, SVG or PNG, with its numbers as CSV."""
-        numbers = Path(path).expanduser().with_suffix(".csv")
-        if numbers.exists() and not any(numbers.with_suffix(kind).exists() for kind in (".pdf", ".svg", ".png")):
-            raise InputError(f"{numbers} is not a figure's numbers, and would be replaced. Choose another name.")
-        save_figure(self.figure(view), path, width=6.8 if view == "comparison" else 3.3)
+        save_view(self.figure(view), path, width=6.8 if view == "comparison" else 3.3)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         summary = f"<RoutingExplorer of {self.analysis.summary['tokens']:,} tokens: open it in JupyterLab>"

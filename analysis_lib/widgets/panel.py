@@ -48,7 +48,7 @@ function render({ model, el }) {
 export default { render };
 """
 
-# %% ../../nbs/widgets/panel.ipynb #d4d34673
+# %% ../../nbs/widgets/panel.ipynb #91c4dfad
 _STYLE = """
 .wb-panel { color: var(--jp-ui-font-color1, #222); font: 13px/1.45 var(--jp-ui-font-family, sans-serif); width: 100% }
 .wb-panel p { margin: 4px 0 }
@@ -61,6 +61,10 @@ _STYLE = """
 .wb-panel mark { background: #fdae6b; color: #000 }
 .wb-beside { display: flex; flex-wrap: wrap; gap: 4px 24px; align-items: flex-start }
 .wb-beside > * { flex: 1 1 300px; min-width: 0 }
+.wb-charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 4px 24px }
+.wb-chart svg { display: block; width: 100% }
+.wb-sentences td { vertical-align: top; white-space: nowrap }
+.wb-sentences td:last-child { white-space: pre-wrap; overflow-wrap: anywhere }
 .wb-map { padding: 0 14px 0 34px }
 .wb-frame { position: relative; margin: 4px 0 20px; outline: 1px solid #999 }
 .wb-cells { width: 100%; height: 100%; display: block; image-rendering: pixelated; cursor: crosshair }
