@@ -60,6 +60,13 @@ def slider(page, name):
     return page.locator(".widget-slider", has_text=name).get_by_role("slider")
 
 
+def type_into(page, name, value):
+    """Type over the number beside a slider."""
+    number = page.locator(".widget-slider", has_text=name).locator(".widget-readout")
+    number.fill(str(value))
+    number.press("Enter")
+
+
 def redraw_time(control, action):
     """Milliseconds from the JavaScript `action` on `control` to the frame after the last change to a panel."""
     return control.evaluate(f"""async (control) => {{

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 import polars as pl
 import pytest
-from browser import lab_page, slider
+from browser import lab_page, slider, type_into
 from helpers import ROOT, snapshot, workbench
 from playwright.sync_api import expect
 from polars.testing import assert_frame_equal
@@ -231,8 +231,7 @@ def test_every_control_works_in_the_browser(tmp_path):
     names |= {"epoch": "Epoch", "batch_size": "Batch size", "bucket_multiplier": "Bucket size"}
     with lab_page(tmp_path, "crops") as page:
         for (name, text), value in zip(names.items(), (0.8, 3, 16, 5, 4, 2), strict=True):
-            number = page.locator(".widget-slider", has_text=text).locator(".widget-readout")
-            number.fill(str(value)), number.press("Enter")
+            type_into(page, text, value)
             twin.select(**{name: value})
             titles = [twin._views.chart(view).title for view in ("rates", "offsets", "lengths", "padding")]
             expect(page.locator(".wb-chart > b")).to_have_text(titles)

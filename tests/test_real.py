@@ -119,3 +119,5 @@ def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
     assert "env/lib" in (folder / "reports/capture/manifest.json").read_text()
     subprocess.run([tmp_path / "env/bin/workbench", "run", "routing"], cwd=folder, check=True)
     assert read_analysis(folder / "reports/routing").summary["tokens"] == 5108
+    subprocess.run([tmp_path / "env/bin/workbench", "run", "crops"], cwd=folder, check=True)
+    assert "tegami.txt" in (folder / "reports/crops/report.html").read_text()
