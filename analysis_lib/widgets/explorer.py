@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['RoutingExplorer']
 
-# %% ../../nbs/widgets/explorer.ipynb #2f474e97
+# %% ../../nbs/widgets/explorer.ipynb #3c377f0b
 from collections.abc import Callable
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as ui
