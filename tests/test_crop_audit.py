@@ -243,3 +243,9 @@ def test_every_control_works_in_the_browser(tmp_path):
         page.get_by_role("button", name="Save figure and CSV").click()
         expect(page.locator(".wb-status")).to_contain_text("Saved")
     assert_frame_equal(pl.read_csv(tmp_path / "figure.csv"), twin.figure("rates").data)
+
+
+def test_the_explorers_sample_of_a_large_store_has_its_small_files(tmp_path):
+    store = write_store(tmp_path / "store", [[2, *[4] * 18, 3]] * 150_000 + [[2, *[4] * 78, 3]] * 300)
+    lengths = CropExplorer(store).frame("lengths")
+    assert lengths.filter(length=79)["before"].item() / lengths["before"].sum() == pytest.approx(300 / 150_300, rel=0.2)

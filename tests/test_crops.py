@@ -201,3 +201,12 @@ def test_bad_loader_settings_are_refused(dirs):
 
     for other in (Subset(dataset, [0]), Reversed(*dirs)):
         pytest.raises(InputError, make_loader, other, 8).match("cannot serve")
+
+
+def test_the_constructors_start_is_for_one_epoch(dirs):
+    dataset = PrefixCropWindowDataset(*dirs)
+    whole, loader, counts = len(make_loader(dataset, 4)), make_loader(dataset, 4, start_batch=5), []
+    for epoch in (2, 2, 3):
+        dataset.set_epoch(epoch)
+        counts += [len(loader), len(listed(loader))]
+    assert counts == [whole - 5] * 4 + [whole] * 2

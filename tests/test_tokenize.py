@@ -23,6 +23,7 @@ from analysis_lib.core import runs
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.corpus import reading, tokenizing
+from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import open_store
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import SentenceWindowDataset, prepare_indexes
@@ -303,3 +304,45 @@ def test_the_command_finishes_a_killed_run(tmp_path):
     assert (
         not list((tmp_path / "out").rglob("*-tmp")) and "60,000 sentences" in (tmp_path / "out/report.html").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "こんにちは。|iPhoneを買った。|macも買った。",
+        "I like it. |iPhones are good. |eBay is too.",
+        "hey there. |how are you? |see you soon, Ann. |ok bye.",
+        "Oh! my dear. |“Is it?” she said... and left.",
+        "「はい。」|ところが雨だ。|「はい。」と言った。",
+        "“_Mr. Darcy_ is here.”",
+    ],
+)
+def test_where_sentences_end(marked):
+    found = reading.SentenceReader().sentences(io.StringIO(marked.replace("|", "")))
+    assert list(found) == [part.strip() for part in marked.split("|")]
+
+
+def test_what_a_given_tokenizer_loses_or_adds_is_reported(tmp_path):
+    def tokenized(model, special, text):
+        tokenizer = Tokenizer(model)
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        tokenizer.add_special_tokens(special)
+        tokenizer.save(str(tmp_path / "given.json"))
+        options = {"tokenizer": tmp_path / "given.json", "unit": "line", "overwrite": True}
+        report = tokenize_text(written(tmp_path / "a.txt", text), tmp_path / "out", **options)
+        return report["special_ids"], " ".join(report["notes"])
+
+    words = {"<PAD>": 0, "??": 1, "<BOS>": 2, "<Eos>": 3, "hello": 4}
+    ids, notes = tokenized(models.WordLevel(words, unk_token="??"), list(words)[:4], "hello zz yy\nqq\nhello <Eos>")
+    assert ids == {"pad": 0, "unk": 1, "bos": 2, "eos": 3}
+    assert "3 unknown tokens" in notes and "eos inside 1 sentence." in notes
+    assert "deleted all of 2 sentences" in tokenized(models.BPE({"a": 0}, []), ["</s>"], "a\n日本\n語")[1]
+
+
+def test_a_store_with_another_tokenizer_is_refused(tmp_path, tokenizer):
+    tokenize_text(out=tmp_path)
+    tokenizer.backend_tokenizer.save(str(tmp_path / "tokens/tokenizer.json"))
+    with pytest.raises(InputError, match="not the tokenizer that the store's manifest lists"):
+        store_tokenizer(open_store(tmp_path))
+    with pytest.raises(InputError, match="is the store itself"):
+        prepare_indexes(tmp_path, tmp_path / "tokens", 8)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/corpus/decoding.ipynb #1c6f3b8e
+# %% ../../nbs/corpus/decoding.ipynb #0d8cd00a
 import re
 from collections.abc import Mapping
 from html import escape
@@ -18,15 +18,19 @@ from tokenizers import Tokenizer
 from analysis_lib.core.display import Html
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.hashing import sha256_file
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.corpus.vocabulary import given_vocabulary, read_tokenizer
 
-# %% ../../nbs/corpus/decoding.ipynb #42920910
+# %% ../../nbs/corpus/decoding.ipynb #ce5f1c7b
 def store_tokenizer(store: TokenStore, given: StrPath | None = None) -> Tokenizer | None:
     """The tokenizer `given`, or else the store's own if it has one."""
     own = store.folder / "tokenizer.json"
     if given is None and not own.is_file():
         return None
+    listed = store.manifest.output_sha256.get(own.name, "").lower()
+    if given is None and listed and sha256_file(own) != listed:
+        raise InputError(f"{own} is not the tokenizer that the store's manifest lists. Restore it, or remove it.")
     tokenizer = read_tokenizer(own) if given is None else given_vocabulary(given).tokenizer
     size, needed = max(tokenizer.get_vocab().values()) + 1, store.manifest.vocab_size
     if given is not None and size != needed:

@@ -20,7 +20,7 @@ from analysis_lib.core.errors import InputError, as_whole
 from analysis_lib.corpus.gathering import PlannedBatch, as_tensors
 from analysis_lib.corpus.windows import SentenceWindowDataset, window_numbers
 
-# %% ../../nbs/corpus/loader.ipynb #0998ea91
+# %% ../../nbs/corpus/loader.ipynb #91cb1ccd
 _PLANNED_AT_ONCE = 4096
 
 
@@ -31,7 +31,8 @@ class WindowSampler:
         self._dataset, self._indices, self._pools = dataset, indices, pools
         self._batches = -(-pools.count // pools.batch_size)
         self._epoch: int | None = None
-        self._start = self._checked_start(start)
+        self._start_epoch: int | None
+        self._start, self._start_epoch = self._checked_start(start), None
 
     def _checked_start(self, start_batch: int) -> int:
         if (start := as_whole("start_batch", start_batch, 0)) > self._batches:
@@ -41,13 +42,24 @@ class WindowSampler:
     def set_epoch(self, epoch: int, start_batch: int = 0) -> None:
         """Make the next iterators give `epoch`, from its batch `start_batch` on."""
         self._epoch, self._start = as_whole("epoch", epoch, 0), self._checked_start(start_batch)
+        self._start_epoch = self._epoch
+
+    def _place(self) -> tuple[int, int]:
+        """The epoch and its first batch. The constructor's start is for the first epoch that is iterated."""
+        epoch = self._dataset.epoch if self._epoch is None else self._epoch
+        return epoch, self._start if self._start_epoch in (None, epoch) else 0
+
+    @property
+    def batch_size(self) -> int:
+        return self._pools.batch_size
 
     def __len__(self) -> int:
-        return self._batches - self._start
+        return self._batches - self._place()[1]
 
     def __iter__(self) -> Iterator[PlannedBatch]:
-        epoch = self._dataset.epoch if self._epoch is None else self._epoch
-        return self._planned(replace(self._pools, epoch=epoch), self._start)
+        epoch, start = self._place()
+        self._start_epoch = epoch if self._start_epoch is None else self._start_epoch
+        return self._planned(replace(self._pools, epoch=epoch), start)
 
     def _planned(self, pools: Pools, start: int) -> Iterator[PlannedBatch]:
         first_pool, skip = divmod(start, pools.multiplier)

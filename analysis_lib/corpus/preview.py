@@ -52,7 +52,7 @@ def require_train(store: TokenStore) -> None:
     if not store.sizes("train").sentences:
         raise InputError(f"{store.folder} has no train sentence, so there is nothing to crop.")
 
-# %% ../../nbs/corpus/preview.ipynb #2843e191
+# %% ../../nbs/corpus/preview.ipynb #f86f7d4b
 class CropPreview:
     """The train sentences of `store`, or a sample of about `most_tokens`."""
 
@@ -60,22 +60,24 @@ class CropPreview:
         require_train(store)
         sizes = store.sizes("train")
         share = min(1, most_tokens / sizes.stored_tokens)
-        runs = 1 if share == 1 else max(1, min(200, int(sizes.sentences * share)))
+        runs = 1 if share == 1 else max(1, min(4000, int(sizes.sentences * share)))
         starts = [sizes.sentences * run // runs for run in range(runs + 1)]
         self._size = max(1, int(sizes.sentences * share) // runs)
-        parts, self._counts = [], []
+        parts, tallies = [], []
         for start, stop in pairwise(starts):
             lengths = np.diff(store.read("train", "offsets", start, stop + 1))
             sources = store.read("train", "sources", start, start + self._size)
             parts.append(np.stack([start + np.arange(self._size), lengths[: self._size], sources]))
-            self._counts.append(np.unique_counts(lengths))
+            tallies.append(np.unique_counts(lengths))
+        self._tally_starts = np.cumsum([0, *(len(values) for values, _ in tallies[:-1])])
+        self._tally_lengths, self._tally_counts = np.concatenate(tallies, axis=1)
         self.sentences, self._lengths, self._sources = np.concatenate(parts, axis=1)
         self._shuffled = np.argsort(draw(stream("examples"), self.sentences))
         self._windows = lru_cache(maxsize=1)(self._numbered)
 
     def _numbered(self, context: int) -> tuple[np.ndarray, ...]:
         """Each window's number, length and start in its sentence; and where each sentence's first is among them."""
-        totals = np.array([window_counts(lengths, context) @ counts for lengths, counts in self._counts])
+        totals = np.add.reduceat(window_counts(self._tally_lengths, context) * self._tally_counts, self._tally_starts)
         counts = window_counts(self._lengths, context)
         by_run = counts.reshape(-1, self._size)
         first_numbers = ((totals.cumsum() - totals)[:, None] + by_run.cumsum(axis=1) - by_run).ravel()

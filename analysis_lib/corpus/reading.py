@@ -41,15 +41,19 @@ def _joined(before: str, after: str) -> str:
     before, after = before.rstrip(), after.lstrip()
     return before + ("" if _UNSPACED.match(before[-1:] + after[:1]) else " ") + after
 
-# %% ../../nbs/corpus/reading.ipynb #98175366
-_MARKS = re.compile(r"""["“”„‘「」『』«»—]|(?<!\w)['’]|['’](?!\w)|-(?=-)|(?<=-)-""")
-_OPENING = re.compile(r"""(?:(?<=\s)["'“„‘«—]+|[“「『]+)$""")
+# %% ../../nbs/corpus/reading.ipynb #ba6fd3f3
+_MARKS = re.compile(r"""["“”„‘「」『』«»—_]|(?<!\w)['’]|['’](?!\w)|-(?=-)|(?<=-)-""")
+_OPENING = re.compile(r"""(?:(?<=\s)["'“„‘«—_]+|[“「『]+)$""")
+_AFTER_WIDE_STOP = re.compile("(?<=[。！？])[a-z]")  # sentencex would read on, as after an abbreviation
+_QUOTING = re.compile("[」』]と(?!ころ|き[にど]|ても|なり|にかく|もかく|うとう)")
+_FULL_STOP = re.compile(r"(?:\w\.|[。！？])\s*$")
 
 
 def _sentence_starts(text: str, language: str) -> list[int]:
-    starts, has_capitals = [0], text != text.lower()
-    for (_, end), (start, _) in pairwise(sentence_spans(_MARKS.sub(" ", text), language)):
-        if not (has_capitals and text[start].islower()) and text[start - 1 : start + 1] not in ("」と", "』と"):
+    starts, masked = [0], _AFTER_WIDE_STOP.sub("A", _MARKS.sub(" ", text))
+    for (_, end), (start, _) in pairwise(sentence_spans(masked, language)):
+        may_start = not text[start].islower() or text[starts[-1]].islower() or _FULL_STOP.search(text, end - 2, start)
+        if may_start and not _QUOTING.match(text, start - 1):
             opening = _OPENING.search(text, max(end, start - 4), start)
             starts.append(opening.start() if opening else start)
     return starts

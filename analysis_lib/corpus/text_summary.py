@@ -15,7 +15,7 @@ import polars as pl
 from analysis_lib.core.errors import counted
 from analysis_lib.corpus.vocabulary import Vocabulary
 
-# %% ../../nbs/corpus/text_summary.ipynb #1f63d56f
+# %% ../../nbs/corpus/text_summary.ipynb #9024c9ef
 class TextTally:
     """Counts of encoded sentences."""
 
@@ -27,10 +27,14 @@ class TextTally:
 
     def add(self, split: str, sources: list[int], sentences: list[str], encoded: list[list[int]]) -> None:
         self._lengths.update((split, len(ids) + 2) for ids in encoded)
+        special = self._vocabulary.special_ids
+        marks = {special.pad, special.bos, special.eos}
         for number, (source, sentence, ids) in enumerate(zip(sources, sentences, encoded, strict=True)):
             sizes = self._sizes.setdefault((split, source), [0, 0, 0])
             sizes[:] = sizes[0] + 1, sizes[1] + len(sentence), sizes[2] + len(ids)
-            self._losses["unknown"] += ids.count(self._vocabulary.special_ids.unk)
+            self._losses["unknown"] += 0 if special.unk in marks else ids.count(special.unk)
+            if not ids or not marks.isdisjoint(ids):
+                self._losses["marked" if ids else "emptied"] += 1
             if number % 100 == 0:
                 decoded = self._vocabulary.tokenizer.decode(ids, skip_special_tokens=False)
                 self._losses.update(tried=1, changed=int(decoded.strip() != sentence))
@@ -47,6 +51,10 @@ class TextTally:
     def notes(self) -> list[str]:
         unknown, changed, tried = (self._losses[name] for name in ("unknown", "changed", "tried"))
         notes = [f"The tokenizer gave {counted(unknown, 'unknown token')}."] * bool(unknown)
+        if emptied := self._losses["emptied"]:
+            notes.append(f"The tokenizer deleted all of {counted(emptied, 'sentence')}, whose characters still count.")
+        if marked := self._losses["marked"]:
+            notes.append(f"The tokenizer put the id of pad, bos or eos inside {counted(marked, 'sentence')}.")
         return notes + [f"Of {counted(tried, 'sentence')} tried, {changed:,} did not decode exactly."] * bool(changed)
 
 # %% ../../nbs/corpus/text_summary.ipynb #5032118d

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/corpus/vocabulary.ipynb #bc01057e
+# %% ../../nbs/corpus/vocabulary.ipynb #11a77b13
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,7 +77,7 @@ def train_vocabulary(sentences: Iterable[str], vocab_size: int, share: float = 1
         vocabulary.notes.append(f"The train split has merges for only {vocabulary.size:,} tokens, not {vocab_size:,}.")
     return vocabulary
 
-# %% ../../nbs/corpus/vocabulary.ipynb #caa33100
+# %% ../../nbs/corpus/vocabulary.ipynb #8cf9324f
 _USUAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>"),
     "unk": ("<unk>", "[UNK]", "<|unk|>"),
@@ -107,13 +108,23 @@ def _with_roles(name: StrPath) -> tuple[Tokenizer, dict[str, int | None]]:
     return loaded.backend_tokenizer, {role: getattr(loaded, f"{role}_token_id") for role in _USUAL_NAMES}
 
 
+def _own_roles(tokenizer: Tokenizer, only_marked: bool) -> dict[str, int | None]:
+    """The roles that `tokenizer` shows by itself: its model's unk, and tokens with the usual names in any case."""
+    marked = {token.content.lower(): n for n, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+    roles = {}
+    for role, usual in _USUAL_NAMES.items():
+        plain = [] if only_marked else [tokenizer.token_to_id(text) for name in usual for text in (name, name.upper())]
+        roles[role] = next((n for n in [*(marked.get(name.lower()) for name in usual), *plain] if n is not None), None)
+    model = json.loads(tokenizer.to_str())["model"]
+    unk = tokenizer.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+    return roles if unk is None else roles | {"unk": unk}
+
+
 def given_vocabulary(name: StrPath) -> Vocabulary:
     """The tokenizer `name`: a tokenizer.json, a model's or a store's folder, or a hub name."""
     tokenizer, declared = _with_roles(name)
-    ids, notes = {}, []
-    for role, usual in _USUAL_NAMES.items():
-        found = (number for number in (declared.get(role), *map(tokenizer.token_to_id, usual)) if number is not None)
-        ids[role] = next(found, None)
+    notes, ids = [], _own_roles(tokenizer, only_marked=bool(declared))
+    ids |= {role: number for role, number in declared.items() if number is not None}
     if ids["eos"] is None:
         tokenizer.add_special_tokens(["</s>"])
         ids["eos"] = tokenizer.token_to_id("</s>")

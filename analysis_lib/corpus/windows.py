@@ -51,7 +51,7 @@ def _build(store: TokenStore, folder: Path, context_length: int, found: dict[str
         run.manifest = run.manifest.model_copy(update=own | {"store": found})
         run.finish(own)
 
-# %% ../../nbs/corpus/windows.ipynb #3aae27a2
+# %% ../../nbs/corpus/windows.ipynb #24694e69
 def prepare_indexes(
     token_dir: StrPath, index_dir: StrPath, context_length: int = 128, verification: str = "sha256"
 ) -> dict[str, Any]:
@@ -64,6 +64,8 @@ def prepare_indexes(
     if verification not in ("sha256", "metadata"):
         raise InputError(f"verification must be 'sha256' or 'metadata', not {verification!r}.")
     store, folder = open_store(token_dir), Path(index_dir).expanduser()
+    if folder.resolve() == store.folder.resolve():
+        raise InputError(f"index_dir {folder} is the store itself. Give the index a folder of its own.")
     hashes = check_hashes(store) if verification == "sha256" else {}
     before = intact_index(folder)
     found = fingerprint(store, {} if hashes else getattr(before, "store", {}))

@@ -40,7 +40,7 @@ def _audited(folder: Path) -> tuple[TokenStore, CropSettings, str | None] | None
     settings = CropSettings(**{item.name: manifest.identity[item.name] for item in fields(CropSettings)})
     return store, settings, str(folder / named) if named and (folder / named).exists() else named
 
-# %% ../../nbs/widgets/crop_views.ipynb #54036f17
+# %% ../../nbs/widgets/crop_views.ipynb #e9640b00
 CHARTS = {"rates": rate_chart, "offsets": offset_chart, "lengths": length_chart, "padding": padding_chart}
 _EPOCHS, _PAGE = 4, 8
 
@@ -97,7 +97,8 @@ class CropViews:
 
     def sentences_html(self) -> str:
         if not (total := len(self._first_windows())):
-            return "<p>No sentence to show with these settings.</p>"
+            sampled = len(self._preview.sentences) < self.store.sizes("train").sentences
+            return f"<p>No sentence{' in the sample' * sampled} to show with these settings.</p>"
         rows = [
             row_html([f"{row['sentence_index']:,}", row["source"], row["crop_offset"], Markup(struck_out(row).markup)])
             for row in self.frame("sentences").iter_rows(named=True)
