@@ -20,6 +20,7 @@ FUNCTIONS = {
     "routing": "analysis_lib.routing.analysis:analyse_routing",
     "steer": "analysis_lib.routing.experiment:steer_specialists",
     "tokenize": "analysis_lib.corpus.tokenizing:tokenize_text",
+    "train_gpt": "analysis_lib.training.gpt:train_gpt",
 }
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-# %% ../../nbs/core/display.ipynb #618bfa1b
+# %% ../../nbs/core/display.ipynb #062f1c70
 @dataclass(frozen=True, repr=False)
 class Html:
     """Markup that is safe to show."""
@@ -23,6 +23,19 @@ class Html:
 
     def __repr__(self) -> str:
         return "<HTML>"
+
+
+FOLDER_TYPE = "application/x-workbench-folder"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Shown by a pipeline that chooses its own run folder, to tell the command where the reports go."""
+
+    path: str
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return {FOLDER_TYPE: self.path}
 
 
 def bullets(sentences: Iterable[str]) -> Html:

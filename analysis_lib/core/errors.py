@@ -15,6 +15,10 @@ from typing import Any
 class InputError(ValueError):
     """Bad input: the message names the file, the line or key, and the mend."""
 
+# %% ../../nbs/core/errors.ipynb #fa3face7
+class RunFailed(RuntimeError):
+    """Work that cannot go on: the message says why, and what is kept."""
+
 # %% ../../nbs/core/errors.ipynb #bf754a9a
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append that suggests the nearest of `known`, or "" when none is close."""

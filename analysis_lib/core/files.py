@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['atomic_path', 'sample_path']
 
-# %% ../../nbs/core/files.ipynb #a86a0b4d
+# %% ../../nbs/core/files.ipynb #60185e23
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from analysis_lib.core.errors import InputError, did_you_mean
 
 StrPath = str | os.PathLike[str]
 
-# %% ../../nbs/core/files.ipynb #0be663c9
+# %% ../../nbs/core/files.ipynb #62080a09
 _TEMPORARY_SUFFIX = ".workbench-tmp"
 
 
@@ -28,10 +29,17 @@ def temporary_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}{_TEMPORARY_SUFFIX}")
 
 
+def remove_temporary(path: Path) -> None:
+    """Remove a temporary file or folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
 def sweep_temporaries(folder: Path) -> None:
     """Remove what killed writers left in `folder`. The caller must hold the folder's lock."""
     for leftover in folder.glob(f".*{_TEMPORARY_SUFFIX}"):
-        leftover.unlink(missing_ok=True)
+        remove_temporary(leftover)
 
 # %% ../../nbs/core/files.ipynb #b933f3f9
 def _sync(path: Path) -> None:

@@ -55,8 +55,9 @@ class Manifest(BaseModel):
                 raise ValueError(f"{name} is outside the folder")
         return outputs
 
-# %% ../../nbs/core/manifest.ipynb #617857e9
+# %% ../../nbs/core/manifest.ipynb #40b29d87
 MANIFEST = "manifest.json"
+UNHASHED = ""  # in place of the hash of an output that is still changing
 
 
 def relative_path(path: StrPath, folder: Path) -> str:
@@ -83,8 +84,9 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Store `manifest` in `folder`, atomically."""
     write_json(folder / MANIFEST, manifest.model_dump())
 
-# %% ../../nbs/core/manifest.ipynb #d314c122
-def _check_format(path: Path, found: Format, expected: Format) -> None:
+# %% ../../nbs/core/manifest.ipynb #dc6b0664
+def check_format(path: Path, found: Format, expected: Format) -> None:
+    """Refuse what is at `path` unless its format is `expected`, or an older version of it."""
     if found.name != expected.name:
         raise InputError(f"{path}: this is a {found.name!r} folder, not a {expected.name!r} one. Use another.")
     if found.version > expected.version:
@@ -93,7 +95,7 @@ def _check_format(path: Path, found: Format, expected: Format) -> None:
             f"(version {expected.version}). Upgrade analysis-lib."
         )
 
-# %% ../../nbs/core/manifest.ipynb #09a28a6e
+# %% ../../nbs/core/manifest.ipynb #181b5985
 def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
     """The manifest of `folder`, which must be of the format `expected` or an older version of it."""
     path = Path(folder).expanduser() / MANIFEST
@@ -102,7 +104,7 @@ def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
         if expected is not None and isinstance(stored, dict) and "format" in stored:
-            _check_format(path, Format.model_validate(stored["format"]), expected)
+            check_format(path, Format.model_validate(stored["format"]), expected)
         return Manifest.model_validate(stored)
     except ValidationError as error:
         fault = error.errors()[0]
@@ -111,7 +113,7 @@ def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
         cause = first_line(error)
     raise InputError(f"{path} is damaged or is not the workbench's ({cause}). Restore it or use another folder.")
 
-# %% ../../nbs/core/manifest.ipynb #a1ced9a3
+# %% ../../nbs/core/manifest.ipynb #6095defb
 @dataclass(frozen=True)
 class Verification:
     """The result of hashing a run's files again."""
@@ -128,6 +130,8 @@ def verify_files(folder: Path, manifest: Manifest) -> Verification:
         result.faults.append("the run is not finished: run the same command again")
     for role, hashes in (("output", manifest.outputs), ("input", manifest.inputs)):
         for name, expected in hashes.items():
+            if expected == UNHASHED and manifest.status != "complete":
+                continue
             if (folder / name).is_file():
                 if sha256_file(folder / name) == expected:
                     result.matched.append(name)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/runs.ipynb #8a4bbb0c
+# %% ../../nbs/core/runs.ipynb #fb1b58e9
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ from analysis_lib.core.files import (
     write_json,
 )
 from analysis_lib.core.hashing import sha256_file
-from analysis_lib.core.manifest import MANIFEST, Format, Manifest, read_manifest, write_manifest
+from analysis_lib.core.manifest import MANIFEST, UNHASHED, Format, Manifest, read_manifest, write_manifest
 from analysis_lib.core.progress import peak_memory
 
 # %% ../../nbs/core/runs.ipynb #f92c3504
@@ -77,7 +77,7 @@ class RunLog:
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(lines)
 
-# %% ../../nbs/core/runs.ipynb #6d7f55c0
+# %% ../../nbs/core/runs.ipynb #d3f4303a
 REPORTS = ("report.json", "report.html", "report.ipynb")
 
 
@@ -131,6 +131,13 @@ class _Outputs:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             publish(temporary, self.folder / name)
 
+    def claim(self, name: str) -> None:
+        """List `name` as an output that the caller writes, and may write again, before the run finishes."""
+        if not self._started or self.manifest.outputs.get(name) != UNHASHED:
+            self.require_free(name)
+            self.start()  # before the listing, so that `overwrite` deletes the old file
+            self._list(name, UNHASHED)
+
     def remove(self, name: str) -> None:
         """Delete the output `name`."""
         self.start()
@@ -142,7 +149,7 @@ class _Outputs:
         self.start()  # after the listing, so that `overwrite` replaces this file and does not delete it first
         write_manifest(self.folder, self.manifest)
 
-# %% ../../nbs/core/runs.ipynb #974f3458
+# %% ../../nbs/core/runs.ipynb #8e0f38f7
 class Run(_Outputs):
     """A locked run folder. Get one from `open_run`."""
 
@@ -171,11 +178,13 @@ class Run(_Outputs):
         return complete and all(map(self.is_intact, self.manifest.outputs))
 
     def scratch_file(self) -> Path:
-        """A path for a file that is gone when the run ends, unless it is adopted."""
+        """A path for a file or folder that is gone when the run ends, unless it is adopted."""
         return temporary_beside(self.folder / MANIFEST)
 
     def finish(self, report: Mapping[str, Any]) -> None:
         """Store `report` as `report.json` and mark the run complete."""
+        for name in [name for name, digest in self.manifest.outputs.items() if digest == UNHASHED]:
+            self.manifest.outputs[name] = sha256_file(self.folder / name)
         finished = self.manifest.model_copy(update={"status": "complete"})
         if finished != self._stored:
             self.start()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['audit_crops']
 
-# %% ../../nbs/corpus/audit.ipynb #4f5af4cc
+# %% ../../nbs/corpus/audit.ipynb #6419a16e
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +20,7 @@ from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.corpus.checking import check_hashes, fingerprint
+from analysis_lib.corpus.checking import check_hashes, store_identity
 from analysis_lib.corpus.decoding import continuing_tokens, crop_example, store_tokenizer
 from analysis_lib.corpus.epoch_audit import audit_epoch
 from analysis_lib.corpus.preview import CropPreview, CropSettings, crop_settings, require_train
@@ -30,13 +30,8 @@ from analysis_lib.corpus.tallies import TABLES, joined_tables
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import prepare_indexes
 
-# %% ../../nbs/corpus/audit.ipynb #16976f08
+# %% ../../nbs/corpus/audit.ipynb #880558fd
 CROPS_FORMAT = Format(name="crop_audit", version=1)
-
-
-def store_identity(store: TokenStore) -> str:
-    """A hash of what `store` holds, wherever it is."""
-    return "sha256:" + sha256_value({name: file["digest"] for name, file in fingerprint(store, {}).items()})
 
 
 def _epoch_files(epoch: int) -> dict[str, str]:

@@ -90,7 +90,7 @@ def verify_store(folder: Path) -> int:
     listed = {PurePosixPath(name).name for name in store.manifest.output_sha256}
     return sum(path.name in listed for path in check_hashes(store))
 
-# %% ../../nbs/corpus/checking.ipynb #7134f715
+# %% ../../nbs/corpus/checking.ipynb #3c4b67ee
 def _crc32(path: Path) -> int:
     value = 0
     with path.open("rb") as file:
@@ -109,6 +109,11 @@ def fingerprint(store: TokenStore, known: Mapping[str, Any]) -> dict[str, dict[s
         digest = before["digest"] if before.get("stamp") == stamp else f"{status.st_size}:{_crc32(path):08x}"
         found[path.name] = {"digest": digest, "stamp": stamp}
     return found | {MANIFEST: {"digest": sha256_value(store.manifest.model_dump(exclude=unused))}}
+
+
+def store_identity(store: TokenStore, known: Mapping[str, Any] | None = None) -> str:
+    """A hash of what `store` holds, wherever it is. `known` is an earlier fingerprint, to save reading."""
+    return "sha256:" + sha256_value({name: file["digest"] for name, file in fingerprint(store, known or {}).items()})
 
 
 def differing_files(one: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:

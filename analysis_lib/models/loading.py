@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_model_and_tokenizer']
 
-# %% ../../nbs/models/loading.ipynb #425a8a50
+# %% ../../nbs/models/loading.ipynb #c03fa905
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ from transformers.utils import logging as transformers_logging
 from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hub import load_tokenizer
+from analysis_lib.models import tiny_gpt  # noqa: F401  It registers its architecture.
 from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.models.devices import fastest_dtype, parse_dtype, resolve_device
 

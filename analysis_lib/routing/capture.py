@@ -100,7 +100,7 @@ def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
             "Use another --out, or --overwrite to start afresh."
         )
 
-# %% ../../nbs/routing/capture.ipynb #3d705d08
+# %% ../../nbs/routing/capture.ipynb #0c853db0
 def capture(
     model: StrPath = "ibm-granite/granite-3.1-1b-a400m-instruct",
     records: StrPath | None = None,
@@ -136,7 +136,8 @@ def capture(
         run.manifest.details.update(_routing_shape(config))
         text_config, day = config.get_text_config(), datetime.fromisoformat(run.manifest.created)
         tokenizer = load_tokenizer(checkpoint.folder)
-        encoder = Encoder(tokenizer, text_config.vocab_size, context_length(text_config), day, max_tokens)
+        trained = getattr(text_config, "trained_context_length", None)
+        encoder = Encoder(tokenizer, text_config.vocab_size, context_length(text_config), day, max_tokens, trained)
 
         survey = survey_records(run, read_records(path, text_field, with_prompt), encoder, shard_size)
         own_copy = path.resolve() == (run.folder / "records.jsonl").resolve()

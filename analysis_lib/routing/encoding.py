@@ -124,7 +124,7 @@ def _unpadded(tokenizer: Any | None, record: Record) -> Record:
 def _stored_tokens(record: Record) -> int:
     return len(record.prompt_token_ids or ()) + len(record.token_ids or ())
 
-# %% ../../nbs/routing/encoding.ipynb #3c05f36c
+# %% ../../nbs/routing/encoding.ipynb #4980bc41
 @dataclass(frozen=True)
 class Encoder:
     """Encodes records for one model. With no `tokenizer`, only records of token ids can be encoded."""
@@ -134,6 +134,7 @@ class Encoder:
     context_length: int | None
     day: datetime
     max_tokens: int | None = None
+    trained_length: int | None = None  # where the model says that it never saw a longer text
 
     def encode(self, record: Record) -> Chain:
         """The tokens of `record`. Raises `Skip` if it cannot be captured."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/findings.ipynb #499bbe26
+# %% ../../nbs/routing/findings.ipynb #61d5c2f8
 from typing import Any
 
 import polars as pl
@@ -14,7 +14,7 @@ from analysis_lib.core.errors import counted, some
 from analysis_lib.core.manifest import Manifest
 from analysis_lib.routing.alignment import decode
 from analysis_lib.routing.load import layer_evenness
-from analysis_lib.routing.survey import Survey
+from analysis_lib.routing.survey import Survey, beyond_training
 
 # %% ../../nbs/routing/findings.ipynb #f49edb5e
 def capture_report(manifest: Manifest, survey: Survey, load: pl.DataFrame, tokenizer: Any | None) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def capture_report(manifest: Manifest, survey: Survey, load: pl.DataFrame, token
         "dead_experts": load.filter(pl.col("tokens") == 0).select("layer", "expert").to_dicts(),
     }
 
-# %% ../../nbs/routing/findings.ipynb #de70e54d
+# %% ../../nbs/routing/findings.ipynb #c8102b20
 _LAYOUTS = {"packed": "packed end to end", "padded": "in length-sorted batches", "alone": "one at a time"}
 
 
@@ -57,6 +57,7 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
         f"{report['model']}, which chooses {report['top_k']} of {report['num_experts']} experts in "
         f"{counted(len(report['layers']), 'layer')}.",
         *(report["left_out"] or ["No record was skipped or truncated."]),
+        *beyond_training(report),
         f"Evenness runs from {min(evenness):.2f} to {max(evenness):.2f} across layers, where 1 is an even load and "
         f"{report['collapsed_evenness']:.2f} is the same experts for every token.",
         f"Dead experts, chosen by none of these tokens: {len(dead):,} of {experts:,}{f' ({where})' if dead else ''}.",

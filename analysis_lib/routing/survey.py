@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/survey.ipynb #1f1b9b81
+# %% ../../nbs/routing/survey.ipynb #0ba5400a
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import json_bytes
@@ -20,17 +21,26 @@ from analysis_lib.routing.encoding import LIKELY_CAUSES, Chain, Encoder, Skip
 from analysis_lib.routing.records import Record, SampleId
 from analysis_lib.routing.shards import Shard, shard_name, shard_names
 
-# %% ../../nbs/routing/survey.ipynb #fbe81fab
+# %% ../../nbs/routing/survey.ipynb #3f6841fd
 def by_shard(records: Iterable[Record], shard_size: int) -> Iterator[tuple[int, Iterator[Record]]]:
     """`records` in groups, each with the number of its shard."""
     return groupby(records, key=lambda record: record.position // shard_size)
+
+
+def beyond_training(totals: Mapping[str, Any]) -> list[str]:
+    """A sentence on the tokens that lie further into a text than the model was trained for, if any do."""
+    count = totals.get("tokens_beyond_training", 0)
+    place = "lie beyond the context that the model was trained at, where its routing may mean little"
+    return [
+        f"{count:,} of the {totals['tokens']:,} tokens {place}. Lower max_tokens, or train at a longer one."
+    ] * bool(count)
 
 
 def intact_shard(run: Run, number: int) -> Shard | None:
     """Shard `number` of the run, if it is there and undamaged."""
     return Shard(run.folder / shard_name(number)) if run.is_intact(shard_name(number)) else None
 
-# %% ../../nbs/routing/survey.ipynb #fb318f15
+# %% ../../nbs/routing/survey.ipynb #a093bb90
 @dataclass
 class Survey:
     """What a file of records holds, and how much of it a run folder lacks."""
@@ -91,9 +101,9 @@ class Survey:
         """What to tell the user before the work starts."""
         size = f"{counted(self.totals['records'], 'record')} with {counted(self.totals['tokens'], 'token')}"
         work = f"{len(self.unfinished):,} of {counted(len(self.shards), 'shard')} to compute"
-        return "\n".join([f"{size}; {work}.", *self.left_out()])
+        return "\n".join([f"{size}; {work}.", *self.left_out(), *beyond_training(self.totals)])
 
-# %% ../../nbs/routing/survey.ipynb #424ad2f8
+# %% ../../nbs/routing/survey.ipynb #72f198cb
 def survey_records(run: Run, records: Iterable[Record], encoder: Encoder, shard_size: int) -> Survey:
     """Encode all of `records` and compare them with the shards of `run`. Changes no output."""
     survey, number = Survey(run.scratch_file(), run.scratch_file()), -1
@@ -111,6 +121,9 @@ def survey_records(run: Run, records: Iterable[Record], encoder: Encoder, shard_
                     survey.first_skip = survey.first_skip or f"{record.place}: {skip.detail}"
                 bar.update()
             survey.add_shard(number, chains, intact_shard(run, number))
+            for chain in chains if encoder.trained_length else ():
+                within = max(0, (encoder.trained_length or 0) - len(chain.prompt_ids))
+                survey.totals["tokens_beyond_training"] += len(chain.token_ids[within:])
     for later in shard_names(list(run.manifest.outputs)):
         if later > number:
             survey.add_shard(later, [], intact_shard(run, later))

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/arguments.ipynb #5efd23c8
+# %% ../../nbs/runner/arguments.ipynb #81b3c5f9
 import textwrap
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from analysis_lib.core.configs import merged
 from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.runner.parameters import Parameter, Pipeline
 from analysis_lib.runner.values import convert, is_bool, read_parameter_file
@@ -57,18 +58,12 @@ def _pairs(pipeline: Pipeline, arguments: Sequence[str]) -> Iterator[tuple[str, 
         else:
             yield name, value_for(word)
 
-# %% ../../nbs/runner/arguments.ipynb #7e91b7cf
-def _merged(old: Any, new: Any) -> Any:
-    if isinstance(old, dict) and isinstance(new, dict):
-        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
-    return new
-
-
+# %% ../../nbs/runner/arguments.ipynb #86eba88d
 def _assign(values: dict[str, Any], pipeline: Pipeline, name: str, raw: Any) -> None:
     parameter, keys = _look_up(pipeline, name)
     for key in reversed(keys):
         raw = {key: raw}
-    values[parameter.name] = _merged(values.get(parameter.name, parameter.default), convert(parameter, raw))
+    values[parameter.name] = merged(values.get(parameter.name, parameter.default), convert(parameter, raw))
 
 
 def _spelled_out(pipeline: Pipeline, name: str) -> str:

@@ -17,7 +17,7 @@ from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.in_kernel import plain_warnings
 from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
 
-# %% ../../nbs/runner/cli.ipynb #3d672807
+# %% ../../nbs/runner/cli.ipynb #fca696f4
 _USAGE = """\
 usage: workbench COMMAND
 
@@ -26,7 +26,8 @@ usage: workbench COMMAND
   run NAME [--PARAM VALUE ...] [-p PARAM VALUE] [-f params.yaml] [--out DIR]
                             run a pipeline, or any notebook with a parameters cell
   verify DIR                hash a run's outputs and inputs again, against its manifest
-  lab [NAME [DIR]]          open JupyterLab, on the explorer routing or crops, of DIR or of the samples;
+  lab [NAME [DIR]]          open JupyterLab, on the explorer routing or crops, of DIR or of the samples,
+  lab training [DIR ...]    or on the training runs in each DIR, or in reports;
                             further options, such as --no-browser, go to JupyterLab
 
 Exit status: 0 done, 2 bad input, 1 any other failure, 130 or 143 stopped by a signal."""
@@ -49,7 +50,7 @@ def _verify(arguments: Sequence[str]) -> int:
     print(verify_run(Path(arguments[0]).expanduser()))
     return 0
 
-# %% ../../nbs/runner/cli.ipynb #5a347186
+# %% ../../nbs/runner/cli.ipynb #ba86997e
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         raise InputError("run needs the name of a pipeline first; `workbench list` shows them.")
@@ -61,10 +62,10 @@ def _run(arguments: Sequence[str]) -> int:
     takes_out = "out" in pipeline.parameters
     pipeline.parameters.setdefault("out", Parameter("out", "str", default_out))
     values = parse_arguments(pipeline, arguments[1:])
-    out = values.pop("out", pipeline.parameters["out"].default or default_out)
+    out = values.pop("out", None if pipeline.chooses_out else pipeline.parameters["out"].default or default_out)
 
     from analysis_lib.runner.kernel import Failed, Stopped, execute_notebook
-    from analysis_lib.runner.reports import write_reports
+    from analysis_lib.runner.reports import take_folder, write_reports
 
     try:
         notebook = execute_notebook(pipeline.path, values | {"out": out} if takes_out else values)
@@ -74,7 +75,9 @@ def _run(arguments: Sequence[str]) -> int:
     except Failed as failure:
         print(f"workbench: {failure}", file=sys.stderr)
         return 1
-    page = write_reports(notebook, Path(out).expanduser(), f"{pipeline.name} report")
+    page = write_reports(
+        notebook, Path(take_folder(notebook) or out or default_out).expanduser(), f"{pipeline.name} report"
+    )
     print(f"Report: {page.absolute()}")
     return 0
 

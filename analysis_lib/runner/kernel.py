@@ -5,14 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/kernel.ipynb #9e897fe8
-import ctypes
+# %% ../../nbs/runner/kernel.ipynb #0b3802bc
 import os
 import re
 import signal
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -31,6 +29,7 @@ from papermill.parameterize import parameterize_notebook
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.progress import TO_LOG_VARIABLE
+from analysis_lib.core.signals import die_with_parent, handling_stops
 
 # %% ../../nbs/runner/kernel.ipynb #c53cb10c
 class Stopped(Exception):
@@ -44,17 +43,12 @@ class Stopped(Exception):
 class Failed(Exception):
     """The run failed, for a reason other than bad input."""
 
-# %% ../../nbs/runner/kernel.ipynb #5aa892b5
+# %% ../../nbs/runner/kernel.ipynb #1b1e60f3
 _KERNEL_ARGUMENTS = [
     "--HistoryManager.enabled=False",
     "--InteractiveShell.xmode=Plain",
     "--IPKernelApp.exec_lines=from analysis_lib.runner.in_kernel import prepare_kernel as _; _()",
 ]
-
-
-def _die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 @contextmanager
@@ -76,7 +70,7 @@ def _kernel_manager() -> Iterator[AsyncKernelManager]:
             if manager.has_kernel:
                 run_sync(manager.shutdown_kernel)(now=True)
 
-# %% ../../nbs/runner/kernel.ipynb #7afb8c28
+# %% ../../nbs/runner/kernel.ipynb #4e464529
 class _Client(PapermillNotebookClient):
     stop_signal: int | None = None
     _stopped_at = 0.0
@@ -118,18 +112,7 @@ class _Client(PapermillNotebookClient):
                 return None
         return super().process_message(message, *arguments)
 
-
-@contextmanager
-def _forwarding_signals(client: _Client) -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, client.stop) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-# %% ../../nbs/runner/kernel.ipynb #2ce3cf60
+# %% ../../nbs/runner/kernel.ipynb #47ed03be
 def _raise_cell_error(notebook: NotebookNode) -> None:
     for cell in notebook.cells:
         if cell.metadata.papermill.get("exception"):
@@ -138,13 +121,17 @@ def _raise_cell_error(notebook: NotebookNode) -> None:
                 raise Failed("A cell failed and gave no reason.")
             if error.ename == "InputError":
                 raise InputError(error.evalue)
+            if error.ename == "RunFailed":
+                raise Failed(error.evalue)
+            if error.ename == "KeyboardInterrupt":  # sent to the kernel itself
+                raise Stopped(signal.SIGINT)
             if error.ename == "OSError" and re.match(r"\[Errno (27|28|122)\]", error.evalue):
                 raise Failed(f"{error.evalue}. Free some space, and the same command will finish the run.")
             if error.ename == "SystemExit":
                 raise Failed(f"A cell called sys.exit({error.evalue}), so the notebook did not run to its end.")
             raise Failed(re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(["The pipeline failed.", *error.traceback])))
 
-# %% ../../nbs/runner/kernel.ipynb #6493581e
+# %% ../../nbs/runner/kernel.ipynb #8981e537
 def execute_notebook(path: Path, parameters: Mapping[str, Any]) -> NotebookNode:
     """Run the notebook `path` with `parameters`, in the current folder, and return it with its outputs."""
     notebook = load_notebook_node(str(path))
@@ -158,8 +145,8 @@ def execute_notebook(path: Path, parameters: Mapping[str, Any]) -> NotebookNode:
         client.extra_arguments = list(_KERNEL_ARGUMENTS)
         progress.notebook_start()
         try:
-            with _forwarding_signals(client):
-                client.execute(env=environment, preexec_fn=_die_with_parent)
+            with handling_stops(client.stop):
+                client.execute(env=environment, preexec_fn=die_with_parent)
         except (DeadKernelError, RuntimeError) as error:
             if client.stop_signal is None:
                 cause = "It may have run out of memory. The same command resumes the run"

@@ -20,8 +20,11 @@ from nbformat.sign import NotebookNotary
 from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
 from analysis_lib.core.files import atomic_path
 
-# %% ../../nbs/runner/lab.ipynb #fac48935
-def _fresh(name: str, source: Path | None) -> NotebookNode:
+# %% ../../nbs/runner/lab.ipynb #6e93d51d
+_COMPARING = {"training"}  # these take any number of folders, each a run or a folder of runs
+
+
+def _fresh(name: str, sources: Sequence[Path]) -> NotebookNode:
     shipped = {path.stem: path for path in Path(str(files("analysis_lib.explore"))).glob("*.ipynb")}
     if name not in shipped:
         raise InputError(
@@ -29,9 +32,13 @@ def _fresh(name: str, source: Path | None) -> NotebookNode:
         )
     notebook = nbformat.read(shipped[name], as_version=4)
     notebook.cells = [cell for cell in notebook.cells if cell.cell_type != "raw"]
-    notebook.metadata["workbench_source"] = where = source and str(source.absolute())
+    places = [str(source.absolute()) for source in sources]
+    notebook.metadata["workbench_source"] = where = "\n".join(places) or None
+    blank, filled = (
+        ("sources = []", f"sources = {places!r}") if name in _COMPARING else ("source = None", f"source = {where!r}")
+    )
     for cell in notebook.cells:
-        cell.source = cell.source.replace("source = None", f"source = {where!r}")
+        cell.source = cell.source.replace(blank, filled)
     return notebook
 
 
@@ -51,7 +58,7 @@ def _place(notebook: NotebookNode, name: str, folder: Path) -> tuple[Path, bool]
             ]
     raise AssertionError
 
-# %% ../../nbs/runner/lab.ipynb #59e4b430
+# %% ../../nbs/runner/lab.ipynb #9e9ea280
 _RUN_ALL = """
 const app = window.jupyterapp, timer = setInterval(() => {
   const panel = app?.shell.currentWidget, kernel = panel?.sessionContext?.session?.kernel;
@@ -64,9 +71,9 @@ const app = window.jupyterapp, timer = setInterval(() => {
 """
 
 
-def copy_explorer(name: str, source: Path | None, folder: Path, notary: NotebookNotary | None = None) -> Path:
-    """The copy in `folder` of the explorer `name`, set to open `source`."""
-    notebook = _fresh(name, source)
+def copy_explorer(name: str, sources: Sequence[Path], folder: Path, notary: NotebookNotary | None = None) -> Path:
+    """The copy in `folder` of the explorer `name`, set to open `sources`."""
+    notebook = _fresh(name, sources)
     path, edited = _place(notebook, name, folder)
     if not edited:
         first = next(cell for cell in notebook.cells if cell.cell_type == "code")
@@ -82,26 +89,27 @@ def copy_explorer(name: str, source: Path | None, folder: Path, notary: Notebook
             ) from None
     return path
 
-# %% ../../nbs/runner/lab.ipynb #45a577f8
+# %% ../../nbs/runner/lab.ipynb #7389551c
 def lab_command(arguments: Sequence[str]) -> list[str]:
     """Copy the explorer that `arguments` ask for, and give the command line that opens it."""
     split = next((n for n, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     words, command = arguments[:split], [sys.executable, "-m", "jupyterlab", *arguments[split:]]
-    if len(words) > 2:
-        raise InputError("lab takes an explorer and one folder: workbench lab NAME [DIR] [JupyterLab's options].")
     if not words:
         return command
-    folder, source = Path.cwd(), Path(words[1]).expanduser() if len(words) == 2 else None
-    if source is not None and not source.is_dir():
-        raise InputError(f"{source} is not a folder. Give the --out of a run, or no folder for the samples.")
-    if source is not None and not (source / "manifest.json").exists():
+    folder, sources, single = Path.cwd(), [Path(word).expanduser() for word in words[1:]], words[0] not in _COMPARING
+    if single and len(sources) > 1:
+        raise InputError(f"lab {words[0]} takes one folder; only {some(sorted(_COMPARING))} takes several.")
+    for source in sources:
+        if not source.is_dir():
+            raise InputError(f"{source} is not a folder. Give the --out of a run, or no folder.")
+    if single and sources and not ((source := sources[0]) / "manifest.json").exists():
         if any(source.glob("shard_*.pt")):
             raise InputError(
                 f"{source} holds .pt shards, which need their records. Run routing on it, and open that run."
             )
         print(f"{source} holds no run, so the notebook goes there and opens the samples.", file=sys.stderr)
-        folder, source = source.absolute(), None
-    path = copy_explorer(words[0], source, folder, NotebookNotary())
+        folder, sources = source.absolute(), []
+    path = copy_explorer(words[0], sources, folder, NotebookNotary())
     print(f"Notebook: {path}", flush=True)
     return [
         *command[:3],

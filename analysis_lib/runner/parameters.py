@@ -74,7 +74,7 @@ def parse_parameters(source: str) -> dict[str, Parameter]:
         parameters[parameter.name] = parameter
     return parameters
 
-# %% ../../nbs/runner/parameters.ipynb #0b199675
+# %% ../../nbs/runner/parameters.ipynb #b26f2993
 @dataclass(frozen=True)
 class Pipeline:
     """A parameterised notebook."""
@@ -83,6 +83,7 @@ class Pipeline:
     path: Path
     summary: str
     parameters: dict[str, Parameter]
+    chooses_out: bool = False  # with that tag on its parameters, it shows a `RunFolder` and is given no default
 
 
 def read_pipeline(path: Path) -> Pipeline:
@@ -91,13 +92,14 @@ def read_pipeline(path: Path) -> Pipeline:
         cells = json.loads(path.read_bytes())["cells"]
         tagged = ["".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", ())]
         prose = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+        chooses_out = any("chooses-out" in cell["metadata"].get("tags", ()) for cell in cells)
         if len(tagged) != 1:
             raise InputError(f"it needs one cell tagged `parameters`, and has {len(tagged)}")
         parameters = parse_parameters(tagged[0])
     except (OSError, ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise InputError(f"{path} is not a pipeline notebook: {first_line(error)}.") from None
     summary = re.search(r"^> (.+)", prose, re.MULTILINE)
-    return Pipeline(path.stem, path, summary[1] if summary else "", parameters)
+    return Pipeline(path.stem, path, summary[1] if summary else "", parameters, chooses_out)
 
 
 def shipped_pipelines() -> dict[str, Path]:

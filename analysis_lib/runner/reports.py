@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/reports.ipynb #921c5fcd
+# %% ../../nbs/runner/reports.ipynb #cbc42ee2
 from html import escape
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import nbformat
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
+from analysis_lib.core.display import FOLDER_TYPE
 from analysis_lib.core.files import atomic_path
 from analysis_lib.core.runs import locked
 
@@ -46,7 +47,17 @@ def report_html(notebook: NotebookNode, title: str) -> str:
         f"<title>{escape(title)}</title><style>{_STYLE}</style></head><body><main>{body}</main></body></html>\n"
     )
 
-# %% ../../nbs/runner/reports.ipynb #98639d1e
+# %% ../../nbs/runner/reports.ipynb #1c4c23b0
+def take_folder(notebook: NotebookNode) -> str | None:
+    """The run folder that `notebook` chose, if it showed one. The output that says so is removed."""
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            if FOLDER_TYPE in output.get("data", {}):
+                cell.outputs.remove(output)
+                return output.data[FOLDER_TYPE]
+    return None
+
+
 def write_reports(notebook: NotebookNode, folder: Path, title: str) -> Path:
     """Store `notebook` as `report.ipynb` and `report.html` in `folder`, and return the path of the page."""
     texts = {"report.ipynb": nbformat.writes(notebook), "report.html": report_html(notebook, title)}

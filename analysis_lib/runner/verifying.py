@@ -13,7 +13,7 @@ from typing import Any
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.manifest import read_manifest, verify_files
 
-# %% ../../nbs/runner/verifying.ipynb #5a3275e2
+# %% ../../nbs/runner/verifying.ipynb #c316061c
 _VERIFIERS = {
     "routing_capture": "analysis_lib.routing.store:verify_capture",
     "routing_analysis": "analysis_lib.routing.results:verify_analysis",
@@ -21,6 +21,7 @@ _VERIFIERS = {
     "tokenize": "analysis_lib.corpus.tokenizing:verify_tokenizing",
     "sentence_windows": "analysis_lib.corpus.indexes:verify_index",
     "crop_audit": "analysis_lib.corpus.audit:verify_audit",
+    "training_run": "analysis_lib.training.gpt_run:verify_training",
 }
 _STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
 

@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/package.ipynb #268afd93
+# %% ../../nbs/widgets/package.ipynb #a2b21126
 from analysis_lib.widgets.crop_explorer import CropExplorer as CropExplorer
 from analysis_lib.widgets.explorer import RoutingExplorer as RoutingExplorer
+from analysis_lib.widgets.training_explorer import TrainingExplorer as TrainingExplorer

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/crop_views.ipynb #37ee9970
+# %% ../../nbs/widgets/crop_views.ipynb #c35ba833
 from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
@@ -18,8 +18,8 @@ from analysis_lib.core.charts import Chart
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.manifest import read_manifest
-from analysis_lib.corpus.audit import CROPS_FORMAT, store_identity
-from analysis_lib.corpus.checking import check_contents
+from analysis_lib.corpus.audit import CROPS_FORMAT
+from analysis_lib.corpus.checking import check_contents, store_identity
 from analysis_lib.corpus.decoding import crop_example, store_tokenizer, struck_out
 from analysis_lib.corpus.plots import length_chart, offset_chart, padding_chart, rate_chart
 from analysis_lib.corpus.preview import CropPreview, CropSettings

@@ -12,7 +12,7 @@ from typing import Any
 import anywidget
 import traitlets
 
-# %% ../../nbs/widgets/panel.ipynb #fb22c902
+# %% ../../nbs/widgets/panel.ipynb #2eba33f5
 _SCRIPT = """
 function cellAt(event) {
   const map = event.target.closest(".wb-cells");
@@ -43,12 +43,15 @@ function render({ model, el }) {
       model.send({ [keys[0]]: rows[cell.row], [keys[1]]: cell.column });
     } else if (target) model.send(JSON.parse(target.dataset.click));
   });
+  const tick = () => el.isConnected && !document.hidden && model.send({});
+  const timer = model.get("every") && setInterval(tick, model.get("every"));
+  return () => clearInterval(timer);
 }
 
 export default { render };
 """
 
-# %% ../../nbs/widgets/panel.ipynb #91c4dfad
+# %% ../../nbs/widgets/panel.ipynb #68f85d10
 _STYLE = """
 .wb-panel { color: var(--jp-ui-font-color1, #222); font: 13px/1.45 var(--jp-ui-font-family, sans-serif); width: 100% }
 .wb-panel p { margin: 4px 0 }
@@ -63,6 +66,8 @@ _STYLE = """
 .wb-beside > * { flex: 1 1 300px; min-width: 0 }
 .wb-charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 4px 24px }
 .wb-chart svg { display: block; width: 100% }
+.wb-runs { overflow-x: auto }
+.wb-runs td { white-space: nowrap }
 .wb-sentences td { vertical-align: top; white-space: nowrap }
 .wb-sentences td:last-child { white-space: pre-wrap; overflow-wrap: anywhere }
 .wb-map { padding: 0 14px 0 34px }
@@ -84,11 +89,15 @@ _STYLE = """
 
 
 class Panel(anywidget.AnyWidget):
-    """Shows `html`, which must be escaped already, and passes what is clicked to `on_click`."""
+    """Shows `html`, which must be escaped already, and passes what is clicked to `on_click`.
+
+    With `every`, it also passes an empty message every so many milliseconds, while it is on show.
+    """
 
     _esm, _css = _SCRIPT, _STYLE
     html = traitlets.Unicode().tag(sync=True)
+    every = traitlets.Int().tag(sync=True)
 
-    def __init__(self, on_click: Callable[[dict[str, Any]], None]) -> None:
-        super().__init__()
+    def __init__(self, on_click: Callable[[dict[str, Any]], None], every: int = 0) -> None:
+        super().__init__(every=every)
         self.on_msg(lambda widget, message, buffers: on_click(message))

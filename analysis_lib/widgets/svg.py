@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/svg.ipynb #0b30a3b9
+# %% ../../nbs/widgets/svg.ipynb #0187c39c
+from functools import partial
 from html import escape
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from analysis_lib.core.charts import Chart
+from analysis_lib.core.curves import Curves
 from analysis_lib.core.plots import PALETTE
 
 # %% ../../nbs/widgets/svg.ipynb #d7695cde
@@ -78,4 +81,44 @@ def chart_html(chart: Chart) -> str:
         f'<div class="wb-chart"><b>{escape(chart.title)}</b><div>{" · ".join(key)}</div>'
         f'<svg viewBox="0 0 524 168" role="img" aria-label="{escape(chart.title)}" font-size="11" fill="currentColor">'
         f"{marks}{_axes(chart) if len(chart.data) else ''}</svg></div>"
+    )
+
+# %% ../../nbs/widgets/svg.ipynb #26c5ffdd
+def _span(values: np.ndarray) -> tuple[float, float]:
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    margin = 0.04 * ((high - low) or abs(high) or 1)
+    return low - margin, high + margin
+
+
+def curves_html(curves: Curves) -> str:
+    """`curves` under their title and their key."""
+    if not (lines := list(curves.lines())):
+        return f'<div class="wb-chart"><b>{escape(curves.title)}</b></div>'
+    x_span = _span(np.concatenate([line.x for line in lines]))
+    y_span = _span(np.concatenate([*(line.y for line in lines), np.array(list(curves.levels.values()))]))
+    across: Any
+    up: Any
+    across, up = (partial(np.interp, xp=span, fp=ends) for span, ends in ((x_span, (70, 985)), (y_span, (330, 6))))
+    marks, key = ['<path d="M70,6V330H985" fill="none" stroke="currentColor"/>'], []
+    for line in lines:
+        points = list(zip(across(line.x), up(line.y), np.diff(np.isnan(line.y), prepend=True), line.y, strict=True))
+        path = "".join(f"{'M' if after_gap else 'L'}{x:.1f},{y:.1f}" for x, y, after_gap, _ in points if y == y)
+        look = 'stroke-width="1.8"' if line.dotted else 'opacity="0.7"'
+        marks.append(f'<path d="{path}" fill="none" stroke="{line.colour}" {look}/>')
+        for x, y, _, value in points if line.dotted else ():
+            tip = f"<title>{escape(line.name)}: {value:.4g}</title>"
+            marks.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{line.colour}">{tip}</circle>')
+        key.append(f'<span style="color:{line.colour}">{"●" if line.dotted else "━"}</span> {escape(line.name)}')
+    words = [(across(tick), 345, "middle", f"{tick:,.10g}") for tick in _ticks(*x_span, 8, False)]
+    words += [(65, up(tick) + 4, "end", f"{tick:,.10g}") for tick in _ticks(*y_span, 7, False)]
+    for name, level in curves.levels.items():
+        marks.append(f'<path d="M70,{up(level):.1f}H985" stroke="currentColor" stroke-dasharray="4 3"/>')
+        words.append((985, up(level) - 4, "end", name))
+    for x, y, anchor, text in [*words, (527, 363, "middle", curves.x[1])]:
+        marks.append(f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>')
+    marks.append(f'<text transform="translate(12,168) rotate(-90)" text-anchor="middle">{escape(curves.y[1])}</text>')
+    return (
+        f'<div class="wb-chart"><b>{escape(curves.title)}</b><div>{" · ".join(key)}</div><svg viewBox="0 0 1000 370" '
+        f'role="img" aria-label="{escape(curves.title)}" font-size="12" fill="currentColor">'
+        f"{''.join(marks)}</svg></div>"
     )
