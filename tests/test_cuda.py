@@ -4,6 +4,7 @@ import pytest
 import torch
 from family_check import check_family, check_steering
 from helpers import write_jsonl
+from trainings import MOE, assert_same_run, config_of, run_until, small_store
 
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.analysis import analyse_routing
@@ -71,3 +72,14 @@ def test_steering_measures_what_it_does_on_a_cpu(captured, tmp_path):
         assert report["device"] == device and len(report["generations"]) == 2
         changes[device] = [row["loss_change"] for row in report["changes"]]
     assert any(changes["cpu"]) and changes["cuda"] == pytest.approx(changes["cpu"], abs=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("architecture", [{}, MOE], ids=["dense", "moe"])
+def test_training_resumes_bit_for_bit(tmp_path, monkeypatch, architecture, precision):
+    store, options = small_store(tmp_path / "store"), {"device": "cuda", "precision": precision}
+    report = run_until(config_of(store, tmp_path / "whole", architecture, **options), None, monkeypatch)
+    assert report["full_validation"]["last"]["loss"] < 3.6
+    for step in (2, 6, None):
+        run_until(config_of(store, tmp_path / "broken", architecture, **options), step, monkeypatch)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")

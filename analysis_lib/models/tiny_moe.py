@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/tiny_moe.ipynb #d8cae3f2
+# %% ../../nbs/models/tiny_moe.ipynb #902d9b42
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -14,10 +14,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import OlmoeConfig, OlmoeForCausalLM
+from transformers.integrations.moe import ExpertsInterface
 
+from analysis_lib.models.products import rounded_rows
 from analysis_lib.models.tiny_gpt import NORM_EPSILON
 
-# %% ../../nbs/models/tiny_moe.ipynb #b09a7f48
+# %% ../../nbs/models/tiny_moe.ipynb #584f386b
+def _experts_in_turn(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+    order = ids.flatten().argsort(stable=True)
+    counts = functional.one_hot(ids.flatten(), experts.num_experts).sum(0).tolist()
+    shares = hidden.index_select(0, order // ids.shape[-1]).split(counts)
+    outputs = []
+    for rows, gate_up, down in zip(shares, experts.gate_up_proj.unbind(), experts.down_proj.unbind(), strict=True):
+        gate, up = functional.linear(rounded_rows(rows), gate_up).chunk(2, dim=-1)
+        outputs.append(functional.linear(functional.silu(gate) * up, down)[: len(rows)])
+    by_slot = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, ids.shape)  # (token, slot, feature)
+    return (by_slot * gates[..., None]).sum(1).to(hidden.dtype)
+
+
+ExpertsInterface.register("workbench_training", _experts_in_turn)
+
+# %% ../../nbs/models/tiny_moe.ipynb #ca0dbb02
 def new_tiny_moe(sizes: Mapping[str, Any], bos: int, eos: int) -> OlmoeForCausalLM:
     """An untrained model with the `sizes` of a config's `model` table."""
     config = OlmoeConfig(
@@ -37,7 +54,7 @@ def new_tiny_moe(sizes: Mapping[str, Any], bos: int, eos: int) -> OlmoeForCausal
         pad_token_id=None,  # OLMoE would freeze that row of the embedding, and pad is often eos
         bos_token_id=bos,
         eos_token_id=eos,
-        experts_implementation="eager",  # the others count with `histc`, which has no deterministic CUDA kernel
+        experts_implementation="workbench_training",
     )
     model = OlmoeForCausalLM(config)
     with torch.no_grad():

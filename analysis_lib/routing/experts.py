@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/experts.ipynb #b2ff13b7
+# %% ../../nbs/routing/experts.ipynb #4274f0c8
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from analysis_lib.routing.products import fast_products
+from analysis_lib.models.products import fast_products
 from analysis_lib.routing.routers import text_decoder
 
 # %% ../../nbs/routing/experts.ipynb #4730d829

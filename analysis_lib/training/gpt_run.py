@@ -37,7 +37,7 @@ from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State, require_later_end
 from analysis_lib.training.updates import Updater
 
-# %% ../../nbs/training/gpt_run.ipynb #9a6e8263
+# %% ../../nbs/training/gpt_run.ipynb #f0c24fdf
 @dataclass(frozen=True)
 class _Plan:
     config: GptConfig
@@ -46,6 +46,18 @@ class _Plan:
     logs: Path
     blueprint: dict[str, Any]
     windows: int  # in an epoch
+
+
+def _indexed(store: TokenStore, index: Path, context_length: int, config: GptConfig) -> dict[str, Any]:
+    try:
+        return prepare_indexes(store.folder, index, context_length, config.verification.mode)
+    except InputError:
+        if config.index_dir is not None or not index.exists():
+            raise
+    with open_run(index, INDEX_FORMAT, overwrite=True) as stale:  # the folder's own, from a run that is overwritten
+        stale.require_identity({"context_length": context_length})
+        stale.start()
+    return prepare_indexes(store.folder, index, context_length, config.verification.mode)
 
 
 def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
@@ -60,10 +72,7 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     data = store_identity(store, getattr(intact_index(index), "store", {}))
     run.require_identity({"architecture": config.architecture, "token_dir": data})
     run.require_identity(dotted({"model": sizes, "training": settings.identity()}))
-    if run.previous is None and config.index_dir is None and index.exists():  # of the run that is being overwritten
-        with open_run(index, INDEX_FORMAT, overwrite=True) as stale:
-            stale.start()
-    indexed = prepare_indexes(store.folder, index, sizes["context_length"], config.verification.mode)
+    indexed = _indexed(store, index, sizes["context_length"], config)
     windows = indexed["splits"]["train"]["windows"]
 
     end = settings.end(-(-windows // settings.batch_size))

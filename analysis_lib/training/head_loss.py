@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/head_loss.ipynb #d9a65946
+# %% ../../nbs/training/head_loss.ipynb #585193cf
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# %% ../../nbs/training/head_loss.ipynb #756822ec
+from analysis_lib.models.products import product, rounded_rows
+
+# %% ../../nbs/training/head_loss.ipynb #9d8acf38
 def _in_chunks(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, gradients: bool) -> tuple[Tensor, ...]:
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
@@ -19,14 +21,14 @@ def _in_chunks(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, gradie
     to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if gradients else (total, total)
     with torch.autocast(kind, enabled=False):
         for start in range(0, len(labels), rows):
-            chunk, targets = hidden[start : start + rows].to(dtype), labels[start : start + rows, None]
-            log_probabilities = (chunk @ narrow.T).log_softmax(-1, dtype=weight.dtype)  # (row, vocabulary)
+            chunk, targets = rounded_rows(hidden[start : start + rows]).to(dtype), labels[start : start + rows, None]
+            log_probabilities = product(chunk, narrow.T).log_softmax(-1, dtype=weight.dtype)  # (row, vocabulary)
             at_labels = log_probabilities.gather(1, targets)
             total -= at_labels.sum()
             if gradients:
                 errors = log_probabilities.exp_().scatter_(1, targets, at_labels.expm1()).to(dtype)
-                to_hidden[start : start + rows] = errors @ narrow
-                to_weight += errors.T @ chunk
+                to_hidden[start : start + rows] = product(errors, narrow)[: len(targets)]
+                to_weight += product(errors.T, chunk)
     return total, to_hidden, to_weight
 
 
@@ -44,7 +46,7 @@ class _HeadLoss(torch.autograd.Function):
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int | None = None) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, for `hidden` (row, feature), `rows` at a time."""
-    rows = rows or max(64, (1 << 22 if hidden.is_cpu else 1 << 27) // len(weight))
+    rows = rows or 32 * max(2, (1 << 17 if hidden.is_cpu else 1 << 22) // len(weight))
     if torch.is_grad_enabled():
         return _HeadLoss.apply(hidden, weight, labels, rows)
     return _in_chunks(hidden, weight, labels, rows, gradients=False)[0]

@@ -25,7 +25,7 @@ def every_steps(every: int) -> Series:
     """The series with a checkpoint every `every` steps, or none if that is 0."""
     return lambda now: f"checkpoints/step_{now.step:07}.pt" if every and now.step % every == 0 else None
 
-# %% ../../nbs/training/keeping.ipynb #625146f1
+# %% ../../nbs/training/keeping.ipynb #6c13ee40
 class Keeper:
     """Saves `state` into `checkpoints`."""
 
@@ -35,9 +35,8 @@ class Keeper:
 
     def is_sound(self) -> bool:
         updater = self.state.updater
-        losses = updater.evaluate([] if self.good_batch is None else [self.good_batch])
         finite_weights = all(weight.isfinite().all() for weight in updater.task.model.parameters())
-        return finite_weights and all(map(math.isfinite, losses.sums.values()))
+        return finite_weights and (self.good_batch is None or updater.can_learn(self.good_batch))
 
     def improves(self, loss: float) -> bool:
         """Whether the validation `loss` is the lowest so far."""

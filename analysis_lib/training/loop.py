@@ -43,7 +43,7 @@ def _named(losses: Losses, weights: Mapping[str, float], prefix: str = "") -> di
     parts = {f"{prefix}{name}_loss": mean for name, mean in losses.means().items()}
     return {f"{prefix}loss": losses.total(weights), **parts} if parts else {}
 
-# %% ../../nbs/training/loop.ipynb #73f41fe0
+# %% ../../nbs/training/loop.ipynb #a0c1da11
 @dataclass
 class Loop:
     """Trains the state that `keeper` holds. Use it within `repeatable`."""
@@ -62,7 +62,8 @@ class Loop:
         self.keeper.save()  # a first checkpoint, or the copies that a kill prevented
         self._saved, first = position.step, position.step
         log = MetricsLog(self.keeper.checkpoints.folder, self.log_dir, position.step, settings.log_every)
-        with closing(log), progress_bar("Training", state.total_steps, "steps", initial=position.step) as bar:
+        bar = progress_bar("Training", state.total_steps, "steps", initial=position.step)
+        with closing(log), bar:
             began = time.perf_counter()
             for batches in takewhile(lambda _: not self.stop.requested, _groups(state)):
                 row = self._update(batches, float(self.rate(position.step + 1, dict(table))))
@@ -76,7 +77,7 @@ class Loop:
                 self._save_if_due(log, row.get("validation_loss", math.nan))
                 began = time.perf_counter()
             if self._saved != position.step and not self._save(log):
-                raise self._diverged("the model no longer gives a finite loss")
+                raise self._diverged("the model no longer gives a finite loss and gradient")
         return position.step == state.total_steps
 
     def _update(self, batches: list[Batch], rate: float) -> dict[str, Any]:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/updates.ipynb #86a17a4a
+# %% ../../nbs/training/updates.ipynb #5ef37fa9
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from analysis_lib.models.devices import parse_dtype
+from analysis_lib.models.products import fast_products
 from analysis_lib.training.repeatable import generators_kept
 from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.task import Batch, Losses, Task, added
@@ -29,7 +31,7 @@ def adamw(model: nn.Module, settings: LoopSettings) -> torch.optim.AdamW:
     ]
     return torch.optim.AdamW(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
 
-# %% ../../nbs/training/updates.ipynb #2a30a101
+# %% ../../nbs/training/updates.ipynb #6145e8e5
 @dataclass(frozen=True)
 class Update:
     """What one update saw and did."""
@@ -51,7 +53,11 @@ class Updater:
     def _sums(self, batch: Batch) -> dict[str, Tensor]:
         moved = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.items()}
         narrow = self.settings.precision != "fp32"
-        with torch.autocast(self.device.type, parse_dtype(self.settings.precision) if narrow else None, narrow):
+        products = fast_products() if self.device.type == "cpu" and not narrow else nullcontext()
+        with (
+            torch.autocast(self.device.type, parse_dtype(self.settings.precision) if narrow else None, narrow),
+            products,
+        ):
             return self.task.loss_sums(moved)
 
     def _accumulate(self, batches: Sequence[Batch]) -> Losses:
@@ -82,6 +88,15 @@ class Updater:
             self.scaler.step(self.optimizer)
         self.scaler.update()
         return Update(losses, norm, skipped, rescaled)
+
+    def can_learn(self, batch: Batch) -> bool:
+        """Whether `batch` has a finite loss and gradient. Training goes on as if this had not run."""
+        weights = [weight for weight in self.task.model.eval().parameters() if weight.requires_grad]
+        counts = self.task.loss_counts(batch)
+        with generators_kept(self.device):
+            means = [value / counts[name] for name, value in self._sums(batch).items() if counts[name]]
+        gradients = torch.autograd.grad(means, weights, allow_unused=True) if means else ()
+        return all(tensor.isfinite().all() for tensor in (*means, *gradients) if tensor is not None)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Losses:

@@ -1,0 +1,96 @@
+"""Comparing training runs: the frames, the figures and the explorer."""
+
+import json
+
+import polars as pl
+import pytest
+from browser import lab_page
+from helpers import read_jsonl, workbench
+from playwright.sync_api import expect
+from trainings import MOE, TRAIN, config_of, run_until, small_store
+
+from analysis_lib.core.errors import InputError
+from analysis_lib.training.gpt import run
+from analysis_lib.training.history import read_metrics
+from analysis_lib.training.plots import AXES, measures, plot_training
+from analysis_lib.widgets import TrainingExplorer
+
+AWKWARD = "_<b>$a$"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    store = small_store((folder := tmp_path_factory.mktemp("runs")) / "store")
+    run(config_of(store, folder / "runs" / AWKWARD))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        run_until(config_of(store, folder / "runs/moe", MOE, seed=7), 5, monkeypatch)
+    return folder / "runs"
+
+
+def test_the_curves_and_the_table_are_the_runs(runs, tmp_path):
+    explorer, rows = TrainingExplorer(runs), read_jsonl(runs / "moe/metrics.jsonl")
+    table = explorer.frame("runs")
+    assert table.select("run", "status", "step", "total_steps", "training.seed").rows() == [
+        (AWKWARD, "complete", 12, 12, 42),
+        ("moe", "interrupted", 5, 12, 7),
+    ]
+    assert (
+        "training.batch_size" not in table.columns
+        and "<b>$" not in explorer._board.plot.html + explorer._board.runs.html
+    )
+    explorer.select(smoothing=3, first_step=2, against="total_tokens")
+    mean = sum(row["cross_entropy_loss"] * row["tokens"] for row in rows[1:3]) / sum(row["tokens"] for row in rows[1:3])
+    points = explorer.frame().filter(run="moe").select("total_tokens", "cross_entropy_loss").rows()
+    assert points[0] == pytest.approx(((rows[1]["total_tokens"] + rows[2]["total_tokens"]) / 2, mean))
+    assert points[2] == pytest.approx((rows[3]["total_tokens"], rows[3]["validation_loss"]))
+    explorer.save("curves", tmp_path / "loss.svg")
+    bigram = json.loads((runs / "moe/report.json").read_text())["baselines"]["bigram"]["loss"]
+    assert pl.read_csv(tmp_path / "loss.csv").filter(split="bigram")["cross_entropy_loss"].item() == pytest.approx(
+        bigram
+    )
+    assert "$a$, validation" in (tmp_path / "loss.svg").read_text()
+
+
+def test_every_measure_draws_against_every_axis_even_with_no_step(runs):
+    metrics, explorer = read_metrics(*runs.iterdir()), TrainingExplorer(runs / "moe")
+    for measure, against in zip(measures(metrics), [*AXES] * 2, strict=True):
+        assert measure in plot_training(metrics, measure, against=against).data.drop_nulls().columns
+        for first_step in (0, 99):
+            explorer.select(measure=measure, against=against, first_step=first_step)
+            assert explorer.figure()._repr_png_() and (not first_step or explorer.frame().is_empty())
+
+
+def test_other_data_and_other_folders(runs, tmp_path):
+    run(config_of(small_store(tmp_path / "store", TRAIN[1:]), tmp_path / "moe", max_steps=1))
+    explorer = TrainingExplorer(runs / "moe", tmp_path / "moe")
+    assert "different data" in explorer._board.runs.html and "bigram" not in explorer._board.plot.html
+    assert explorer.frame("runs")["run"].n_unique() == 2
+    with pytest.raises(InputError, match="not a 'training_run' one"):
+        TrainingExplorer(tmp_path / "moe/index")
+    with pytest.raises(InputError, match="holds no training run"):
+        read_metrics(tmp_path)
+    assert workbench("lab", "training", runs, tmp_path / "typo").returncode == 2
+
+
+@pytest.mark.slow
+def test_the_browser_follows_a_live_run(runs, tmp_path, monkeypatch):
+    (tmp_path / "later").mkdir()
+    with lab_page(tmp_path, "training", runs / AWKWARD, tmp_path / "later") as page:
+        table, chart, config = (
+            page.locator(".wb-runs"),
+            page.locator(".wb-chart"),
+            config_of(runs.parent / "store", tmp_path / "later/new"),
+        )
+        expect(table).to_contain_text(AWKWARD)
+        run_until(config, 5, monkeypatch)
+        expect(table).to_contain_text("interrupted", timeout=20_000)
+        expect(chart.locator("circle")).to_have_count(4)
+        page.get_by_label("Against").select_option(label="Tokens trained on")
+        run(config, resume=True)
+        expect(chart.locator("circle")).to_have_count(6, timeout=20_000)
+        expect(chart).to_contain_text("Tokens trained on")
+        page.get_by_label("Measure").select_option(label="Learning rate")
+        expect(chart).to_contain_text("Learning rate during training")
+        page.get_by_role("button", name="Save figure and CSV").click()
+        expect(page.locator(".wb-status")).to_contain_text("Saved")
+    assert pl.read_csv(tmp_path / "figure.csv")["learning_rate"].max() == 0.01
