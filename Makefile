@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 INSTALLED := .venv/.installed
+STUDIES := nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb
 EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
 .PHONY: help demo test test-slow lint export docs bench lab
@@ -48,7 +49,7 @@ docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ip
 
 bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
-	KINETO_LOG_LEVEL=6 $(EXECUTE) $(filter-out %_cuda.ipynb,$(wildcard nbs/benchmarks/*.ipynb)) nbs/guide/thought_anchors.ipynb
+	KINETO_LOG_LEVEL=6 $(EXECUTE) $(filter-out %_cuda.ipynb,$(wildcard nbs/benchmarks/*.ipynb)) $(STUDIES)
 	if .venv/bin/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(EXECUTE) nbs/benchmarks/*_cuda.ipynb; fi
 	.venv/bin/nbdev-clean
 

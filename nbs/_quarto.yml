@@ -26,6 +26,8 @@ website:
           - guide/thought_anchors.ipynb
           - guide/tokenize.ipynb
           - guide/crops.ipynb
+          - guide/training.ipynb
+          - guide/crop_study.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb
@@ -37,6 +39,7 @@ website:
       - { section: Explorers, contents: explore/*.ipynb }
       - { section: Widgets, contents: widgets/* }
       - { section: Routing, contents: routing/* }
+      - { section: Training, contents: training/* }
       - { section: Corpus, contents: corpus/* }
       - { section: Models, contents: models/* }
       - { section: Core, contents: core/* }

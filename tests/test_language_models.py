@@ -21,8 +21,9 @@ from transformers.models.olmoe.modeling_olmoe import load_balancing_loss_func
 from analysis_lib.corpus.store import open_store
 from analysis_lib.models import products
 from analysis_lib.models.loading import load_model_and_tokenizer
+from analysis_lib.models.packing import pack
 from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
-from analysis_lib.models.tiny_moe import new_tiny_moe, training_pass
+from analysis_lib.models.tiny_moe import moe_pass, new_tiny_moe
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.training import baselines
@@ -91,12 +92,11 @@ def test_the_chunked_loss_is_torchs(count, rows, onednn):
 def test_the_moes_pass_is_transformers_own_a_sequence_at_a_time(top_k, onednn, monkeypatch):
     monkeypatch.setattr(products, "_onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
     model = scrambled(new_tiny_moe(SIZES | {"n_experts": 16, "top_k": top_k, "balance_weight": 1.0}, 2, 3))
-    ids, weights = torch.tensor([[2, 5, 6, 0, 0, 0], [2, 7, 8, 9, 10, 7]]), list(model.parameters())
+    ids, weights = torch.tensor([[2, 5, 6, 0, 0, 0], [2, 7, 8, 9, 10, 7], [2, 4, 0, 0, 0, 0]]), list(model.parameters())
     with products.fast_products() if onednn else nullcontext():
-        hidden, balance = training_pass(model, ids, ids != 0, 0.5)
-    ours = hidden[ids != 0].sin().sum() + balance.sum()
+        hidden, balance = moe_pass(model, ids, packing := pack((ids != 0).sum(1), overhead=2), 0.5)
+    ours = hidden[packing.real].sin().sum() + balance
 
-    model.set_experts_implementation("eager")
     theirs = 0
     for row in ids:
         output = model.model(row[row != 0][None], output_router_logits=True)
@@ -104,7 +104,7 @@ def test_the_moes_pass_is_transformers_own_a_sequence_at_a_time(top_k, onednn, m
         theirs = theirs + output.last_hidden_state.sin().sum() + sum(layers) / len(layers)
     results = [(loss, torch.autograd.grad(loss, weights)) for loss in (ours, theirs)]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-    assert not training_pass(model.train(), ids, ids != 0, 0.5)[0].equal(training_pass(model, ids, ids != 0, 0.5)[0])
+    assert not moe_pass(model.train(), ids, packing, 0.5)[0].equal(moe_pass(model, ids, packing, 0.5)[0])
 
 
 def test_the_baselines_are_their_definitions(tmp_path, monkeypatch):

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/bucketing.ipynb #6b445069
+# %% ../../nbs/core/bucketing.ipynb #bab82f38
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,3 +92,16 @@ def padded_slots(lengths: np.ndarray, batch_size: int) -> int:
     """The size of all the batches that `lengths` make, in that order, with their padding."""
     starts = np.arange(0, len(lengths), batch_size)
     return int(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
+
+# %% ../../nbs/core/bucketing.ipynb #edf54797
+def cheapest_cuts(widths: np.ndarray, overhead: int) -> list[tuple[int, int]]:
+    """The start and stop of each part of the falling `widths`, where a part costs its slots plus `overhead`."""
+    costs, starts = np.zeros(len(widths) + 1, np.int64), [0]
+    for stop in range(1, len(widths) + 1):
+        options = costs[:stop] + widths[:stop] * np.arange(stop, 0, -1) + overhead
+        starts.append(int(options.argmin()))
+        costs[stop] = options[starts[-1]]
+    cuts = [len(widths)]
+    while cuts[0]:
+        cuts.insert(0, starts[cuts[0]])
+    return list(pairwise(cuts))

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['TinyGPTConfig', 'TinyGPTForCausalLM']
 
-# %% ../../nbs/models/tiny_gpt.ipynb #cb5f0814
+# %% ../../nbs/models/tiny_gpt.ipynb #f60408e9
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.packing import Packing
 
 # %% ../../nbs/models/tiny_gpt.ipynb #18b4425c
 class TinyGPTConfig(PreTrainedConfig):
@@ -44,16 +47,16 @@ class TinyGPTConfig(PreTrainedConfig):
     bos_token_id: int | None = 2
     eos_token_id: int | None = 3
 
-# %% ../../nbs/models/tiny_gpt.ipynb #a1ec1ccb
+# %% ../../nbs/models/tiny_gpt.ipynb #976b995e
 NORM_EPSILON = 1e-5
 
 
 class Block(nn.Module):
     """One layer."""
 
-    def __init__(self, config: TinyGPTConfig, layer: int) -> None:
+    def __init__(self, config: TinyGPTConfig) -> None:
         super().__init__()
-        width, self.layer, self.heads = config.d_model, layer, config.n_heads
+        width, self.heads = config.d_model, config.n_heads
         self.attention_norm = nn.RMSNorm(width, NORM_EPSILON)
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.attention_output = nn.Linear(width, width, bias=False)
@@ -63,17 +66,21 @@ class Block(nn.Module):
         self.down = nn.Linear(config.d_ff, width, bias=False)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, stream: Tensor, visible: Tensor | None = None, cache: Any = None) -> Tensor:
+    def forward(self, stream: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         projected = self.query_key_value(self.attention_norm(stream)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = (part.transpose(1, 2) for part in projected.unbind(2))  # (batch, head, token, feature)
-        if cache is not None:
-            key, value = cache.update(key, value, self.layer)
-        mixed = functional.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
-        stream = stream + self.dropout(self.attention_output(mixed.transpose(1, 2).flatten(2)))
+        stream = stream + self.dropout(self.attention_output(attend(*projected.unbind(-3))))
         hidden = self.mlp_norm(stream)
         return stream + self.dropout(self.down(functional.silu(self.gate(hidden)) * self.up(hidden)))
 
-# %% ../../nbs/models/tiny_gpt.ipynb #2537e005
+# %% ../../nbs/models/tiny_gpt.ipynb #fc3c41f0
+def _attend(visible: Tensor | None, cache: Any, layer: int, *projected: Tensor) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in projected)  # (batch, head, token, feature)
+    if cache is not None:
+        key, value = cache.update(key, value, layer)
+    mixed = functional.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
+    return mixed.transpose(1, 2).flatten(2)
+
+
 def _places(mask: Tensor | None, past: int, new: int, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """The position of each new token, and which tokens it sees: None if that is just the ones up to itself."""
     keys = torch.arange(past + new, device=device)
@@ -84,7 +91,7 @@ def _places(mask: Tensor | None, past: int, new: int, device: torch.device) -> t
     positions = (real.cumsum(-1) - 1).clamp(min=0)[:, past:]
     return positions, (causal & real[:, None, None]) | (keys == keys[past:, None])  # padding sees itself, not nothing
 
-# %% ../../nbs/models/tiny_gpt.ipynb #4cd2db4f
+# %% ../../nbs/models/tiny_gpt.ipynb #00f61b8e
 class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
     """Pre-RMSNorm blocks with SwiGLU, learned positions and a tied head."""
 
@@ -97,7 +104,7 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
         self.token_embedding = nn.Embedding(config.vocab_size, config.d_model)
         self.position_embedding = nn.Embedding(config.context_length, config.d_model)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm = nn.RMSNorm(config.d_model, NORM_EPSILON)
         self.post_init()
 
@@ -108,7 +115,7 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
             residual = any(module in (block.attention_output, block.down) for block in self.blocks)
             init.normal_(module.weight, std=0.02 / (2 * self.config.n_layers) ** 0.5 if residual else 0.02)
 
-    def _streams(self, input_ids: Tensor, mask: Tensor | None = None, cache: Any = None) -> list[Tensor]:
+    def _streams(self, input_ids: Tensor, mask: Tensor | None, cache: Any) -> list[Tensor]:
         """The stream before each block, and then the normalised last one, each (batch, token, feature)."""
         past, limit = 0 if cache is None else cache.get_seq_length(), self.config.context_length
         positions, visible = _places(mask, past, input_ids.shape[1], input_ids.device)
@@ -117,8 +124,8 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
                 f"{length:,} tokens are more than the model's context of {limit:,}. Give or ask for fewer."
             )
         streams = [self.dropout(self.token_embedding(input_ids) + self.position_embedding(positions))]
-        for block in self.blocks:
-            streams.append(block(streams[-1], visible, cache))
+        for layer, block in enumerate(self.blocks):
+            streams.append(block(streams[-1], partial(_attend, visible, cache, layer)))
         return [*streams[:-1], self.norm(streams[-1])]
 
     @can_return_tuple
@@ -140,6 +147,14 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], num_items_in_batch)
         states = tuple(streams) if output_hidden_states else None
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=states)
+
+# %% ../../nbs/models/tiny_gpt.ipynb #bb1b18ed
+def dense_pass(model: TinyGPTForCausalLM, input_ids: Tensor, packing: Packing) -> Tensor:
+    """The last hidden states of a batch, (slot, feature)."""
+    stream = model.dropout(model.token_embedding(packing.take(input_ids)) + model.position_embedding(packing.columns))
+    for block in model.blocks:
+        stream = block(stream, packing.attend)
+    return model.norm(stream)
 
 # %% ../../nbs/models/tiny_gpt.ipynb #671f1d7e
 if __name__ != "__main__":  # the classes of a running notebook must not displace the package's

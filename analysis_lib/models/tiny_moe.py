@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/tiny_moe.ipynb #902d9b42
+# %% ../../nbs/models/tiny_moe.ipynb #5cbdfc1a
 from collections.abc import Mapping
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import OlmoeConfig, OlmoeForCausalLM
-from transformers.integrations.moe import ExpertsInterface
+from transformers.models.olmoe.modeling_olmoe import apply_rotary_pos_emb
 
+from analysis_lib.models.packing import Packing
 from analysis_lib.models.products import rounded_rows
 from analysis_lib.models.tiny_gpt import NORM_EPSILON
 
-# %% ../../nbs/models/tiny_moe.ipynb #584f386b
+# %% ../../nbs/models/tiny_moe.ipynb #f635654d
 def _experts_in_turn(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     order = ids.flatten().argsort(stable=True)
     counts = functional.one_hot(ids.flatten(), experts.num_experts).sum(0).tolist()
@@ -31,10 +32,7 @@ def _experts_in_turn(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -
     by_slot = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, ids.shape)  # (token, slot, feature)
     return (by_slot * gates[..., None]).sum(1).to(hidden.dtype)
 
-
-ExpertsInterface.register("workbench_training", _experts_in_turn)
-
-# %% ../../nbs/models/tiny_moe.ipynb #ca0dbb02
+# %% ../../nbs/models/tiny_moe.ipynb #19c077b2
 def new_tiny_moe(sizes: Mapping[str, Any], bos: int, eos: int) -> OlmoeForCausalLM:
     """An untrained model with the `sizes` of a config's `model` table."""
     config = OlmoeConfig(
@@ -54,7 +52,7 @@ def new_tiny_moe(sizes: Mapping[str, Any], bos: int, eos: int) -> OlmoeForCausal
         pad_token_id=None,  # OLMoE would freeze that row of the embedding, and pad is often eos
         bos_token_id=bos,
         eos_token_id=eos,
-        experts_implementation="workbench_training",
+        experts_implementation="eager",  # for samples, which are drawn with deterministic kernels too
     )
     model = OlmoeForCausalLM(config)
     with torch.no_grad():
@@ -71,21 +69,21 @@ def balance_losses(logits: Tensor, chosen: Tensor, real: Tensor) -> Tensor:
     probabilities = (logits.float().softmax(-1) * weights).sum(1)
     return experts * (shares * probabilities).sum(-1)
 
-# %% ../../nbs/models/tiny_moe.ipynb #262adbbf
-def training_pass(model: OlmoeForCausalLM, input_ids: Tensor, real: Tensor, dropout: float) -> tuple[Tensor, Tensor]:
-    """The last hidden states of a right-padded batch, and each sequence's balancing loss, averaged over layers."""
-    losses = []
+# %% ../../nbs/models/tiny_moe.ipynb #900d61f4
+def _attention(layer: Any, hidden: Tensor, turns: tuple[Tensor, Tensor], packing: Packing) -> Tensor:
+    projected = layer.q_norm(layer.q_proj(hidden)), layer.k_norm(layer.k_proj(hidden)), layer.v_proj(hidden)
+    query, key, value = (part.unflatten(-1, (-1, layer.head_dim)) for part in projected)
+    return layer.o_proj(packing.attend(*apply_rotary_pos_emb(query, key, *turns), value))
 
-    def drop(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        return functional.dropout(output, dropout, module.training)
 
-    def balance(module: nn.Module, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
-        losses.append(balance_losses(output[0].unflatten(0, real.shape), output[2].unflatten(0, real.shape), real))
-
-    with ExitStack() as hooks:
-        hooks.enter_context(model.model.embed_tokens.register_forward_hook(drop))
-        for layer in model.model.layers:
-            for module, hook in ((layer.self_attn.o_proj, drop), (layer.mlp, drop), (layer.mlp.gate, balance)):
-                hooks.enter_context(module.register_forward_hook(hook))
-        hidden = model.model(input_ids, use_cache=False).last_hidden_state
-    return hidden, torch.stack(losses).mean(0)
+def moe_pass(model: OlmoeForCausalLM, input_ids: Tensor, packing: Packing, dropout: float) -> tuple[Tensor, Tensor]:
+    """The last hidden states, (slot, feature), and the sum of the sequences' balancing losses, averaged over layers."""
+    drop, trunk = partial(functional.dropout, p=dropout, training=model.training), model.model
+    stream, losses = drop(trunk.embed_tokens(packing.take(input_ids))), []
+    turns = trunk.rotary_emb(stream, packing.columns)
+    for layer in trunk.layers:
+        stream = stream + drop(_attention(layer.self_attn, layer.input_layernorm(stream), turns, packing))
+        logits, gates, chosen = layer.mlp.gate(hidden := layer.post_attention_layernorm(stream))
+        stream = stream + drop(_experts_in_turn(layer.mlp.experts, hidden, chosen, gates))
+        losses += map(balance_losses, *map(packing.split, (logits, chosen, packing.real)))
+    return trunk.norm(stream), torch.cat(losses).sum() / len(trunk.layers)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/gpt_task.ipynb #f8999811
+# %% ../../nbs/training/gpt_task.ipynb #90552f28
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,8 +20,9 @@ from analysis_lib.corpus.crops import PrefixCropWindowDataset
 from analysis_lib.corpus.loader import make_loader
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.corpus.windows import SentenceWindowDataset
-from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
-from analysis_lib.models.tiny_moe import new_tiny_moe, training_pass
+from analysis_lib.models.packing import pack
+from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM, dense_pass
+from analysis_lib.models.tiny_moe import moe_pass, new_tiny_moe
 from analysis_lib.training.gpt_config import TrainingTable
 from analysis_lib.training.head_loss import head_loss
 from analysis_lib.training.task import Batch, Task, supervised
@@ -39,7 +40,7 @@ def new_model(blueprint: Mapping[str, Any]) -> Any:
     model.generation_config.pad_token_id = ids["pad"]
     return model
 
-# %% ../../nbs/training/gpt_task.ipynb #a4b151a3
+# %% ../../nbs/training/gpt_task.ipynb #fefce274
 class GptTask(Task):
     """Get one from `open_task`."""
 
@@ -68,14 +69,14 @@ class GptTask(Task):
         return {"cross_entropy": int(batch["lengths"].sum()), "balance": len(batch["lengths"])}
 
     def loss_sums(self, batch: Batch) -> dict[str, Tensor]:
-        real, sums = batch["attention_mask"], {}
+        packing, sums = pack(batch["lengths"]), {}
         if "balance" in self.loss_weights:
-            hidden, balance = training_pass(self.model, batch["input_ids"], real, self._sizes["dropout"])
-            sums = {"balance": balance.sum()} if self.model.training else {}
+            hidden, balance = moe_pass(self.model, batch["input_ids"], packing, self._sizes["dropout"])
+            sums = {"balance": balance} if self.model.training else {}
         else:
-            hidden = self.model._streams(batch["input_ids"])[-1]
-        head = self.model.get_input_embeddings().weight
-        return {"cross_entropy": head_loss(hidden[real], head, batch["labels"][real]), **sums}
+            hidden = dense_pass(self.model, batch["input_ids"], packing)
+        head, labels = self.model.get_input_embeddings().weight, packing.take(batch["labels"])
+        return {"cross_entropy": head_loss(hidden[packing.real], head, labels[packing.real]), **sums}
 
     def amounts(self, batch: Batch) -> dict[str, int]:
         lengths, offsets = batch["lengths"], batch["crop_offset"]

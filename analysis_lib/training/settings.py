@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from analysis_lib.core.configs import Table
 from analysis_lib.core.errors import InputError
 
-# %% ../../nbs/training/settings.ipynb #163d6136
+# %% ../../nbs/training/settings.ipynb #72dc9d2d
 _STOP = {"epochs", "max_steps"}  # these may rise
 _MACHINE = {"device", "cpu_threads"}  # a change of these is warned of
 _FREE = {"num_workers", "log_every", "eval_every", "eval_batches", "checkpoint_every", "keep_every"}
@@ -31,7 +31,7 @@ class LoopSettings(Table):
     cpu_threads: NonNegativeInt = 0
     batch_size: PositiveInt = 64
     num_workers: NonNegativeInt = 0
-    bucket_multiplier: NonNegativeInt = 64
+    bucket_multiplier: NonNegativeInt = 1
     gradient_accumulation: PositiveInt = 1
     epochs: PositiveInt = 3
     max_steps: NonNegativeInt = 0
