@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 INSTALLED := .venv/.installed
-STUDIES := nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb
+STUDIES := nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
 EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
 .PHONY: help demo test test-slow lint export docs bench lab

@@ -25,5 +25,8 @@ setup(
     entry_points={"console_scripts": settings["console_scripts"].split()},
     packages=[*find_packages(include=[package, f"{package}.*"]), *mapped],
     package_dir={package: package, **mapped},
-    package_data={name: ["*.ipynb", "*.jsonl", "*.md", "*.toml", "capture/**/*", "text/*"] for name in mapped},
+    package_data={
+        name: ["*.ipynb", "*.jsonl", "*.md", "*.toml", "capture/**/*", "text/*", "*.yaml", "manifests/*"]
+        for name in mapped
+    },
 )

@@ -28,6 +28,8 @@ website:
           - guide/crops.ipynb
           - guide/training.ipynb
           - guide/crop_study.ipynb
+          - guide/yamlbert.ipynb
+          - guide/yamlbert_study.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb
@@ -39,6 +41,7 @@ website:
       - { section: Explorers, contents: explore/*.ipynb }
       - { section: Widgets, contents: widgets/* }
       - { section: Routing, contents: routing/* }
+      - { section: YAML-BERT, contents: yamlbert/* }
       - { section: Training, contents: training/* }
       - { section: Corpus, contents: corpus/* }
       - { section: Models, contents: models/* }

@@ -19,8 +19,10 @@ FUNCTIONS = {
     "crops": "analysis_lib.corpus.audit:audit_crops",
     "routing": "analysis_lib.routing.analysis:analyse_routing",
     "steer": "analysis_lib.routing.experiment:steer_specialists",
+    "suggest": "analysis_lib.yamlbert.suggesting:suggest",
     "tokenize": "analysis_lib.corpus.tokenizing:tokenize_text",
     "train_gpt": "analysis_lib.training.gpt:train_gpt",
+    "train_yaml": "analysis_lib.yamlbert.training:train_yaml",
 }
 
 

@@ -208,7 +208,7 @@ def test_more_epochs(store, tmp_path, schedule):
 def test_a_finished_run_does_no_work_and_mends_what_it_can(store, whole, tmp_path, monkeypatch):
     config = config_of(store, out := shutil.copytree(whole, tmp_path / "run"), keep_every=5)
     with monkeypatch.context() as patch:
-        patch.setattr(gpt_run, "_train", None)
+        patch.setattr(gpt_run, "_train", lambda *given: pytest.fail("a finished run was trained again"))
         assert gpt.run(config, resume=True) == json.loads((whole / "report.json").read_text())
     (out / "model/model.safetensors").write_text("damaged"), (out / "best.pt").unlink()
     gpt.run(config, resume=True)

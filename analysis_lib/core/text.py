@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/text.ipynb #2913bfa3
+# %% ../../nbs/core/text.ipynb #9292267f
 import codecs
 import gzip
 import io
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TextIO, cast
@@ -37,7 +37,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{path} is a damaged gzip file ({first_line(error)}). Copy it again.") from None
 
-# %% ../../nbs/core/text.ipynb #e12e2095
+# %% ../../nbs/core/text.ipynb #85f952b5
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -53,7 +53,7 @@ _NOT_TEXT = {
 }
 
 
-def _declared_encoding(path: Path, head: bytes) -> str | None:
+def _declared_encoding(path: StrPath, head: bytes) -> str | None:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise InputError(f"{path} is {what}.")
@@ -67,7 +67,7 @@ def _declared_encoding(path: Path, head: bytes) -> str | None:
         raise InputError(f"{path} holds zero bytes, so it is not a text file. Save it as UTF-8 text.")
     return None
 
-# %% ../../nbs/core/text.ipynb #c0019b41
+# %% ../../nbs/core/text.ipynb #e1aa8548
 _CHUNK = 1 << 20
 _NOT_WESTERN = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
@@ -96,14 +96,28 @@ def detect_encoding(path: Path) -> str:
     if declared is not None:
         return declared
     line = _first_line_not_utf8(path)
-    if line is None:
-        return "utf-8-sig"
-    if any(_NOT_WESTERN.search(chunk) for chunk in _chunks(path)):
+    return "utf-8-sig" if line is None else _western(path, line, _chunks(path))
+
+
+def _western(path: StrPath, line: int, chunks: Iterable[bytes]) -> str:
+    if any(map(_NOT_WESTERN.search, chunks)):
         raise InputError(f"{path}, line {line}: the encoding is not UTF-8, or is mixed. Save the file as UTF-8.")
     warnings.warn(f"{path}, line {line}: not UTF-8, so the file is read as Windows-1252.", stacklevel=2)
     return "cp1252"
 
-# %% ../../nbs/core/text.ipynb #4cba6ee0
+# %% ../../nbs/core/text.ipynb #515d9539
+def decode_text(data: bytes, name: str) -> str:
+    """What `open_text` would read from a file `name` that held `data`."""
+    encoding = _declared_encoding(name, data[:4096])
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        if encoding is not None:
+            raise InputError(f"{name} is damaged {encoding} ({error.reason}). Save it as UTF-8.") from None
+        line = 1 + error.object[: error.start].count(b"\n")
+    return io.TextIOWrapper(io.BytesIO(data), _western(name, line, [data])).read()
+
+
 @contextmanager
 def open_text(path: StrPath, encoding: str | None = None) -> Iterator[TextIO]:
     """The user's text file `path`, in `encoding` or the one that it turns out to have."""

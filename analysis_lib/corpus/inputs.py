@@ -15,7 +15,7 @@ from pathlib import Path
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath
 
-# %% ../../nbs/corpus/inputs.ipynb #9f794ea7
+# %% ../../nbs/corpus/inputs.ipynb #7ebe7e00
 _TEXT, _TABLES = (".txt", ".text"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
@@ -27,7 +27,8 @@ def _unreadable(error: OSError) -> None:
     raise InputError(f"{error.filename} cannot be read: {error.strerror}.")
 
 
-def _files_under(folder: Path, out: Path) -> Iterator[Path]:
+def files_under(folder: Path, out: Path) -> Iterator[Path]:
+    """The files under `folder` that are not hidden, and not in the run folder `out`."""
     seen = {out}
     for place, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
         seen.add(Path(place).resolve())  # a link may lead back up
@@ -35,7 +36,8 @@ def _files_under(folder: Path, out: Path) -> Iterator[Path]:
         yield from (Path(place, name) for name in sorted(names) if name[0] != ".")
 
 
-def _named(entry: StrPath, out: Path) -> list[Path]:
+def named_paths(entry: StrPath, out: Path) -> list[Path]:
+    """The file or folder `entry`, or those that it matches as a glob."""
     path = Path(os.path.abspath(Path(entry).expanduser()))  # noqa: PTH100  It settles ".." and keeps links' names.
     if str(entry) and path.exists():
         return [path]
@@ -45,7 +47,7 @@ def _named(entry: StrPath, out: Path) -> list[Path]:
         return paths
     raise InputError(f"inputs: {str(entry)!r} does not exist and matches no file. Check the path.")
 
-# %% ../../nbs/corpus/inputs.ipynb #a6cf8d03
+# %% ../../nbs/corpus/inputs.ipynb #6ba5b5cd
 @dataclass(frozen=True)
 class TextFile:
     """A file to read. `name` is its path below the folder that all the files share."""
@@ -74,8 +76,8 @@ def find_files(inputs: Sequence[StrPath], text_field: str | None, out: Path) -> 
     others = set()
     for entry in inputs:
         files = []
-        for path in _named(entry, out):
-            inside = list(_files_under(path, out)) if path.is_dir() else []
+        for path in named_paths(entry, out):
+            inside = list(files_under(path, out)) if path.is_dir() else []
             files += [file for file in inside if _suffix(file) in wanted] if path.is_dir() else [path]
             others.update(inside)
         if not files:

@@ -51,7 +51,7 @@ class _Linear(torch.autograd.Function):
             flat.sum(0) if wanted[2] else None,
         )
 
-# %% ../../nbs/models/products.ipynb #bee03b77
+# %% ../../nbs/models/products.ipynb #93607101
 def _suits_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     tensors = [rows, weight] if bias is None else [rows, weight, bias]
     plain = all(type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu for tensor in tensors)
@@ -65,8 +65,8 @@ def _suits_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> b
 class _OnednnLinear(TorchFunctionMode):
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if function is nn.functional.linear and not kwargs and _suits_onednn(*args):
-            rows, weight, bias = (*args, None)[:3]
-            return (_Linear.apply if torch.is_grad_enabled() else _onednn)(rows, weight, bias)
+            linear: Any = _Linear.apply if torch.is_grad_enabled() else _onednn
+            return linear(*(*args, None)[:3])
         return function(*args, **(kwargs or {}))
 
 

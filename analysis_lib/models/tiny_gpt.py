@@ -47,24 +47,24 @@ class TinyGPTConfig(PreTrainedConfig):
     bos_token_id: int | None = 2
     eos_token_id: int | None = 3
 
-# %% ../../nbs/models/tiny_gpt.ipynb #976b995e
+# %% ../../nbs/models/tiny_gpt.ipynb #80138dc9
 NORM_EPSILON = 1e-5
 
 
 class Block(nn.Module):
     """One layer."""
 
-    def __init__(self, config: TinyGPTConfig) -> None:
+    def __init__(self, width: int, heads: int, inner: int, dropout: float) -> None:
         super().__init__()
-        width, self.heads = config.d_model, config.n_heads
+        self.heads = heads
         self.attention_norm = nn.RMSNorm(width, NORM_EPSILON)
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.attention_output = nn.Linear(width, width, bias=False)
         self.mlp_norm = nn.RMSNorm(width, NORM_EPSILON)
-        self.gate = nn.Linear(width, config.d_ff, bias=False)
-        self.up = nn.Linear(width, config.d_ff, bias=False)
-        self.down = nn.Linear(config.d_ff, width, bias=False)
-        self.dropout = nn.Dropout(config.dropout)
+        self.gate = nn.Linear(width, inner, bias=False)
+        self.up = nn.Linear(width, inner, bias=False)
+        self.down = nn.Linear(inner, width, bias=False)
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, stream: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         projected = self.query_key_value(self.attention_norm(stream)).unflatten(-1, (3, self.heads, -1))
@@ -91,7 +91,7 @@ def _places(mask: Tensor | None, past: int, new: int, device: torch.device) -> t
     positions = (real.cumsum(-1) - 1).clamp(min=0)[:, past:]
     return positions, (causal & real[:, None, None]) | (keys == keys[past:, None])  # padding sees itself, not nothing
 
-# %% ../../nbs/models/tiny_gpt.ipynb #00f61b8e
+# %% ../../nbs/models/tiny_gpt.ipynb #48913b00
 class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
     """Pre-RMSNorm blocks with SwiGLU, learned positions and a tied head."""
 
@@ -104,7 +104,8 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
         self.token_embedding = nn.Embedding(config.vocab_size, config.d_model)
         self.position_embedding = nn.Embedding(config.context_length, config.d_model)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        sizes = config.d_model, config.n_heads, config.d_ff, config.dropout
+        self.blocks = nn.ModuleList(Block(*sizes) for _ in range(config.n_layers))
         self.norm = nn.RMSNorm(config.d_model, NORM_EPSILON)
         self.post_init()
 

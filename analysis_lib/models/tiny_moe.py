@@ -69,17 +69,19 @@ def balance_losses(logits: Tensor, chosen: Tensor, real: Tensor) -> Tensor:
     probabilities = (logits.float().softmax(-1) * weights).sum(1)
     return experts * (shares * probabilities).sum(-1)
 
-# %% ../../nbs/models/tiny_moe.ipynb #900d61f4
+# %% ../../nbs/models/tiny_moe.ipynb #ac632bb7
 def _attention(layer: Any, hidden: Tensor, turns: tuple[Tensor, Tensor], packing: Packing) -> Tensor:
     projected = layer.q_norm(layer.q_proj(hidden)), layer.k_norm(layer.k_proj(hidden)), layer.v_proj(hidden)
     query, key, value = (part.unflatten(-1, (-1, layer.head_dim)) for part in projected)
-    return layer.o_proj(packing.attend(*apply_rotary_pos_emb(query, key, *turns), value))
+    query, key = apply_rotary_pos_emb(query, key, *turns)
+    return layer.o_proj(packing.attend(query, key, value))
 
 
 def moe_pass(model: OlmoeForCausalLM, input_ids: Tensor, packing: Packing, dropout: float) -> tuple[Tensor, Tensor]:
     """The last hidden states, (slot, feature), and the sum of the sequences' balancing losses, averaged over layers."""
     drop, trunk = partial(functional.dropout, p=dropout, training=model.training), model.model
-    stream, losses = drop(trunk.embed_tokens(packing.take(input_ids))), []
+    stream = drop(trunk.embed_tokens(packing.take(input_ids)))
+    losses: list[Tensor] = []
     turns = trunk.rotary_emb(stream, packing.columns)
     for layer in trunk.layers:
         stream = stream + drop(_attention(layer.self_attn, layer.input_layernorm(stream), turns, packing))

@@ -13,7 +13,7 @@ from typing import Any
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.manifest import read_manifest, verify_files
 
-# %% ../../nbs/runner/verifying.ipynb #c316061c
+# %% ../../nbs/runner/verifying.ipynb #cd7c2086
 _VERIFIERS = {
     "routing_capture": "analysis_lib.routing.store:verify_capture",
     "routing_analysis": "analysis_lib.routing.results:verify_analysis",
@@ -21,7 +21,8 @@ _VERIFIERS = {
     "tokenize": "analysis_lib.corpus.tokenizing:verify_tokenizing",
     "sentence_windows": "analysis_lib.corpus.indexes:verify_index",
     "crop_audit": "analysis_lib.corpus.audit:verify_audit",
-    "training_run": "analysis_lib.training.gpt_run:verify_training",
+    "training_run": "analysis_lib.training.folder:verify_training",
+    "yaml_suggestions": "analysis_lib.yamlbert.suggesting:verify_suggestions",
 }
 _STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
 

@@ -16,14 +16,14 @@ from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.training.state import State
 
-# %% ../../nbs/training/gpt_report.ipynb #335fbf39
+# %% ../../nbs/training/gpt_report.ipynb #c9e14544
 def progress_figures(state: State, windows_per_epoch: int) -> dict[str, Any]:
     """What the run has done so far."""
     position, totals = state.position, state.position.totals
     return {
         "step": position.step,
         "total_steps": state.total_steps,
-        "parameters": sum(weight.numel() for weight in state.updater.task.model.parameters()),
+        "parameters": state.parameters,
         "completed_data_passes": totals["windows"] / windows_per_epoch,
         "total_windows": totals["windows"],
         "total_trained_tokens": totals["tokens"],

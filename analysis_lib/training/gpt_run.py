@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/gpt_run.ipynb #cd5cec1a
+# %% ../../nbs/training/gpt_run.ipynb #51b09aba
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.configs import dotted
 from analysis_lib.core.errors import InputError, counted
-from analysis_lib.core.files import write_json
-from analysis_lib.core.manifest import library_versions, read_manifest, relative_path
+from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.signals import StopRequest, handling_stops
+from analysis_lib.core.signals import StopRequest
 from analysis_lib.corpus.checking import store_identity
 from analysis_lib.corpus.indexes import INDEX_FORMAT, intact_index
 from analysis_lib.corpus.preview import require_train
@@ -24,20 +24,20 @@ from analysis_lib.corpus.store import TokenStore, open_store
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import prepare_indexes
 from analysis_lib.training.baselines import count_baselines, scores
-from analysis_lib.training.checkpoints import BEST, LAST, Checkpoints, read_checkpoint
+from analysis_lib.training.checkpoints import Checkpoints
 from analysis_lib.training.exporting import MODEL_NAMES, tokenizer_files, write_model
+from analysis_lib.training.folder import open_training, plan_end, run_to_end, start_training
 from analysis_lib.training.gpt_config import GptConfig, model_sizes
 from analysis_lib.training.gpt_report import progress_figures, sample_sentences, training_findings
 from analysis_lib.training.gpt_task import open_task
-from analysis_lib.training.history import TRAINING_FORMAT, run_metrics, tokens_per_second
+from analysis_lib.training.history import run_metrics, tokens_per_second
 from analysis_lib.training.keeping import Keeper, every_steps
 from analysis_lib.training.loop import Loop, validate_fully
-from analysis_lib.training.metrics import METRICS
 from analysis_lib.training.repeatable import repeatable
-from analysis_lib.training.state import State, require_later_end
+from analysis_lib.training.state import State
 from analysis_lib.training.updates import Updater
 
-# %% ../../nbs/training/gpt_run.ipynb #f0c24fdf
+# %% ../../nbs/training/gpt_run.ipynb #da845ace
 @dataclass(frozen=True)
 class _Plan:
     config: GptConfig
@@ -75,9 +75,7 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     indexed = _indexed(store, index, sizes["context_length"], config)
     windows = indexed["splits"]["train"]["windows"]
 
-    end = settings.end(-(-windows // settings.batch_size))
-    require_later_end(run.folder, run.manifest.details.get("end", end), end)
-    run.manifest.details["end"] = end
+    plan_end(run, settings.end(-(-windows // settings.batch_size)))
     run.manifest.inputs = {
         relative_path(index.resolve() / name, run.folder): h for name, h in indexed["inputs"].items()
     }
@@ -87,34 +85,7 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     blueprint = {"architecture": config.architecture, "sizes": sizes, "special_ids": dict(store.manifest.special_ids)}
     return _Plan(config, store, index, logs, blueprint, windows)
 
-# %% ../../nbs/training/gpt_run.ipynb #51bb198d
-def _start(run: Run, plan: _Plan, updater: Updater) -> State:
-    extras = {"blueprint": plan.blueprint, "tokenizer": tokenizer_files(plan.store)}
-    state, last = State(updater, run.manifest.identity, extras), run.folder / LAST
-    state.position.totals = dict.fromkeys(("tokens", "windows", "dropped_tokens", "cropped_windows"), 0)
-    for name in (LAST, BEST, METRICS, *(f"model/{name}" for name in MODEL_NAMES)):
-        run.require_free(name)
-    if run.previous is not None and last.exists():
-        state.load_state_dict(read_checkpoint(last), last)
-    elif run.previous is not None and len(run_metrics(run.folder)):
-        raise InputError(
-            f"{last} is missing. Copy an earlier checkpoint of the run there, or --overwrite to start afresh."
-        )
-
-    details = run.manifest.details
-    details["baselines"] = details.get("baselines") or count_baselines(plan.store)
-    details.pop("report", None)
-    run.manifest.versions = library_versions("torch", "numpy", "transformers")
-    run.claim(METRICS)
-    size = counted(sum(weight.numel() for weight in updater.task.model.parameters()), "parameter")
-    run.log.say(
-        f"Training {size} on {state.machine['device']}, from step {state.position.step:,} to {state.total_steps:,}"
-    )
-    for note in state.position.notes:
-        run.log.say(note)
-    return state
-
-
+# %% ../../nbs/training/gpt_run.ipynb #9b2f8594
 def _remarks(plan: _Plan, total_steps: int, baselines: Mapping[str, Any]) -> list[str]:
     settings, remarks = plan.config.training, []
     if settings.warmup_steps > total_steps:
@@ -125,7 +96,7 @@ def _remarks(plan: _Plan, total_steps: int, baselines: Mapping[str, Any]) -> lis
         remarks.append(f"The run ends with its {counted(settings.epochs, 'epoch')}, before max_steps.")
     return remarks + ["The store has no validation text, so nothing was validated."] * (not baselines)
 
-# %% ../../nbs/training/gpt_run.ipynb #441af9c6
+# %% ../../nbs/training/gpt_run.ipynb #4eb42407
 Rate = Callable[[int, Mapping[str, Any]], float]
 
 
@@ -142,20 +113,21 @@ def _finish(run: Run, plan: _Plan, keeper: Keeper, stop: StopRequest) -> dict[st
     write_model(model, keeper.state.extras["tokenizer"], scratch := run.scratch_file())
     for path in sorted(scratch.iterdir()):
         run.adopt(f"model/{path.name}", path)
-    for name in [name for name in run.manifest.outputs if not (run.folder / name).exists()]:
-        run.remove(name)  # a numbered checkpoint that the user had no more use for
     samples = sample_sentences(model, plan.store, plan.blueprint["sizes"]["context_length"], settings.seed)
     return {"status": "complete", "full_validation": validation, "samples": samples}
 
 
 def _train(run: Run, plan: _Plan, rate: Rate, stop: StopRequest) -> dict[str, Any]:
-    settings = plan.config.training
+    settings, details = plan.config.training, run.manifest.details
+    details["baselines"] = baselines = details.get("baselines") or count_baselines(plan.store)
     with repeatable(settings) as device, open_task(plan.blueprint, settings, plan.store, plan.index) as task:
-        state = _start(run, plan, Updater(task, settings, device))
+        extras = {"blueprint": plan.blueprint, "tokenizer": tokenizer_files(plan.store)}
+        state = State(Updater(task, settings, device), run.manifest.identity, extras)
+        state.position.totals = dict.fromkeys(("tokens", "windows", "dropped_tokens", "cropped_windows"), 0)
+        start_training(run, state, (f"model/{name}" for name in MODEL_NAMES))
         keeper = Keeper(state, Checkpoints(run.folder, run.claim), every_steps(settings.keep_every))
         ended = Loop(keeper, plan.logs, stop, rate, run.log.note).train()
         finish = _finish(run, plan, keeper, stop) if ended else {}
-    baselines = run.manifest.details["baselines"]
     report = {
         "status": "interrupted",
         "architecture": plan.config.architecture,
@@ -167,39 +139,15 @@ def _train(run: Run, plan: _Plan, rate: Rate, stop: StopRequest) -> dict[str, An
     return report | {"findings": training_findings(report)}
 
 
-def _finished_report(run: Run, config: GptConfig) -> dict[str, Any] | None:
-    report = run.manifest.details.get("report")
-    if report is None or report["step"] != run.manifest.details["end"]["total_steps"]:
-        return None
-    unvalidated = config.training.validate_full_at_end and report["baselines"] and not report["full_validation"]
-    return report if not unvalidated and run.was_finished() else None
-
-
 def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool) -> dict[str, Any]:
     """Bring the run that `config` describes to its end. With no `token_dir`, its store is made of the samples."""
     store = None if config.token_dir is None else open_store(config.token_dir)
-    # The wait is for the workers of a killed run, which hold its lock for a moment longer.
-    with open_run(str(config.output_dir), TRAINING_FORMAT, resume=resume, overwrite=overwrite, wait=2) as run:
+    with open_training(str(config.output_dir), resume, overwrite) as run:
         if store is None:
             tokenize_text(out=run.folder / "tokenize", overwrite=overwrite)
         plan = _plan(run, config, store or open_store(run.folder / "tokenize"))
-        with handling_stops(stop := StopRequest()):
-            if (report := _finished_report(run, config)) is not None:
-                run.log.say("The training is already done")
-            elif (report := _train(run, plan, rate, stop))["status"] == "interrupted":
-                run.log.say(f"Stopped and saved at step {report['step']:,}")
-                write_json(run.folder / "report.json", report)
-                return report
-            run.manifest.details["report"] = report
-            run.finish(report)
-    return report
-
-# %% ../../nbs/training/gpt_run.ipynb #d6d0001a
-def verify_training(folder: Path) -> list[str]:
-    """The faults of the training run in `folder` that hashes cannot show."""
-    steps = read_manifest(folder, TRAINING_FORMAT).details["end"]["total_steps"]
-    checks = {
-        f"{LAST} is not of the last step": read_checkpoint(folder / LAST)["step"] == steps,
-        f"{METRICS} does not have each step once": run_metrics(folder)["step"].to_list() == list(range(1, steps + 1)),
-    }
-    return [fault for fault, passed in checks.items() if not passed]
+        before = run.manifest.details.get("report", {})
+        unvalidated = bool(before.get("baselines")) and not before["full_validation"]
+        return run_to_end(
+            run, partial(_train, run, plan, rate), again=unvalidated and config.training.validate_full_at_end
+        )

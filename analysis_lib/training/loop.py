@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/loop.ipynb #b52ae9ff
+# %% ../../nbs/training/loop.ipynb #bc80a1df
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ from analysis_lib.core.signals import StopRequest
 from analysis_lib.training.keeping import Keeper
 from analysis_lib.training.metrics import MetricsLog
 from analysis_lib.training.settings import scheduled_rate
-from analysis_lib.training.state import State
+from analysis_lib.training.state import Position, State
 from analysis_lib.training.task import Batch, Losses, added
 
 # %% ../../nbs/training/loop.ipynb #2fc38dd2
@@ -43,7 +43,7 @@ def _named(losses: Losses, weights: Mapping[str, float], prefix: str = "") -> di
     parts = {f"{prefix}{name}_loss": mean for name, mean in losses.means().items()}
     return {f"{prefix}loss": losses.total(weights), **parts} if parts else {}
 
-# %% ../../nbs/training/loop.ipynb #a0c1da11
+# %% ../../nbs/training/loop.ipynb #ead75a33
 @dataclass
 class Loop:
     """Trains the state that `keeper` holds. Use it within `repeatable`."""
@@ -53,6 +53,7 @@ class Loop:
     stop: StopRequest
     rate: Callable[[int, Mapping[str, Any]], float] = scheduled_rate
     note: Callable[[str], None] = lambda message: None
+    after_epoch: Callable[[Position], None] = lambda position: None
 
     def train(self) -> bool:
         """Train to the end, or until a stop is requested. Returns whether it was to the end."""
@@ -75,6 +76,8 @@ class Loop:
                 log.add(row)
                 self._show(bar, row)
                 self._save_if_due(log, row.get("validation_loss", math.nan))
+                if position.batch_cursor == 0:
+                    self.after_epoch(position)
                 began = time.perf_counter()
             if self._saved != position.step and not self._save(log):
                 raise self._diverged("the model no longer gives a finite loss and gradient")

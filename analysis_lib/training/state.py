@@ -60,7 +60,7 @@ def _longer(step: int, before: int, now: int, schedule: str) -> str:
         effect = "The rate moved up to the longer cosine, so the result is not that of a run planned so from the start"
     return f"At step {step:,} the end moved from step {before:,} to {now:,}. {effect}."
 
-# %% ../../nbs/training/state.ipynb #b934bbd2
+# %% ../../nbs/training/state.ipynb #dd3a7632
 class State:
     """A run's state. `identity` may not change when it resumes, and `extras` are the task's, to store beside it."""
 
@@ -68,6 +68,7 @@ class State:
         self.updater, self.identity, self.extras, self.position = updater, dict(identity), dict(extras), Position()
         self.end, self.machine = updater.settings.end(updater.task.batches_per_epoch), environment(updater.device)
         self.total_steps = self.end["total_steps"]
+        self.parameters = sum(weight.numel() for weight in updater.task.model.parameters())
 
     def state_dict(self) -> dict[str, Any]:
         updater, position = self.updater, asdict(self.position)
