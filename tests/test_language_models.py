@@ -72,6 +72,11 @@ def test_the_dense_model_is_its_definition_with_any_padding_and_a_cache():
     in_parts = torch.cat([start.logits, model(torch.tensor([ids[3:]]), cache=start.cache).logits], dim=1)
     for found in (model(torch.tensor([ids])).logits[0], logits[0, 3:], logits[1, :7], in_parts[0]):
         np.testing.assert_allclose(found, expected, atol=1e-5)
+    embedded = model(
+        inputs_embeds=model.get_input_embeddings()(torch.tensor([ids])), position_ids=torch.arange(7)[None]
+    )
+    np.testing.assert_allclose(embedded.logits[0], expected, atol=1e-5)
+    assert [model.generate(torch.tensor([ids]), min_new_tokens=n, max_new_tokens=n).shape[1] for n in (1, 9)] == [8, 10]
     loss = functional.cross_entropy(torch.tensor(expected[:-1]), torch.tensor(ids[1:]))
     assert model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item() == pytest.approx(loss.item(), abs=1e-5)
 

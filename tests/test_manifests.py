@@ -221,7 +221,7 @@ def test_a_gaps_label_is_a_key_that_its_mapping_lost(documents):
 def test_the_public_manifests_are_all_read(public_data):
     corpus = read_manifests(public_data / "k8s")
     with tarfile.open(public_data / "k8s/manifests.tar.gz") as tar:
-        loaded = [d for m in tar if m.isfile() for d in yaml.load_all(tar.extractfile(m), yaml.BaseLoader) if d]
+        loaded = [d for m in tar if m.isfile() for d in yaml.load_all(tar.extractfile(m), yaml.CBaseLoader) if d]
     objects = [item for d in loaded for item in (d["items"] if d["kind"].endswith("List") else [d])]
     assert len(loaded) == 1476 and not corpus.skipped
     for document, value in zip(corpus.documents, objects, strict=True):

@@ -174,6 +174,10 @@ def test_what_alters_the_result_is_refused_by_name_and_changes_nothing(store, tm
             gpt.run(config_of(store, out, change), resume=True)
     with pytest.raises(InputError, match="already holds a run"):
         gpt.run(config_of(store, out))
+    with pytest.raises(InputError, match="cannot be written"):
+        gpt.run(config_of(store, out, {"log_dir": __file__}), overwrite=True)
+    with pytest.raises(InputError, match="none is given"):
+        gpt.train_gpt(out=out)
     assert snapshot(out) == before
 
 
@@ -203,6 +207,16 @@ def test_more_epochs(store, tmp_path, schedule):
     assert (planned == longer) == (schedule == "constant") == ("is not that of" not in report["notes"][0])
     rates = [[row["learning_rate"] for row in untimed(tmp_path / name)] for name in ("planned", "longer")]
     assert rates[0][STEPS_AN_EPOCH:] == rates[1][STEPS_AN_EPOCH:] and "matches" in verify_run(tmp_path / "longer")
+
+
+def test_a_mistyped_extension_can_be_taken_back(store, tmp_path, monkeypatch):
+    gpt.run(config_of(store, tmp_path))
+    run_until(config_of(store, tmp_path, epochs=300), 13, monkeypatch)
+    with pytest.raises(InputError, match="epochs = 300"):
+        gpt.run(config_of(store, tmp_path), resume=True)
+    assert gpt.run(config_of(store, tmp_path, epochs=3), resume=True)["step"] == 18
+    with pytest.warns(UserWarning, match="another run's events"):
+        gpt.run(config_of(store, tmp_path / "other", {"log_dir": tmp_path / "logs"}, max_steps=1))
 
 
 def test_a_finished_run_does_no_work_and_mends_what_it_can(store, whole, tmp_path, monkeypatch):

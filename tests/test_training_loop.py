@@ -100,7 +100,7 @@ def test_a_run_of_bad_updates_stops_with_the_checkpoint_before_it(store, tmp_pat
     poison(monkeypatch, range(5, 99))
     with pytest.raises(RunFailed, match="at step 14, 10 updates in a row .* step 4 is kept"):
         gpt.run(config_of(store, tmp_path, epochs=9, checkpoint_every=1))
-    assert load(tmp_path / "last.pt")["step"] == 4
+    assert load(tmp_path / "last.pt")["step"] == 4 and '"diverged"' in (tmp_path / "report.json").read_text()
 
 
 @pytest.mark.parametrize(("rate", "epochs"), [(math.nan, 9), (1e30, 9), (math.nan, 1)])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TinyGPTConfig', 'TinyGPTForCausalLM']
 
-# %% ../../nbs/models/tiny_gpt.ipynb #f60408e9
+# %% ../../nbs/models/tiny_gpt.ipynb #f7f565c8
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.cache_utils import DynamicCache
+from transformers.generation import StoppingCriteria
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
@@ -91,7 +92,15 @@ def _places(mask: Tensor | None, past: int, new: int, device: torch.device) -> t
     positions = (real.cumsum(-1) - 1).clamp(min=0)[:, past:]
     return positions, (causal & real[:, None, None]) | (keys == keys[past:, None])  # padding sees itself, not nothing
 
-# %% ../../nbs/models/tiny_gpt.ipynb #48913b00
+# %% ../../nbs/models/tiny_gpt.ipynb #a46d28f3
+class _ContextIsFull(StoppingCriteria):
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __call__(self, input_ids: Tensor, scores: Any, **more: Any) -> Tensor:
+        return torch.full((len(input_ids),), input_ids.shape[1] >= self.length, device=input_ids.device)
+
+# %% ../../nbs/models/tiny_gpt.ipynb #02e3b7ef
 class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
     """Pre-RMSNorm blocks with SwiGLU, learned positions and a tied head."""
 
@@ -116,24 +125,32 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
             residual = any(module in (block.attention_output, block.down) for block in self.blocks)
             init.normal_(module.weight, std=0.02 / (2 * self.config.n_layers) ** 0.5 if residual else 0.02)
 
-    def _streams(self, input_ids: Tensor, mask: Tensor | None, cache: Any) -> list[Tensor]:
+    def _streams(self, tokens: Tensor, mask: Tensor | None, given: Tensor | None, cache: Any) -> list[Tensor]:
         """The stream before each block, and then the normalised last one, each (batch, token, feature)."""
         past, limit = 0 if cache is None else cache.get_seq_length(), self.config.context_length
-        positions, visible = _places(mask, past, input_ids.shape[1], input_ids.device)
-        if past + input_ids.shape[1] > limit and (length := int(positions.max()) + 1) > limit:
+        positions, visible = _places(mask, past, tokens.shape[1], tokens.device)
+        positions = positions if given is None else given
+        if (length := int(positions.max()) + 1) > limit:
             raise InputError(
                 f"{length:,} tokens are more than the model's context of {limit:,}. Give or ask for fewer."
             )
-        streams = [self.dropout(self.token_embedding(input_ids) + self.position_embedding(positions))]
+        streams = [self.dropout(tokens + self.position_embedding(positions))]
         for layer, block in enumerate(self.blocks):
             streams.append(block(streams[-1], partial(_attend, visible, cache, layer)))
         return [*streams[:-1], self.norm(streams[-1])]
 
+    def generate(self, *arguments: Any, **options: Any) -> Any:
+        """As transformers' own, but it stops where the context is full."""
+        criteria = [*(options.pop("stopping_criteria", None) or ()), _ContextIsFull(self.config.context_length + 1)]
+        return super().generate(*arguments, stopping_criteria=criteria, **options)
+
     @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         cache: Any = None,
         use_cache: bool | None = None,
@@ -143,7 +160,8 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> CausalLMOutputWithPast:
         """As in any transformers model, `labels` are shifted here."""
         cache = DynamicCache() if use_cache and cache is None else cache
-        streams = self._streams(input_ids, attention_mask, cache)
+        tokens = self.token_embedding(input_ids) if inputs_embeds is None else inputs_embeds
+        streams = self._streams(tokens, attention_mask, position_ids, cache)
         logits = functional.linear(slice_logits_to_keep(streams[-1], logits_to_keep), self.token_embedding.weight)
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], num_items_in_batch)
         states = tuple(streams) if output_hidden_states else None

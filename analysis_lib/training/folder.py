@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/folder.ipynb #b0540074
+# %% ../../nbs/training/folder.ipynb #cc717414
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.errors import InputError, RunFailed, counted
 from analysis_lib.core.files import StrPath, write_json
 from analysis_lib.core.manifest import library_versions, read_manifest
 from analysis_lib.core.runs import Run, open_run
@@ -21,15 +21,15 @@ from analysis_lib.training.history import TRAINING_FORMAT, run_metrics
 from analysis_lib.training.metrics import METRICS
 from analysis_lib.training.state import State, require_later_end
 
-# %% ../../nbs/training/folder.ipynb #79314773
+# %% ../../nbs/training/folder.ipynb #315c4764
 def open_training(out: StrPath, resume: bool, overwrite: bool) -> AbstractContextManager[Run]:
     """Lock `out`. The workers of a killed run hold its lock for a moment longer, so this waits a little."""
     return open_run(out, TRAINING_FORMAT, resume=resume, overwrite=overwrite, wait=2)
 
 
 def plan_end(run: Run, end: Mapping[str, int]) -> None:
-    """Record where `run` ends, which may not be before where it was to."""
-    require_later_end(run.folder, run.manifest.details.get("end", end), end)
+    """Record where `run` ends, which may not be before where it first was to."""
+    require_later_end(run.folder, run.manifest.details.setdefault("first_end", dict(end)), end)
     run.manifest.details["end"] = dict(end)
 
 
@@ -49,14 +49,22 @@ def start_training(run: Run, state: State, outputs: Iterable[str]) -> None:
     for line in (f"Training {size} on {state.machine['device']}, {steps}", *state.position.notes):
         run.log.say(line)
 
-# %% ../../nbs/training/folder.ipynb #6b7e49f6
+# %% ../../nbs/training/folder.ipynb #d2e5e53e
+def _trained(run: Run, train: Callable[[StopRequest], dict[str, Any]], stop: StopRequest) -> dict[str, Any]:
+    try:
+        return train(stop)
+    except RunFailed as error:
+        write_json(run.folder / "report.json", {"status": "diverged", "findings": [str(error)]})
+        raise
+
+
 def run_to_end(run: Run, train: Callable[[StopRequest], dict[str, Any]], again: bool = False) -> dict[str, Any]:
     """The report that `train` gives, unless the run is finished and need not be done `again`."""
     report, steps = run.manifest.details.get("report"), run.manifest.details["end"]["total_steps"]
     with handling_stops(stop := StopRequest()):
         if report is not None and report["step"] == steps and not again and run.was_finished():
             run.log.say("The training is already done")
-        elif (report := train(stop))["status"] == "interrupted":
+        elif (report := _trained(run, train, stop))["status"] == "interrupted":
             run.log.say(f"Stopped and saved at step {report['step']:,}")
             write_json(run.folder / "report.json", report)
             return report

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/gpt_run.ipynb #51b09aba
+# %% ../../nbs/training/gpt_run.ipynb #2680ebff
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -33,11 +33,12 @@ from analysis_lib.training.gpt_task import open_task
 from analysis_lib.training.history import run_metrics, tokens_per_second
 from analysis_lib.training.keeping import Keeper, every_steps
 from analysis_lib.training.loop import Loop, validate_fully
+from analysis_lib.training.metrics import require_log_dir
 from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State
 from analysis_lib.training.updates import Updater
 
-# %% ../../nbs/training/gpt_run.ipynb #da845ace
+# %% ../../nbs/training/gpt_run.ipynb #a8ccf4d6
 @dataclass(frozen=True)
 class _Plan:
     config: GptConfig
@@ -72,6 +73,7 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     data = store_identity(store, getattr(intact_index(index), "store", {}))
     run.require_identity({"architecture": config.architecture, "token_dir": data})
     run.require_identity(dotted({"model": sizes, "training": settings.identity()}))
+    require_log_dir(logs)
     indexed = _indexed(store, index, sizes["context_length"], config)
     windows = indexed["splits"]["train"]["windows"]
 
@@ -85,9 +87,11 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     blueprint = {"architecture": config.architecture, "sizes": sizes, "special_ids": dict(store.manifest.special_ids)}
     return _Plan(config, store, index, logs, blueprint, windows)
 
-# %% ../../nbs/training/gpt_run.ipynb #9b2f8594
+# %% ../../nbs/training/gpt_run.ipynb #66d91335
 def _remarks(plan: _Plan, total_steps: int, baselines: Mapping[str, Any]) -> list[str]:
     settings, remarks = plan.config.training, []
+    if plan.config.token_dir is None:
+        remarks.append("No token_dir was given, so the text is the shipped samples.")
     if settings.warmup_steps > total_steps:
         remarks.append(
             f"The run ends within its {settings.warmup_steps:,} warm-up steps, so the rate never reached its peak."
@@ -96,7 +100,7 @@ def _remarks(plan: _Plan, total_steps: int, baselines: Mapping[str, Any]) -> lis
         remarks.append(f"The run ends with its {counted(settings.epochs, 'epoch')}, before max_steps.")
     return remarks + ["The store has no validation text, so nothing was validated."] * (not baselines)
 
-# %% ../../nbs/training/gpt_run.ipynb #4eb42407
+# %% ../../nbs/training/gpt_run.ipynb #31629e5b
 Rate = Callable[[int, Mapping[str, Any]], float]
 
 
@@ -144,6 +148,8 @@ def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool
     store = None if config.token_dir is None else open_store(config.token_dir)
     with open_training(str(config.output_dir), resume, overwrite) as run:
         if store is None:
+            if run.previous is not None and not (run.folder / "tokenize").is_dir():
+                raise InputError(f"{run.folder} was made with a token_dir, and none is given. Give it, or its config.")
             tokenize_text(out=run.folder / "tokenize", overwrite=overwrite)
         plan = _plan(run, config, store or open_store(run.folder / "tokenize"))
         before = run.manifest.details.get("report", {})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/loop.ipynb #bc80a1df
+# %% ../../nbs/training/loop.ipynb #40960878
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import RunFailed, counted
+from analysis_lib.core.errors import InputError, RunFailed, counted
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.signals import StopRequest
 from analysis_lib.training.keeping import Keeper
@@ -43,7 +43,7 @@ def _named(losses: Losses, weights: Mapping[str, float], prefix: str = "") -> di
     parts = {f"{prefix}{name}_loss": mean for name, mean in losses.means().items()}
     return {f"{prefix}loss": losses.total(weights), **parts} if parts else {}
 
-# %% ../../nbs/training/loop.ipynb #ead75a33
+# %% ../../nbs/training/loop.ipynb #2c19615c
 @dataclass
 class Loop:
     """Trains the state that `keeper` holds. Use it within `repeatable`."""
@@ -85,6 +85,8 @@ class Loop:
 
     def _update(self, batches: list[Batch], rate: float) -> dict[str, Any]:
         updater, position = self.keeper.state.updater, self.keeper.state.position
+        if rate < 0:
+            raise InputError(f"The learning rate of step {position.step + 1:,} is {rate:g}. It cannot be negative.")
         update, amounts = updater.update(batches, rate), added(map(updater.task.amounts, batches))
         row = {"step": position.step + 1, "epoch": position.epoch, "learning_rate": rate}
         position.advance(update, amounts, len(batches), updater.task.batches_per_epoch)

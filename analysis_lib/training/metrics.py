@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/metrics.ipynb #1a894e06
+# %% ../../nbs/training/metrics.ipynb #ec5ac982
 import json
 import math
 import os
@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, BinaryIO
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -23,18 +24,26 @@ from analysis_lib.core.files import json_bytes
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import relative_path
 
-# %% ../../nbs/training/metrics.ipynb #3a6cd753
+# %% ../../nbs/training/metrics.ipynb #9b1ddf72
 METRICS = "metrics.jsonl"
 _UNPLOTTED = ("step", "time", "timed")
 
 
-def _open_events(folder: Path, log_dir: Path) -> BinaryIO:
-    name = f"events.out.tfevents.0.{sha256_value(relative_path(folder.resolve(), log_dir))[:12]}"
+def require_log_dir(log_dir: Path) -> None:
+    """Make `log_dir`, and refuse it if it cannot be written."""
     try:
         log_dir.mkdir(parents=True, exist_ok=True)
-        file = (log_dir / name).open("wb")
-    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        TemporaryFile(dir=log_dir).close()
+    except OSError as error:
         raise InputError(f"log_dir {log_dir} cannot be written ({first_line(error)}). Use another.") from None
+
+
+def _open_events(folder: Path, log_dir: Path) -> BinaryIO:
+    name = f"events.out.tfevents.0.{sha256_value(relative_path(folder.resolve(), log_dir))[:12]}"
+    log_dir.mkdir(parents=True, exist_ok=True)
+    if any(path.name != name for path in log_dir.glob("*tfevents*")):
+        warnings.warn(f"{log_dir} has another run's events, and TensorBoard will join the two.", stacklevel=2)
+    file = (log_dir / name).open("wb")
     RecordWriter(file).write(Event(file_version="brain.Event:2").SerializeToString())
     return file
 

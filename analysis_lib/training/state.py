@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/state.ipynb #cb8fd659
+# %% ../../nbs/training/state.ipynb #5aae9681
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -13,6 +13,7 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.training.repeatable import environment, generator_states, restore_generators
+from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.task import Losses, added
 from analysis_lib.training.updates import Update, Updater
 
@@ -43,7 +44,7 @@ class Position:
         if self.batch_cursor == batches_per_epoch:
             self.epoch, self.batch_cursor = self.epoch + 1, 0
 
-# %% ../../nbs/training/state.ipynb #dbffae99
+# %% ../../nbs/training/state.ipynb #30a306fd
 def require_later_end(place: object, before: Mapping[str, int], now: Mapping[str, int]) -> None:
     """Refuse an end, given as `epochs`, `max_steps` and `total_steps`, that comes before the one at `place`."""
     if now["total_steps"] < before["total_steps"]:
@@ -54,20 +55,20 @@ def require_later_end(place: object, before: Mapping[str, int], now: Mapping[str
         )
 
 
-def _longer(step: int, before: int, now: int, schedule: str) -> str:
-    effect = "The rate is constant, so the result is that of a run planned so from the start"
-    if schedule == "cosine":
-        effect = "The rate moved up to the longer cosine, so the result is not that of a run planned so from the start"
+def _moved(step: int, before: int, now: int, settings: LoopSettings) -> str:
+    effect = "No rate so far depended on it, so the result is that of a run planned so from the start"
+    if settings.schedule == "cosine" and step > settings.warmup_steps:
+        effect = "The rate jumped to the new cosine, so the result is not that of a run planned so from the start"
     return f"At step {step:,} the end moved from step {before:,} to {now:,}. {effect}."
 
-# %% ../../nbs/training/state.ipynb #dd3a7632
+# %% ../../nbs/training/state.ipynb #a5e37e40
 class State:
     """A run's state. `identity` may not change when it resumes, and `extras` are the task's, to store beside it."""
 
     def __init__(self, updater: Updater, identity: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         self.updater, self.identity, self.extras, self.position = updater, dict(identity), dict(extras), Position()
         self.end, self.machine = updater.settings.end(updater.task.batches_per_epoch), environment(updater.device)
-        self.total_steps = self.end["total_steps"]
+        self.first_end, self.total_steps = self.end, self.end["total_steps"]
         self.parameters = sum(weight.numel() for weight in updater.task.model.parameters())
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,6 +82,7 @@ class State:
             **position,
             "identity": self.identity,
             "end": self.end,
+            "first_end": self.first_end,
             "environment": self.machine,
             **self.extras,
         }
@@ -90,7 +92,8 @@ class State:
         for name, value in self.identity.items():
             if (before := stored["identity"].get(name)) != value:
                 raise InputError(f"{place} was made with {name} = {before!r}, not {value!r}, so it cannot be resumed.")
-        require_later_end(place, stored["end"], self.end)
+        require_later_end(place, stored["end" if stored["step"] > self.total_steps else "first_end"], self.end)
+        self.first_end = stored["first_end"]
         self.updater.task.model.load_state_dict(stored["model"])
         self.updater.optimizer.load_state_dict(stored["optimizer"])
         self.updater.scaler.load_state_dict(stored["scaler"])
@@ -103,7 +106,7 @@ class State:
     def _note_changes(self, steps: int, machine: Mapping[str, Any]) -> None:
         step, notes, now = self.position.step, self.position.notes, self.machine
         if steps != self.total_steps and step:
-            notes.append(_longer(step, steps, self.total_steps, self.updater.settings.schedule))
+            notes.append(_moved(step, steps, self.total_steps, self.updater.settings))
         changes = [
             f"{name} {value}, not {machine.get(name)}" for name, value in now.items() if machine.get(name) != value
         ]

@@ -50,14 +50,14 @@ def _runs_html(watch: Watch) -> str:
     )
     return f'<div class="wb-runs">{markup}</div>' + f"<p><b>{escape(warning)}</b></p>" * (not watch.share_data())
 
-# %% ../../nbs/widgets/training_explorer.ipynb #6b13d123
+# %% ../../nbs/widgets/training_explorer.ipynb #4e26e8ea
 class _Board(ui.VBox):
     """The widgets of a training explorer."""
 
     def __init__(self, watch: Watch, save: Callable[[str, str], None]) -> None:
         self.watch, self._quiet = watch, False
         self.chosen: dict[str, Any] = {"measure": None, "against": "step", "smoothing": 0, "first_step": 0}
-        look: Any = {"style": {"description_width": "auto"}, "layout": {"width": "240px"}}
+        look: Any = {"style": {"description_width": "auto"}, "layout": {"width": "225px"}}
         self.controls = {
             "measure": ui.Dropdown(description="Measure", **look),
             "against": ui.Dropdown(
