@@ -147,6 +147,30 @@ def test_files_as_people_save_them_in_folders_and_archives(tmp_path):
             read_manifests(tmp_path / name)
 
 
+def test_nothing_in_an_archive_is_lost_in_silence(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name, data in {"a.yaml": TEXT.encode(), "b.yaml.gz": gzip.compress(TEXT.encode()), "chart.tgz": b"x"}.items():
+        (folder / name).write_bytes(data)
+    (folder / "hard.yaml").hardlink_to(folder / "a.yaml"), (folder / "soft.yaml").symlink_to("a.yaml")
+    (folder / "gone.yaml").symlink_to("nowhere")
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        tar.add(folder, "in")
+    for name in ("in", "in/*", "all.tar"):
+        corpus = read_manifests(tmp_path / name)
+        assert len(corpus.documents) == 8
+        assert [item.file.rpartition("/")[2] for item in corpus.skipped] == ["chart.tgz", "gone.yaml"]
+    whole = (tmp_path / "all.tar").read_bytes()
+    for size in range(512, len(whole.rstrip(b"\0")) + 512, 512):
+        (tmp_path / "cut.tar").write_bytes(whole[:size])
+        with pytest.raises(InputError, match="damaged"):
+            read_manifests(tmp_path / "cut.tar")
+
+
+def test_a_named_object_is_no_list_and_an_alerts_template_is_no_chart():
+    assert one("kind: AllowList\nmetadata: {name: a}\nitems: [{cidr: b}]").kind == "AllowList"
+    assert one("kind: Config\ntitle: '{{ template \"chat.title\" . }}'").kind == "Config"
+
+
 def test_repeats_never_straddle_the_split():
     texts = [f"kind: A\nn: {n}" for n in range(300)] + [f"# again\nn: '{n}'\nkind: A" for n in range(300)]
     train, validation = (

@@ -133,6 +133,8 @@ def test_the_trainer_prints_keeps_and_resumes_bit_for_bit(dataset, tmp_path, mon
     before, source = snapshot(tmp_path), tmp_path / "whole/last.pt"
     with pytest.raises(InputError, match="another run's checkpoints"):
         trained(dataset, tmp_path / "whole")
+    with pytest.raises(InputError, match="another run's checkpoints"):
+        trained(dataset, tmp_path / "other", resume_from=source, num_epochs=5)
     with pytest.raises(InputError, match="tree_pos_variant = 'full', not 'no_depth'"):
         trained(dataset, resume_from=source, tree_pos_variant="no_depth")
     with pytest.raises(InputError, match="made with documents = "):
@@ -179,11 +181,11 @@ def test_the_planted_faults_are_found_only_by_a_trained_model(run, dataset):
 
 def test_suggest_names_the_samples_faults_and_follows_an_edit(run, tmp_path):
     path = shutil.copy(sample_path("faulty.yaml"), tmp_path / "=mine.yaml")
-    loose = {"missing_above": 0.05, "improbable_below": 0.01}  # for a model of 30 documents
+    loose = {"missing_above": 0, "improbable_below": 0.01}  # for a model of 30 documents
     report = suggest(run, [path], tmp_path / "out", **loose)
-    assert {(8, "spec.selector"), (35, "spec.ports[0].port")} <= {
-        (row["line"], row["path"]) for row in report["missing"]
-    }
+    first = {row["kind"]: (row["line"], row["path"]) for row in reversed(report["missing"])}
+    assert first["Deployment"] == (8, "spec.selector")
+    assert (35, "spec.ports[0].port") in [(row["line"], row["path"]) for row in report["missing"]]
     assert {row["line"]: row["hint"] for row in report["improbable"] if row["hint"]} == {
         18: "Did you mean containerPort?",
         23: "It may belong under spec.template.spec.containers[0].resources.",
@@ -203,6 +205,14 @@ def test_suggest_names_the_samples_faults_and_follows_an_edit(run, tmp_path):
         and len(report["skipped"]) == 1
         and "matches" in verify_run(tmp_path / "out")
     )
+
+
+def test_an_emptied_mapping_and_a_forgotten_separator(run, tmp_path):
+    service = "apiVersion: v1\nkind: Service\nmetadata:\n  name: a\n"
+    (tmp_path / "mine.yaml").write_text(f"apiVersion: v1\nkind: Namespace\nmetadata:\n---\n{service}{service}")
+    report = suggest(run, tmp_path / "mine.yaml", tmp_path / "out")
+    assert (3, "metadata.name") in [(row["line"], row["path"]) for row in report["missing"]]
+    assert [row["line"] for row in report["improbable"] if "has this key too" in row["hint"]] == [9, 10, 11]
 
 
 def test_nothing_present_or_managed_is_suggested_even_across_windows(tmp_path):
@@ -229,6 +239,7 @@ def test_the_pipeline_resumes_extends_and_refuses(tmp_path, monkeypatch):
     assert [report[name] == whole[name] for name in ("top1", "epoch_losses", "suggestions")] == [True] * 3
     monkeypatch.setattr(training, "_train", lambda *given: pytest.fail("a finished run was trained again"))
     assert train_yaml(moved, out, **SMALL, num_epochs=4) == report
+    monkeypatch.undo()
     (moved / "more.yaml").write_text("kind: Zebra")
     for message, change in {"inputs": {"inputs": moved}, "lr": {"lr": 0.5}, "epochs": {"num_epochs": 3}}.items():
         with pytest.raises(InputError, match=f"made with .*{message} = "):

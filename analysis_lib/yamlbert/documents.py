@@ -36,10 +36,8 @@ class Document:
         """A hash that repeats share."""
         return sha256_value(sorted(ascii((node.path, node.text)) for node in self.nodes))
 
-# %% ../../nbs/yamlbert/documents.ipynb #575c380b
-_HELM = re.compile(
-    r"\{\{[^{}]{0,200}?(\.(Values|Release|Chart|Capabilities|Files)\b|\b(include|template|tpl) +\\?[\"(.])"
-)
+# %% ../../nbs/yamlbert/documents.ipynb #cf5b9ff6
+_HELM = re.compile(r"\{\{[^{}]{0,200}?(\.(Values|Release|Chart|Capabilities|Files)\b|\b(include|tpl) +\\?[\"(.])")
 _TEMPLATE = "it is a template; render it first, as with `helm template`"
 
 
@@ -67,10 +65,11 @@ def _parsed(text: str, first: int) -> Tree | None:
             raise Unreadable(scalar.line, _TEMPLATE)
     return tree
 
-# %% ../../nbs/yamlbert/documents.ipynb #6fcb0568
+# %% ../../nbs/yamlbert/documents.ipynb #a9a8d275
 def _objects(tree: Tree, file: str, implied: str = "") -> Iterator[Document | Skipped]:
     kind = kind if isinstance(kind := tree.get("kind"), str) else implied
-    if kind.endswith("List") and isinstance(items := tree.get("items"), list):
+    is_named = Tree(tree.get("metadata"), 0).get("name") is not None  # as a custom AllowList is, and no list
+    if (kind == "List" or (kind.endswith("List") and not is_named)) and isinstance(items := tree.get("items"), list):
         for item in items:
             yield from _objects(item, file, kind.removesuffix("List"))
     elif isinstance(tree.value, tuple) and tree.value and (kind or tree.get("apiVersion") is not None):

@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/yamlbert/files.ipynb #58b91a57
+# %% ../../nbs/yamlbert/files.ipynb #4c00bf20
+import gzip
 import lzma
 import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.text import decode_text, open_bytes
 from analysis_lib.corpus.inputs import files_under, named_paths
 
-# %% ../../nbs/yamlbert/files.ipynb #adc6557d
+# %% ../../nbs/yamlbert/files.ipynb #ef72c057
 MAX_FILE_BYTES = 1 << 25
 _YAML, _ARCHIVES = (".yaml", ".yml", ".yaml.gz", ".yml.gz"), (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
@@ -30,28 +32,43 @@ def _is_archive(path: Path) -> bool:
     return path.name.lower().endswith(_ARCHIVES) and path.is_file()
 
 
-def _members(archive: Path) -> Iterator[tuple[PurePosixPath, IO[bytes] | None]]:
+def _members(archive: Path) -> Iterator[tuple[str, Callable[[], IO[bytes] | None]]]:
     if archive.suffix.lower() == ".zip":
         with zipfile.ZipFile(archive) as zipped:
-            for name in zipped.namelist():
-                with zipped.open(name) as file:
-                    yield PurePosixPath(name), file
-    else:
-        with tarfile.open(archive) as tar:
-            yield from ((PurePosixPath(m.name), tar.extractfile(m) if m.isfile() else None) for m in tar)
+            yield from ((item.filename, partial(zipped.open, item)) for item in zipped.infolist() if not item.is_dir())
+        return
+    with tarfile.open(archive) as tar:
+        yield from ((item.name, partial(tar.extractfile, item)) for item in tar if not item.isdir())
+        whole: Any = tar.fileobj  # tarfile takes a cut between two members for the end
+        whole.seek(tar.offset)
+        if whole.read(512) != bytes(512):
+            raise EOFError("it has no end mark")
 
 
-def _archived(archive: Path, inside: PurePosixPath) -> Iterator[tuple[str, bytes]]:
+def _member_data(name: str, opened: Callable[[], IO[bytes] | None]) -> bytes | str:
+    """The bytes of a member, or why it has none."""
+    if name.lower().endswith(_ARCHIVES):
+        return "it is an archive inside an archive; unpack it"
     try:
-        for name, file in _members(archive):
+        if (file := opened()) is None:
+            return "it is not a file"
+        return (gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file).read(MAX_FILE_BYTES + 1)
+    except (KeyError, RecursionError, gzip.BadGzipFile):
+        return "it is a broken link or a damaged gzip file"
+
+
+def _archived(archive: Path, inside: PurePosixPath) -> Iterator[tuple[str, bytes | str]]:
+    try:
+        for member, opened in _members(archive):
+            name = PurePosixPath(member)
             hidden = any(part[0] == "." and part != ".." for part in name.parts)
-            wanted = name.is_relative_to(inside) and name.suffix.lower() in _YAML and not hidden
-            if file is not None and (wanted or name == inside):
-                yield f"{archive}/{name}", file.read(MAX_FILE_BYTES + 1)
+            wanted = name.is_relative_to(inside) and member.lower().endswith(_YAML + _ARCHIVES) and not hidden
+            if wanted or name == inside:
+                yield f"{archive}/{name}", _member_data(member, opened)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError) as error:
         raise InputError(f"{archive} is damaged or is not an archive ({first_line(error)}). Copy it again.") from None
 
-# %% ../../nbs/yamlbert/files.ipynb #9b75e1be
+# %% ../../nbs/yamlbert/files.ipynb #05bfc66a
 @dataclass(frozen=True)
 class Skipped:
     """A file or a document that was left out."""
@@ -69,7 +86,7 @@ class YamlFiles:
     paths: list[Path] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
 
-    def _found(self, entry: StrPath) -> Iterator[tuple[str, bytes]]:
+    def _found(self, entry: StrPath) -> Iterator[tuple[str, bytes | str]]:
         given = Path(entry).expanduser().absolute()
         if archive := next(filter(_is_archive, given.parents), None):
             self.paths.append(archive)
@@ -86,9 +103,9 @@ class YamlFiles:
                             self.paths.append(path)
                             yield str(path), file.read(MAX_FILE_BYTES + 1)
                 except InputError as error:
-                    if path == named:
+                    if path == named and given.exists():  # named, and not one of a glob's matches
                         raise
-                    self.skipped.append(Skipped(shown_path(str(path)), 1, str(error).removeprefix(f"{path} ")))
+                    yield str(path), str(error).removeprefix(f"{path} ")
 
     def texts(self, inputs: Sequence[StrPath]) -> Iterator[tuple[str, str]]:
         """The name and the text of each file that `inputs` name, once."""
@@ -99,8 +116,8 @@ class YamlFiles:
                 if (name := shown_path(name)) not in seen:
                     seen.add(name)
                     try:
-                        if len(data) > MAX_FILE_BYTES:
-                            raise InputError(f"is over {MAX_FILE_BYTES:,} bytes")
+                        if isinstance(data, str) or len(data) > MAX_FILE_BYTES:
+                            raise InputError(data if isinstance(data, str) else f"is over {MAX_FILE_BYTES:,} bytes")
                         yield name, decode_text(data, name)
                     except InputError as error:
                         self.skipped.append(Skipped(name, 1, str(error).removeprefix(name).lstrip(", ")))

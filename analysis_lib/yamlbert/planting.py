@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/yamlbert/planting.ipynb #b63ed440
+# %% ../../nbs/yamlbert/planting.ipynb #802964e1
 import random
 from collections import defaultdict
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from analysis_lib.yamlbert.documents import Document
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.nodes import Entry, Steps, numbered
 from analysis_lib.yamlbert.suggestions import improbable_keys, is_managed, missing_keys
-from analysis_lib.yamlbert.views import without
+from analysis_lib.yamlbert.views import may_be_emptied, without
 from analysis_lib.yamlbert.vocabulary import context_of, target_of
 
 # %% ../../nbs/yamlbert/planting.ipynb #5533ac85
@@ -37,7 +37,7 @@ def relocated(document: Document, old: Steps, new: Steps) -> Document:
             entries.append((text, path, line))
     return replace(document, nodes=numbered(entries + moved))
 
-# %% ../../nbs/yamlbert/planting.ipynb #6178dfb0
+# %% ../../nbs/yamlbert/planting.ipynb #d298756f
 def _deletion(model: YamlBertModel, document: Document, path: Steps) -> dict[str, bool]:
     rows = missing_keys(model, replace(document, nodes=without(document.nodes, {path})))
     paths = [tuple(row["steps"]) for row in rows]
@@ -64,7 +64,7 @@ def measure_suggestions(model: YamlBertModel, documents: Iterable[Document]) -> 
         draw, keys = random.Random(document.digest), [node for node in document.nodes if node.is_key]
         crowded = {key.path[:-1] for key in keys if key.sibling}
         known = [key.path for key in keys if target_of(document.kind, key) in model.vocabularies._classes]
-        known = [path for path in known if path[:-1] in crowded and not is_managed(path)]
+        known = [path for path in known if (path[:-1] in crowded or may_be_emptied(path[:-1])) and not is_managed(path)]
         for path in draw.sample(known, min(3, len(known))):
             results["deleted"].append(_deletion(model, document, path))
             for fault, new in _slips(document, path, draw).items():

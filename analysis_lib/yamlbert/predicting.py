@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/yamlbert/predicting.ipynb #9a0ce185
+# %% ../../nbs/yamlbert/predicting.ipynb #9ebf2762
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -17,7 +17,7 @@ from analysis_lib.yamlbert.dataset import collate_fn
 from analysis_lib.yamlbert.documents import Document
 from analysis_lib.yamlbert.model import YamlBertModel, hidden_states
 from analysis_lib.yamlbert.nodes import Node, Steps, numbered, windows
-from analysis_lib.yamlbert.views import Item, head_of, plain_view, target_places, with_gaps
+from analysis_lib.yamlbert.views import Item, head_of, mapping_of, plain_view, target_places, with_gaps
 from analysis_lib.yamlbert.vocabulary import MASK, Target, context_of
 
 # %% ../../nbs/yamlbert/predicting.ipynb #5af4d6d2
@@ -54,7 +54,7 @@ def masked_guesses(
                 key = window.nodes[place]
                 yield key, _choices(model, states[place], context_of(document.kind, key.path[:-1]), nothing=False)
 
-# %% ../../nbs/yamlbert/predicting.ipynb #816bba34
+# %% ../../nbs/yamlbert/predicting.ipynb #74ae5db1
 @torch.no_grad()
 def gap_guesses(model: YamlBertModel, document: Document) -> dict[Steps, dict[str, float]]:
     """For the path of each mapping of `document`, the probability that each key has been removed from it."""
@@ -62,7 +62,8 @@ def gap_guesses(model: YamlBertModel, document: Document) -> dict[Steps, dict[st
     for window in windows(document.nodes, model.config.max_length):
         _, item, gaps = with_gaps(numbered(window.nodes), model.vocabularies)
         [states] = _states(model, [item])
-        for mapping in dict.fromkeys(window.nodes[place].path[:-1] for place in target_places(window)):
+        asked = set(map(mapping_of, window.nodes[window.context :]))
+        for mapping in filter(asked.__contains__, gaps):
             chances = _choices(model, states[gaps[mapping]], context_of(document.kind, mapping), nothing=True)
             found[mapping] = {key: min(chance, found.get(mapping, chances)[key]) for key, chance in chances.items()}
     return found

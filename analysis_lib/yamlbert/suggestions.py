@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/yamlbert/suggestions.ipynb #3ae36680
+# %% ../../nbs/yamlbert/suggestions.ipynb #03c2466b
 import json
 import re
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from analysis_lib.yamlbert.documents import Document
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.nodes import Node, Steps, key_names
 from analysis_lib.yamlbert.predicting import gap_guesses, masked_guesses
+from analysis_lib.yamlbert.views import mapping_of
 from analysis_lib.yamlbert.vocabulary import Vocabularies, context_of
 
 # %% ../../nbs/yamlbert/suggestions.ipynb #ffcb0823
@@ -42,7 +43,7 @@ def path_text(path: Steps) -> str:
     steps = (f".{s}" if isinstance(s, str) and plain(s) else f"[{json.dumps(s, ensure_ascii=False)}]" for s in path)
     return "".join(steps).removeprefix(".")
 
-# %% ../../nbs/yamlbert/suggestions.ipynb #69eb8425
+# %% ../../nbs/yamlbert/suggestions.ipynb #497b7110
 def _row(document: Document, line: int, path: Steps, probability: float) -> dict[str, Any]:
     where = {"file": document.file, "line": line, "kind": document.kind}
     return where | {"path": path_text(path), "steps": list(path), "key": path[-1], "probability": probability}
@@ -51,7 +52,7 @@ def _row(document: Document, line: int, path: Steps, probability: float) -> dict
 def missing_keys(model: YamlBertModel, document: Document) -> list[dict[str, Any]]:
     """Every key that the model knows and `document` lacks, the likeliest first."""
     present = {node.path for node in document.nodes}
-    lines = {node.path[:-1]: node.line for node in reversed(document.nodes) if node.is_key}
+    lines = {mapping_of(node): node.line for node in reversed(document.nodes)}
     rows = [
         _row(document, lines[mapping], path, chance)
         for mapping, guesses in gap_guesses(model, document).items()
@@ -60,7 +61,7 @@ def missing_keys(model: YamlBertModel, document: Document) -> list[dict[str, Any
     ]
     return sorted(rows, key=lambda row: -row["probability"])
 
-# %% ../../nbs/yamlbert/suggestions.ipynb #4dca17ba
+# %% ../../nbs/yamlbert/suggestions.ipynb #a29c849b
 _LOOKALIKES = 0.05
 
 
@@ -83,7 +84,17 @@ def _slip(vocabularies: Vocabularies, document: Document, key: Node, guesses: Ma
 def improbable_keys(model: YamlBertModel, document: Document, only: Steps | None = None) -> list[dict[str, Any]]:
     """Each key of `document` with its probability where it stands, the least likely first."""
     rows, vocabularies = [], model.vocabularies
+    first: dict[Steps, Node] = {}
+    repeats: set[Steps] = set()
     for key, guesses in masked_guesses(model, document, only):
+        if first.setdefault(key.path, key) is not key:
+            if not any(key.path[:n] in repeats for n in range(len(key.path))):
+                hint = f"Line {first[key.path].line} has this key too. Is a - or a --- missing?"
+                rows.append(
+                    _row(document, key.line, key.path, 0.0) | {"expected": next(iter(guesses), ""), "hint": hint}
+                )
+            repeats.add(key.path)
+            continue
         if not guesses or is_managed(key.path):  # in a context that it never saw, the model has no opinion
             continue
         novelty, hint = vocabularies._novelty(context_of(document.kind, key.path[:-1])), ""

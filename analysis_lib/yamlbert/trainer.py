@@ -29,10 +29,12 @@ from analysis_lib.yamlbert.dataset import YamlDataset
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.task import YamlTask, checkpoint_extras, every_epochs, open_task
 
-# %% ../../nbs/yamlbert/trainer.ipynb #f5e795e2
+# %% ../../nbs/yamlbert/trainer.ipynb #e2e274c3
 def _resume(state: State, source: Path | None, folder: Path) -> None:
-    if (folder / LAST).exists() and (source is None or read_checkpoint(folder / LAST)["identity"] != state.identity):
-        raise InputError(f"{folder} holds another run's checkpoints. Resume from its {LAST}, or use another folder.")
+    if (folder / LAST).exists() and (
+        source is None or folder.resolve() not in (source.resolve(), source.resolve().parent)
+    ):
+        raise InputError(f"{folder} holds another run's checkpoints. Resume from one of them, or use another folder.")
     if source is not None:
         source = source / LAST if source.is_dir() else source
         state.load_state_dict(read_checkpoint(source), source)

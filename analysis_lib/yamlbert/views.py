@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/yamlbert/views.ipynb #e8526d10
+# %% ../../nbs/yamlbert/views.ipynb #e7d09155
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
 from analysis_lib.corpus.gathering import IGNORED
-from analysis_lib.yamlbert.nodes import Node, Steps, Window, distances, numbered
+from analysis_lib.yamlbert.nodes import KEY, Node, Steps, Window, distances, numbered
 from analysis_lib.yamlbert.vocabulary import (
     FIRST_WORD,
     GAP,
@@ -64,14 +64,23 @@ def blur_values(item: Item, nodes: Iterable[Node], draws: np.ndarray, rate: floa
             item["token_ids"][place] = shape_id(node.text)
     return item
 
-# %% ../../nbs/yamlbert/views.ipynb #1bc9df60
+# %% ../../nbs/yamlbert/views.ipynb #b907b304
 REMOVAL_RATE = 0.1
 
 
 def without(nodes: Iterable[Node], removed: Collection[Steps]) -> list[Node]:
-    """`nodes`, less the keys at the paths `removed` and all that is under them."""
-    sizes = {len(path) for path in removed}
-    return numbered(node for node in nodes if not any(node.path[:size] in removed for size in sizes))
+    """`nodes`, less the keys at the paths `removed` and all under them. An emptied key gets an empty scalar."""
+    sizes, entries = {len(path) for path in removed}, []
+    kept = [node for node in nodes if not any(node.path[:size] in removed for size in sizes)]
+    emptied = {path[:-1] for path in removed} - {node.path[:-1] for node in kept}
+    for node in kept:
+        entries += [node[:3], ("", (*node.path, None), node.line)] if node.path in emptied else [node[:3]]
+    return numbered(entries)
+
+
+def mapping_of(node: Node) -> Steps | None:
+    """The path of the mapping that `node` is a key of, or that it stands for as a key's empty scalar."""
+    return node.path[:-1] if node.is_key or (node.path[-1] is None and node.text in ("", "{}")) else None
 
 
 def with_gaps(nodes: list[Node], vocabularies: Vocabularies) -> tuple[list[Node], Item, dict[Steps, int]]:
@@ -79,21 +88,26 @@ def with_gaps(nodes: list[Node], vocabularies: Vocabularies) -> tuple[list[Node]
     spread: list[Node] = []
     gaps: dict[Steps, int] = {}
     for node in nodes:
-        if node.is_key and (mapping := node.path[:-1]) not in gaps:
+        if (mapping := mapping_of(node)) is not None and mapping not in gaps:
             gaps[mapping] = len(spread)
-            spread.append(node._replace(text="", path=(*mapping, "\0")))
+            place = (node.type, node.depth) if node.is_key else (KEY, node.depth + 1)
+            spread.append(Node("", (*mapping, "\0"), node.line, *place, 0))
         spread.append(node)
     item = plain_view(spread, vocabularies)
     item["token_ids"][list(gaps.values())] = GAP
     return spread, item, gaps
 
 
+def may_be_emptied(mapping: Steps) -> bool:
+    """A key's value may. An empty document or item of a list would leave no trace."""
+    return bool(mapping) and isinstance(mapping[-1], str)
+
+
 def _removals(window: Window, draws: np.ndarray) -> Mapping[Steps, Node]:
-    """The keys to remove, by path. A mapping keeps one, since an empty one is written as a scalar."""
     keys = [(draws[place, 0], window.nodes[place]) for place in target_places(window)]
     keys.sort(key=lambda pair: pair[0])
-    kept = {key.path[:-1]: key.path for _, key in keys}
-    return {key.path: key for draw, key in keys if draw < REMOVAL_RATE and kept[key.path[:-1]] != key.path}
+    kept = {key.path[:-1]: key.path for _, key in keys if not may_be_emptied(key.path[:-1])}
+    return {key.path: key for draw, key in keys if draw < REMOVAL_RATE and kept.get(key.path[:-1]) != key.path}
 
 
 def gapped_view(window: Window, kind: str, vocabularies: Vocabularies, draws: np.ndarray) -> tuple[list[Node], Item]:
@@ -101,8 +115,8 @@ def gapped_view(window: Window, kind: str, vocabularies: Vocabularies, draws: np
     removed = _removals(window, draws)
     nodes, item, gaps = with_gaps(without(window.nodes, removed), vocabularies)
     answers = {path[:-1]: key.text for path, key in removed.items()}
-    asked = {window.nodes[place].path[:-1] for place in target_places(window)}
-    for mapping in gaps.keys() & asked:
+    asked = set(map(mapping_of, window.nodes[window.context :]))
+    for mapping in filter(asked.__contains__, gaps):
         context = context_of(kind, mapping)
         label = vocabularies._classes.get((*context, answers[mapping]), IGNORED) if mapping in answers else 0
         item[f"{head_of(context)}_labels"][gaps[mapping]] = label
