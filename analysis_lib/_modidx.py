@@ -78,6 +78,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                            'analysis_lib.core.display.RunFolder._repr_mimebundle_': ( 'core/display.html#runfolder._repr_mimebundle_',
                                                                                                       'analysis_lib/core/display.py'),
                                            'analysis_lib.core.display._cell': ('core/display.html#_cell', 'analysis_lib/core/display.py'),
+                                           'analysis_lib.core.display.breakable': ( 'core/display.html#breakable',
+                                                                                    'analysis_lib/core/display.py'),
                                            'analysis_lib.core.display.bullets': ( 'core/display.html#bullets',
                                                                                   'analysis_lib/core/display.py'),
                                            'analysis_lib.core.display.table': ('core/display.html#table', 'analysis_lib/core/display.py')},

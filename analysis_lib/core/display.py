@@ -42,7 +42,12 @@ def bullets(sentences: Iterable[str]) -> Html:
     """`sentences` as a list."""
     return Html("<ul>" + "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences) + "</ul>")
 
-# %% ../../nbs/core/display.ipynb #ba8d7703
+# %% ../../nbs/core/display.ipynb #141d7689
+def breakable(path: str) -> Html:
+    """`path` as a table's cell, which may wrap after a dot or a slash."""
+    return Html(escape(path).replace("/", "/<wbr>").replace(".", ".<wbr>"))
+
+
 def _cell(value: object) -> str:
     if isinstance(value, Html):
         return value.markup
