@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath
@@ -38,7 +38,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.j
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "merges.txt", "chat_template.jinja"),
+    *("added_tokens.json", "merges.txt", "chat_template.jinja", "rwkv_vocab_v20230424.txt"),
     *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
 )
 
@@ -63,6 +63,14 @@ def small_files(name: str, revision: str | None = None) -> Path:
     warnings.warn(f"model {name!r} cannot be downloaded, so only its cached files are used.", stacklevel=2)
     return Path(config).parent
 
+
+def listed_files(name: str, revision: str | None) -> list[str]:
+    """The files at the top of the hub model `name`. With no connection, none: the cache's own must do."""
+    try:
+        return [file for file in list_repo_files(name, revision=revision) if "/" not in file]
+    except Exception:  # the client passes on its HTTP library's own errors
+        return []
+
 # %% ../../nbs/core/hub.ipynb #d6cfbb6e
 def load_tokenizer(folder: Path) -> Any | None:
     """The tokenizer in `folder`, or None if it has none."""
@@ -76,15 +84,18 @@ def load_tokenizer(folder: Path) -> Any | None:
         raise InputError(f"{folder}: the tokenizer cannot be read ({first_line(error)}). Copy it again.") from None
 
 
-def named_tokenizer(name: StrPath) -> Any:
-    """The tokenizer in the folder `name`, beside the file `name`, or in the hub model `name`."""
+def tokenizer_folder(name: StrPath) -> Path:
+    """The folder `name`, the folder of the file `name`, or the cache's folder for the hub model `name`."""
     path = Path(name).expanduser()
     if path.exists():
-        folder = path if path.is_dir() else path.parent
-    elif is_hub_name(name):
-        folder = small_files(str(name))
-    else:
+        return path if path.is_dir() else path.parent
+    if not is_hub_name(name) or path.suffix in (".txt", ".json"):
         raise InputError(f"tokenizer {str(name)!r} does not exist. Give a folder, or a hub name such as owner/model.")
-    if (tokenizer := load_tokenizer(folder)) is None:
+    return small_files(str(name))
+
+
+def named_tokenizer(name: StrPath) -> Any:
+    """The tokenizer in `tokenizer_folder(name)`."""
+    if (tokenizer := load_tokenizer(tokenizer_folder(name))) is None:
         raise InputError(f"tokenizer {str(name)!r} holds no tokenizer. Give a model's folder or hub name.")
     return tokenizer

@@ -5,29 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/checkpoints.ipynb #1bf46233
-import json
+# %% ../../nbs/models/checkpoints.ipynb #6f342883
+import os
 import re
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_file
-from analysis_lib.core.hub import SMALL_FILES, download, is_hub_name, small_files
+from analysis_lib.core.hub import SMALL_FILES, download, is_hub_name, listed_files, small_files
 from analysis_lib.core.progress import progress_bar
+from analysis_lib.models.shards import choose_files, read_headers, read_index
+from analysis_lib.models.tensors import StoredTensor
 
-# %% ../../nbs/models/checkpoints.ipynb #bdef5c08
-def _indexed_files(index: Path) -> list[str]:
-    try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        if names and all(PurePosixPath(name).name == name for name in names):
-            return names
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise InputError(f"{index}: weight_map must map keys to files in the same folder. Copy the model again.")
-
-
+# %% ../../nbs/models/checkpoints.ipynb #62c2ed2b
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's files. `commit` is the hub revision, and None for a user's own folder."""
@@ -36,26 +29,54 @@ class Checkpoint:
     folder: Path
     commit: str | None = None
     on_hub: bool = False
+    file: str | None = None  # of weights, where one was named that does not speak for the folder
+
+    @property
+    def config_file(self) -> Path | None:
+        """Its `config.json`, which a BlinkDL file does without."""
+        path = self.folder / "config.json"
+        return path if self.file in (None, "model.safetensors") and os.path.lexists(path) else None
+
+    @property
+    def where(self) -> Path:
+        """The path to name in a message."""
+        return self.folder / (self.file or "")
+
+    @cached_property
+    def _chosen(self) -> tuple[list[str], Path | None]:
+        if self.file is not None:
+            return [self.file], None
+        present = {path.name for path in self.folder.iterdir()} if self.folder.is_dir() else set()
+        if "adapter_config.json" in present:
+            raise InputError(f"{self.folder} holds an adapter, which would be left out. Merge it into the weights.")
+        if self.on_hub and "model.safetensors" not in present:
+            index = self.folder / "model.safetensors.index.json"
+            present |= set(read_index(index).values() if index.is_file() else listed_files(self.name, self.commit))
+        return choose_files(self.folder, present, published=self.commit is not None)
 
     def weight_files(self) -> list[Path]:
         """The files of weights, downloaded first if need be."""
-        for single in ("model.safetensors", "pytorch_model.bin"):
-            index = self.folder / f"{single}.index.json"
-            names = _indexed_files(index) if index.is_file() and not (self.folder / single).is_file() else [single]
-            paths = [self.folder / name for name in names]
-            if self.on_hub and not all(path.is_file() for path in paths):
-                download(self.name, self.commit, names)
-            missing = [path for path in paths if not path.is_file()]
-            if not missing:
-                return paths
-            if names != [single]:
-                raise InputError(f"{missing[0]} is listed in {index.name} but is missing. Copy the model again.")
-        offline = " They may not be in the cache: go online to download them." * self.on_hub
-        raise InputError(f"model {self.name!r} has no weights: no model.safetensors and no index of shards.{offline}")
+        paths = [self.folder / name for name in self._chosen[0]]
+        if self.on_hub and not all(path.is_file() for path in paths):
+            download(self.name, self.commit, self._chosen[0])
+        for path in paths:
+            if path.is_symlink() and self.commit is None:
+                raise InputError(f"{path} is a symbolic link. Copy the file here, or give the path that it leads to.")
+            if not path.is_file():
+                raise InputError(f"model {self.name!r}: {path} is missing or is no file. Copy the model again.")
+        if not paths:
+            offline = " They may not be in the cache: go online to download them." * self.on_hub
+            raise InputError(f"model {self.name!r} has no weights: no safetensors, .bin or .pth file.{offline}")
+        return paths
+
+    @cached_property
+    def tensors(self) -> list[StoredTensor]:
+        """Every stored tensor, as the headers have it."""
+        return read_headers(self.weight_files(), self._chosen[1])
 
     def file_hashes(self) -> dict[Path, str]:
         """The SHA-256 of every file that decides what the model computes."""
-        small = [self.folder / name for name in SMALL_FILES if name != "generation_config.json"]
+        small = [self.folder / name for name in SMALL_FILES if name != "generation_config.json" and self.config_file]
         paths = [path for path in small if path.is_file()] + self.weight_files()
         hashes = {}
         with progress_bar("Hashing the model", sum(path.stat().st_size for path in paths), "B", delay=3) as bar:
@@ -64,28 +85,39 @@ class Checkpoint:
                 bar.update(path.stat().st_size)
         return hashes
 
-# %% ../../nbs/models/checkpoints.ipynb #7283d23f
+# %% ../../nbs/models/checkpoints.ipynb #1bf2b016
+def _with_file(checkpoint: Checkpoint, file: str) -> Checkpoint:
+    if file == "config.json" or file.endswith(".index.json"):
+        return checkpoint
+    try:
+        speaks_for_folder = checkpoint.config_file is not None and file in checkpoint._chosen[0]
+    except InputError:
+        speaks_for_folder = "-of-" in file or any(checkpoint.folder.glob("*.index.json")) and not file.endswith(".pth")
+    return checkpoint if speaks_for_folder else replace(checkpoint, file=file)
+
+
 def _local_checkpoint(name: str, path: Path, revision: str | None) -> Checkpoint:
     folder = path if path.is_dir() else path.parent
     in_cache = folder.resolve().parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.resolve().name)
     checkpoint = Checkpoint(name, folder, folder.resolve().name if in_cache else None)
     if revision not in (None, checkpoint.commit):
         raise InputError(f"revision {revision!r} is for hub models, and {name} is a local path. Leave it out.")
-    if path.is_file() and path.name != "config.json" and path not in checkpoint.weight_files():
-        raise InputError(f"{path} is not one of the weights that its folder loads. Give it a folder of its own.")
-    return checkpoint
+    return checkpoint if path.is_dir() else _with_file(checkpoint, path.name)
 
 
 def locate_checkpoint(model: StrPath, revision: str | None = None) -> Checkpoint:
-    """The checkpoint that `model` names: a folder, a file in one, or a hub name. Fetches no weights."""
+    """The checkpoint that `model` names: a folder, a file, a hub name, or a file on the hub. Fetches no weights."""
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"model must be a folder, a file or a hub name, not {model!r}.")
     name, path = str(model), Path(model).expanduser()
-    if name and path.exists():
-        checkpoint = _local_checkpoint(name, path, revision)
-    elif is_hub_name(model):
-        folder = small_files(name, revision)
-        checkpoint = Checkpoint(name, folder, folder.name, on_hub=True)
-    else:
-        raise InputError(f"model {name!r} does not exist. Give a folder, or a hub name such as owner/model.")
-    if not (checkpoint.folder / "config.json").is_file():
-        raise InputError(f"model {name!r} has no config.json. Give a folder written by save_pretrained.")
-    return checkpoint
+    if name and os.path.lexists(path):
+        return _local_checkpoint(name, path, revision)
+    repository, file = name.rsplit("/", 1) if name.endswith((".pth", ".safetensors")) and "/" in name else (name, "")
+    is_name = is_hub_name(model) and not name.endswith((".pth", ".safetensors"))
+    if is_name or (
+        isinstance(model, str) and "/" in repository and is_hub_name(repository) and not path.parent.exists()
+    ):
+        folder = small_files(repository, revision)
+        checkpoint = Checkpoint(repository, folder, folder.name, on_hub=True)
+        return _with_file(checkpoint, file) if file else checkpoint
+    raise InputError(f"model {name!r} does not exist. Give a folder, a file, or a hub name such as owner/model.")

@@ -33,9 +33,10 @@ def require_same_model(run: Run, checkpoint: Checkpoint) -> None:
     """Record `checkpoint` in the identity of `run`, and refuse another than the folder has."""
     if checkpoint.commit is not None:
         name = checkpoint.folder.resolve().parents[1].name.removeprefix("models--").replace("--", "/")
+        name += f"/{checkpoint.file}" if checkpoint.file else ""
         run.require_identity({"model": name, "revision": checkpoint.commit})
     else:
-        name, hashes = checkpoint.folder.resolve().name, checkpoint.file_hashes()
+        name, hashes = checkpoint.file or checkpoint.folder.resolve().name, checkpoint.file_hashes()
         digest = sha256_value({path.name: sha256 for path, sha256 in hashes.items()})
         run.require_identity({"model": f"sha256:{digest}", "revision": None})
         run.manifest.inputs.update({relative_path(path, run.folder): sha256 for path, sha256 in hashes.items()})

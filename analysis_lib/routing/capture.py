@@ -6,20 +6,15 @@
 __all__ = ['capture']
 
 # %% ../../nbs/routing/capture.ipynb #60d92a01
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from analysis_lib.core.errors import InputError, require_whole, some
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file
-from analysis_lib.core.hub import load_tokenizer
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run, open_run
@@ -27,6 +22,8 @@ from analysis_lib.core.text import open_bytes
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
 from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.loading import load_config, load_weights
+from analysis_lib.models.pretrained import skeleton_of
+from analysis_lib.models.vocabularies import choose_tokenizer
 from analysis_lib.routing.encoding import Chain, Encoder, Skip, context_length
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.filling import fill_shard
@@ -39,8 +36,9 @@ from analysis_lib.routing.survey import Survey, by_shard, survey_records
 
 # %% ../../nbs/routing/capture.ipynb #082ff6d7
 def _routing_shape(config: Any) -> dict[str, Any]:
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=False)
+    if config.model_type == "rwkv7":
+        raise InputError("RWKV-7 has no experts to capture. Give a mixture-of-experts model.")
+    skeleton = skeleton_of(config)
     routers = find_routers(skeleton)
     if len({router.num_experts for router in routers}) > 1:
         raise InputError("This model's layers have different numbers of experts, which shards cannot hold.")
@@ -135,7 +133,7 @@ def capture(
         config = load_config(checkpoint)
         run.manifest.details.update(_routing_shape(config))
         text_config, day = config.get_text_config(), datetime.fromisoformat(run.manifest.created)
-        tokenizer = load_tokenizer(checkpoint.folder)
+        tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
         trained = getattr(text_config, "trained_context_length", None)
         encoder = Encoder(tokenizer, text_config.vocab_size, context_length(text_config), day, max_tokens, trained)
 
@@ -147,7 +145,7 @@ def capture(
         _require_same_records(run, survey, path)
         for name in ("records.jsonl", "skipped.jsonl", *map(shard_name, survey.unfinished)):
             run.require_free(name)
-        where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.folder, run.folder)
+        where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.where, run.folder)
         run.manifest.parameters = {"model": where, "records": relative_path(path, run.folder)} | parameters
         run.manifest.details["records"] = survey.totals["records"]
         run.log.say(survey.summary())

@@ -15,7 +15,6 @@ import polars as pl
 from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
-from analysis_lib.core.hub import load_tokenizer
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
@@ -23,6 +22,7 @@ from analysis_lib.core.runs import Run, open_run
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.identity import require_same_arithmetic
 from analysis_lib.models.loading import load_config, load_weights
+from analysis_lib.models.vocabularies import choose_tokenizer
 from analysis_lib.routing.alignment import decode
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.contrasts import loss_changes, steering_findings
@@ -122,7 +122,7 @@ def _experiment(
     if run.was_finished():
         run.log.say("The experiment is already done")
         return
-    tokenizer = load_tokenizer(checkpoint.folder)
+    tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
     trials = make_trials(held_out, settings["label"], tokenizer, config.get_text_config(), settings["max_tokens"])
     if not any(trial.on_label[:-1].any() for trial in trials):
         raise InputError(
