@@ -26,7 +26,7 @@ setup(
     packages=[*find_packages(include=[package, f"{package}.*"]), *mapped],
     package_dir={package: package, **mapped},
     package_data={
-        name: ["*.ipynb", "*.jsonl", "*.md", "*.toml", "capture/**/*", "text/*", "*.yaml", "manifests/*"]
+        name: ["*.ipynb", "*.jsonl", "*.md", "*.toml", "capture/**/*", "text/*", "*.yaml", "manifests/*", "rwkv7/*"]
         for name in mapped
     },
 )

@@ -4,8 +4,10 @@ import pytest
 import torch
 from family_check import check_family, check_steering
 from helpers import write_jsonl
+from rwkv_models import peer_logits, random_weights, write_layouts
 from trainings import MOE, assert_same_run, config_of, run_until, small_store
 
+from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
@@ -13,6 +15,7 @@ from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.overlap import routing_overlap, shared_slots
 from analysis_lib.routing.store import RoutingStore
+from analysis_lib.scoring.inspection import inspect_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 torch.backends.cudnn.allow_tf32 = False  # the families with convolutions are compared to within float32 rounding
@@ -83,3 +86,13 @@ def test_training_resumes_bit_for_bit(tmp_path, monkeypatch, architecture, preci
     for step in (2, 6, None):
         run_until(config_of(store, tmp_path / "broken", architecture, **options), step, monkeypatch)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_rwkv7_equals_the_rwkv_package(tmp_path, backend):
+    paths, ids = write_layouts(tmp_path, random_weights()), torch.arange(90)
+    for path in paths.values():
+        logits = load_model_and_tokenizer(path, backend=backend)[0](ids[None].cuda()).logits[0]
+        torch.testing.assert_close(logits.cpu(), peer_logits(paths["pth"], ids)[0], atol=1e-4, rtol=0)
+    report = inspect_model(out=tmp_path / "run", backend=backend)
+    assert report["device"] == "cuda" and all(check["passed"] for check in report["checks"])

@@ -121,3 +121,7 @@ def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
     assert read_analysis(folder / "reports/routing").summary["tokens"] == 5108
     subprocess.run([tmp_path / "env/bin/workbench", "run", "crops"], cwd=folder, check=True)
     assert "tegami.txt" in (folder / "reports/crops/report.html").read_text()
+    subprocess.run(
+        [tmp_path / "env/bin/workbench", "run", "load_model", "--backend", "chunked"], cwd=folder, check=True
+    )
+    assert "passed 3 checks" in (folder / "reports/load_model/report.html").read_text()

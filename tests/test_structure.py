@@ -17,6 +17,7 @@ MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/*.py") if path
 FUNCTIONS = {
     "capture": "analysis_lib.routing.capture:capture",
     "crops": "analysis_lib.corpus.audit:audit_crops",
+    "load_model": "analysis_lib.scoring.inspection:inspect_model",
     "routing": "analysis_lib.routing.analysis:analyse_routing",
     "steer": "analysis_lib.routing.experiment:steer_specialists",
     "suggest": "analysis_lib.yamlbert.suggesting:suggest",

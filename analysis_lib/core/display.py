@@ -43,6 +43,11 @@ def bullets(sentences: Iterable[str]) -> Html:
     return Html("<ul>" + "".join(f"<li>{escape(sentence)}</li>" for sentence in sentences) + "</ul>")
 
 # %% ../../nbs/core/display.ipynb #141d7689
+def verbatim(text: str, lead: str = "") -> Html:
+    """`text` with its spaces and line breaks, after `lead` in bold."""
+    return Html(f'<pre style="white-space: pre-wrap"><b>{escape(lead)}</b>{escape(text)}</pre>')
+
+
 def breakable(path: str) -> Html:
     """`path` as a table's cell, which may wrap after a dot or a slash."""
     return Html(escape(path).replace("/", "/<wbr>").replace(".", ".<wbr>"))

@@ -22,7 +22,8 @@ from analysis_lib.core.text import open_text
 from analysis_lib.corpus.inputs import TextFile
 
 # %% ../../nbs/corpus/reading.ipynb #1272f4f8
-def _row_text(row: Row, text_field: str) -> str:
+def row_text(row: Row, text_field: str) -> str:
+    """The text in the column `text_field` of `row`."""
     if text_field not in row.values:
         hint = did_you_mean(text_field, row.values)
         raise InputError(f"{row.place}: there is no {text_field!r}, only {some(row.values)}. Set text_field.{hint}")
@@ -78,7 +79,7 @@ class SentenceReader:
         self.counts["lines"] = self.counts["broken lines"] = 0
         if file.is_table and self.text_field is not None:
             for row in read_rows(file.path, [self.text_field]):
-                text = _row_text(row, self.text_field)
+                text = row_text(row, self.text_field)
                 self.counts["empty rows"] += not text.strip()
                 yield self.sentences(io.StringIO(text, newline=None))
         else:

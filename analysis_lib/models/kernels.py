@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/models/kernels.ipynb #a5bb59a4
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from typing import Any
 
 import numba
 import torch
+from numba.core import event
 
 # %% ../../nbs/models/kernels.ipynb #30ccd4c0
 @cache
@@ -53,7 +55,20 @@ def parallel_kernel(function: Callable) -> Any:
     return kernel(function, parallel=True)
 
 # %% ../../nbs/models/kernels.ipynb #53f9d90f
+class _Notice(event.Listener):
+    said = False
+
+    def on_start(self, compiling: Any) -> None:
+        if not self.said:
+            print("Compiling CPU kernels. This takes some seconds, and is then cached.", file=sys.stderr, flush=True)
+            self.said = True
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
 class _Pool:
+    notice = _Notice()
     lock = threading.RLock()
     forked = False
 
@@ -69,7 +84,7 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def kernel_threads() -> Iterator[int]:
     """A block in which to call kernels, and how many threads they may use."""
-    with _Pool.lock:
+    with _Pool.lock, event.install_listener("numba:compile", _Pool.notice):
         ours, theirs = torch.get_num_threads(), numba.get_num_threads()
         if torch.get_num_threads() != ours:
             torch.set_num_threads(ours)

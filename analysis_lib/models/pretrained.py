@@ -215,3 +215,12 @@ def plan_pretrained(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> 
     unused = [route.stored for route in routes if route.targets[0] not in wanted]
     build = partial(_build, skeleton, config, dtype, checkpoint.folder, used)
     return Plan("transformers", [route.stored for route in used], unused, copies, sorted(absent), build)
+
+# %% ../../nbs/models/pretrained.ipynb #ddffdc5c
+def context_length(config: Any) -> int | None:
+    """The most tokens that a model with the text config `config` can read, or None if it sets no limit."""
+    declared = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if declared and rope.get("rope_type") == "yarn" and rope.get("factor"):
+        return max(declared, int(rope["factor"] * rope.get("original_max_position_embeddings", declared)))
+    return declared or None

@@ -7,6 +7,7 @@ __all__ = ['RWKV7ForCausalLM', 'RWKV7Config', 'RWKV7State']
 
 # %% ../../nbs/models/rwkv7.ipynb #14d7cc55
 import math
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -60,6 +61,10 @@ def _real(mask: Tensor | None, tokens: Tensor, continued: bool) -> Tensor | None
         raise InputError(f"attention_mask must hold 0 for padding and 1 for a token, and be shaped {(batch, length)}.")
     real = mask[:, -length:].to(tokens.device, torch.bool)
     return None if real.all() else real
+
+
+def _wants_gradient(sources: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in sources)
 
 
 def _kept(stream: Tensor, real: Tensor | None, logits_to_keep: int | Tensor) -> Tensor:
@@ -129,6 +134,10 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
     def get_output_embeddings(self) -> nn.Module:
         return self.head
 
+    def backend(self) -> str:
+        """The backend that a call with token ids would take, here and now."""
+        return self._backends.choose(self, _wants_gradient(self.parameters()), False)[0]
+
     @can_return_tuple
     def forward(
         self,
@@ -149,8 +158,7 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
             _real(attention_mask, tokens, state is not None),
             starting_state(state, self.config, len(tokens), tokens),
         )
-        sources = chain([tokens], vars(before).values(), self.parameters())
-        gradient = torch.is_grad_enabled() and any(each.requires_grad for each in sources)
+        gradient = _wants_gradient(chain([tokens], vars(before).values(), self.parameters()))
         backend, layers = self._backends.choose(self, gradient, bool(output_hidden_states))
         streams: list[Tensor] | None = [] if output_hidden_states else None
         with torch.no_grad() if backend == "numba" else fast_products() if backend == "chunked" else nullcontext():

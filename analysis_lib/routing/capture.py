@@ -22,9 +22,9 @@ from analysis_lib.core.text import open_bytes
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
 from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.loading import load_config, load_weights
-from analysis_lib.models.pretrained import skeleton_of
+from analysis_lib.models.pretrained import context_length, skeleton_of
 from analysis_lib.models.vocabularies import choose_tokenizer
-from analysis_lib.routing.encoding import Chain, Encoder, Skip, context_length
+from analysis_lib.routing.encoding import Chain, Encoder, Skip
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.filling import fill_shard
 from analysis_lib.routing.findings import capture_report

@@ -198,12 +198,3 @@ class Encoder:
             mend = "Save one into the model's folder, or give records that have only token ids"
             raise InputError(f"{record.place}: the record has text, and the model has no tokenizer. {mend}.")
         return self.tokenizer
-
-# %% ../../nbs/routing/encoding.ipynb #a60cd4ea
-def context_length(config: Any) -> int | None:
-    """The most tokens that a model with the text config `config` can read, or None if it sets no limit."""
-    declared = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if declared and rope.get("rope_type") == "yarn" and rope.get("factor"):
-        return max(declared, int(rope["factor"] * rope.get("original_max_position_embeddings", declared)))
-    return declared or None

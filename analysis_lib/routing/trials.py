@@ -18,8 +18,9 @@ import torch
 
 from analysis_lib.core.bucketing import padded_batches
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.pretrained import context_length
 from analysis_lib.routing.alignment import decode
-from analysis_lib.routing.encoding import Encoder, Skip, context_length
+from analysis_lib.routing.encoding import Encoder, Skip
 from analysis_lib.routing.experts import tuned_experts
 from analysis_lib.routing.labelled import LabelledRouting, ids_of
 from analysis_lib.routing.records import id_key, read_records

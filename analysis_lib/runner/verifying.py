@@ -23,6 +23,7 @@ _VERIFIERS = {
     "crop_audit": "analysis_lib.corpus.audit:verify_audit",
     "training_run": "analysis_lib.training.folder:verify_training",
     "yaml_suggestions": "analysis_lib.yamlbert.suggesting:verify_suggestions",
+    "model_report": "analysis_lib.scoring.inspection:verify_model_report",
 }
 _STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
 
