@@ -26,6 +26,7 @@ from transformers.core_model_loading import WeightConverter, convert_and_load_st
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import logging as transformers_logging
 
+from analysis_lib.core.allocator import release_memory
 from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.models import tiny_gpt  # noqa: F401  It registers its architecture.
 from analysis_lib.models.checkpoints import Checkpoint
@@ -156,6 +157,8 @@ class _Unread:
     is_buffer: bool  # which may be a bound or a mask, and so infinite
 
     def __getitem__(self, everything: object) -> Tensor:
+        if self.stored.form.nbytes >= 1 << 16:
+            release_memory()
         return self.stored.read(self.dtype, finite=not self.is_buffer)
 
 

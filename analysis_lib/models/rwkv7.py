@@ -108,7 +108,6 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
 
     config_class = RWKV7Config
     base_model_prefix = "rwkv7"
-    _input_embed_layer = "emb"
     _is_stateful = True
     _tied_weights_keys = {"head.weight": "rwkv7.emb.weight"}
 
@@ -130,6 +129,9 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         self._backends = Backends()  # its views would keep the weights that `to` replaces
         return super()._apply(*arguments, **options)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.rwkv7.emb
 
     def get_output_embeddings(self) -> nn.Module:
         return self.head

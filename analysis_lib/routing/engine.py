@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from analysis_lib.core.allocator import reusing_memory
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
-from analysis_lib.routing.allocator import reusing_memory
 from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.layouts import RUNNERS, cut, run_pieces, token_slices
 from analysis_lib.routing.proofs import Enough, batching_holds, is_out_of_memory, pieces_hold
