@@ -30,6 +30,7 @@ website:
           - guide/crop_study.ipynb
           - guide/yamlbert.ipynb
           - guide/yamlbert_study.ipynb
+          - guide/models.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb
@@ -43,6 +44,7 @@ website:
       - { section: Routing, contents: routing/* }
       - { section: YAML-BERT, contents: yamlbert/* }
       - { section: Training, contents: training/* }
+      - { section: Scoring, contents: scoring/* }
       - { section: Corpus, contents: corpus/* }
       - { section: Models, contents: models/* }
       - { section: Core, contents: core/* }

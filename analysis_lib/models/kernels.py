@@ -30,12 +30,12 @@ def _digest(folder: Path) -> str:
     ).hexdigest()[:12]
 
 
-def kernel(function: Callable, **options: bool) -> Any:
+def kernel(function: Callable, **options: Any) -> Any:
     """`function`, compiled at its first call."""
     named = FunctionType(function.__code__, function.__globals__)
     path = Path(function.__code__.co_filename)
     named.__qualname__ = f"{function.__qualname__}_{_digest(path.parent)}"
-    compiled = numba.njit(named, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+    compiled = numba.njit(named, nogil=True, error_model="numpy", **{"no_cfunc_wrapper": True} | options)
     if function.__module__ != "__main__":
         with suppress(RuntimeError):
             compiled.enable_caching()
@@ -88,7 +88,7 @@ def kernel_threads() -> Iterator[int]:
         ours, theirs = torch.get_num_threads(), numba.get_num_threads()
         if torch.get_num_threads() != ours:
             torch.set_num_threads(ours)
-        threads = 1 if _Pool.forked else min(ours, numba.config.NUMBA_NUM_THREADS)
+        threads = 1 if _Pool.forked else min(ours, numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
         numba.set_num_threads(threads)
         try:
             yield threads

@@ -7,14 +7,15 @@ __all__ = []
 
 # %% ../../nbs/models/lanes.ipynb #5bb42d5a
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from analysis_lib.models.kernels import inlined, kernel
 
@@ -28,6 +29,7 @@ class _LanesType(types.Type):
     pass
 
 
+intrinsic: Callable[[Callable], Any] = extending.intrinsic  # callers leave out the first argument
 _lanes = _LanesType("Lanes")
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 

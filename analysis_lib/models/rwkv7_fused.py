@@ -122,17 +122,19 @@ def layer_views(block: Any) -> Layer:
 
     att, ffn, branches = block.att, block.ffn, "wavg" if hasattr(block.att, "v0") else "waag"
     biases = (getattr(att, f"{use}0") for use in branches[:3])
+    matrices = {name: view_of(getattr(att, name).weight) for name in ("receptance", "key", "value", "output")}
     return Layer(
-        views(block.ln1.weight, block.ln1.bias),
-        views(*(getattr(att, f"x_{use}") for use in "rwkvag")),
-        *views(att.receptance.weight, att.key.weight, att.value.weight),
-        *(views(*(getattr(att, f"{use}{factor}") for use in branches)) for factor in (1, 2)),
-        HeadWeights(*views(*biases, att.k_k, att.k_a, att.r_k, att.ln_x.weight, att.ln_x.bias)),
-        view_of(att.output.weight),
-        views(block.ln2.weight, block.ln2.bias),
-        views(ffn.x_k),
-        *views(ffn.key.weight, ffn.value.weight),
-        (float(block.ln1.eps), float(att.ln_x.eps), float(block.ln2.eps)),
+        **matrices,
+        ln1=views(block.ln1.weight, block.ln1.bias),
+        shares=views(*(getattr(att, f"x_{use}") for use in "rwkvag")),
+        downs=views(*(getattr(att, f"{use}1") for use in branches)),
+        ups=views(*(getattr(att, f"{use}2") for use in branches)),
+        heads=HeadWeights(*views(*biases, att.k_k, att.k_a, att.r_k, att.ln_x.weight, att.ln_x.bias)),
+        ln2=views(block.ln2.weight, block.ln2.bias),
+        ffn_shares=views(ffn.x_k),
+        ffn_key=view_of(ffn.key.weight),
+        ffn_value=view_of(ffn.value.weight),
+        eps=(float(block.ln1.eps), float(att.ln_x.eps), float(block.ln2.eps)),
     )
 
 # %% ../../nbs/models/rwkv7_fused.ipynb #11f144fb
