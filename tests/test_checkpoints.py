@@ -144,9 +144,41 @@ def test_the_precision_is_the_configs_and_then_the_stored_one(stored):
         ({}, torch.float16),
         ({"torch_dtype": "bfloat16"}, torch.bfloat16),
         ({"dtype": "float32"}, torch.float32),
+        ({"dtype": "float64"}, torch.float32),
     ]:
         stored.write(halves, **{"dtype": None} | config)
         assert {weight.dtype for weight in load_model_and_tokenizer(stored.folder)[0].parameters()} == {expected}
+
+
+def test_auto_rounds_no_weight_whatever_the_config_says(stored):
+    stored.write({}, dtype="bfloat16")
+    model, _ = load_model_and_tokenizer(stored.folder, dtype="auto", device="cpu")
+    assert_close(model.state_dict()[stored.key], stored.tensors[stored.key], atol=0, rtol=0)
+
+
+def test_a_generation_config_keeps_the_stop_token_and_can_be_saved(stored, tmp_path):
+    stored.write({}, eos_token_id=7)
+    (stored.folder / "generation_config.json").write_text('{"temperature": 0.5}')
+    model, _ = load_model_and_tokenizer(stored.folder)
+    model.save_pretrained(tmp_path / "again")
+    assert load_model_and_tokenizer(tmp_path / "again")[0].generation_config.eos_token_id == [7]
+
+
+def test_a_world_text_starts_and_ends_with_id_0_in_every_layout(tmp_path):
+    weights = random_weights(vocab=65536, heads=1, layers=2)
+    defaults = {"architectures": ["RWKV7ForCausalLM"], "bos_token_id": 1, "eos_token_id": 2}
+    write_model(tmp_path, fla_tensors(weights), native_config(weights) | defaults)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 2}')
+    model, tokenizer = load_model_and_tokenizer(tmp_path, tokenizer=WORLD)
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id, model.generation_config.eos_token_id) == (None, 0, [2, 0])
+
+
+def test_an_empty_config_does_not_hide_a_named_file(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "model.pth")
+    (tmp_path / "config.json").write_text("{}\n")
+    assert load_model_and_tokenizer(tmp_path / "model.pth")[0].head.weight.equal(WEIGHTS["head.weight"])
+    with pytest.raises(InputError, match="does not exist"):
+        load_model_and_tokenizer("~no-such-user/model")
 
 
 def test_a_tokenizer_larger_than_the_embedding_is_refused(stored):
@@ -250,7 +282,8 @@ def test_the_group_norms_epsilon_is_the_layouts(tmp_path):
         write_model(tmp_path / "bare", WEIGHTS),
     )
     load_model_and_tokenizer(bare)[0].save_pretrained(tmp_path / "saved")
-    for folder, eps in [(native, 16 * 2e-5), (bare, 64e-5), (tmp_path / "saved", 64e-5)]:
+    described = write_model(tmp_path / "described", WEIGHTS, config)
+    for folder, eps in [(native, 16 * 2e-5), (described, 16 * 2e-5), (bare, 64e-5), (tmp_path / "saved", 64e-5)]:
         assert {block.att.ln_x.eps for block in load_model_and_tokenizer(folder)[0].rwkv7.blocks} == {eps}
 
 

@@ -39,7 +39,7 @@ def test_the_figures_are_those_of_the_rwkv_package(tmp_path, table):
     torch.save(random_weights(vocab=256), path := tmp_path / "model.pth")
     report = inspect_model(path, tmp_path / "run", temperature=0, new_tokens=1, prompt="ab", **table)
     nats, sizes = [], [len(text.encode()) for text in TEXTS]
-    for ids in (torch.tensor([10, *text.encode()]) for text in TEXTS):
+    for ids in (torch.tensor([0, *text.encode()]) for text in TEXTS):
         nats.append(torch.nn.functional.cross_entropy(peer_logits(path, ids)[0][:-1], ids[1:], reduction="sum").item())
     assert pl.read_csv(tmp_path / "run/passages.csv")["nats"].to_list() == pytest.approx(nats, rel=1e-5)
     assert report["perplexity"] == pytest.approx(math.exp(sum(nats) / sum(sizes)), rel=1e-5)
@@ -51,7 +51,7 @@ def test_the_figures_are_those_of_the_rwkv_package(tmp_path, table):
     assert report["bits_per_byte_interval"] == pytest.approx(
         [report["bits_per_byte"] + sign * margin for sign in (-1, 1)], rel=1e-4
     )
-    likeliest = peer_logits(path, torch.tensor(list(b"\nab")))[0][-1].argmax().item()
+    likeliest = peer_logits(path, torch.tensor(list(b"\0ab")))[0][-1].argmax().item()
     assert report["sample"] == bytes([likeliest]).decode(errors="replace")
     assert all(
         words in " ".join(report["findings"]) for words in ("taken for bytes", "may be untrained", "passed 3 checks")

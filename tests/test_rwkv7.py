@@ -174,6 +174,29 @@ def test_generate_is_the_greedy_loop_on_either_side_of_padding(models, paths, ba
         assert written[:, 9:].tolist() == wanted
 
 
+def test_generate_reads_a_token_that_may_also_pad(models):
+    ids, options = (
+        IDS[:1, :4].index_fill(1, torch.tensor(2), 0),
+        {"output_logits": True, "return_dict_in_generate": True},
+    )
+    found = models["numba"].generate(ids, max_new_tokens=1, eos_token_id=5, **options)
+    assert_close(found.logits[0], models["reference"](ids).logits[:, -1], **CLOSE)
+
+
+def test_padding_does_not_change_the_loss(models):
+    ids, mask = IDS[:1, :9], torch.tensor([[0, 0, 1, 1, 1, 1, 1, 0, 0]])
+    assert_close(models["chunked"](ids, mask, labels=ids).loss, models["chunked"](ids[:, 2:7], labels=ids[:, 2:7]).loss)
+
+
+def test_autocast_and_a_larger_vocabulary(paths, expected):
+    model = load(paths["pth"])
+    with torch.autocast("cpu"):
+        assert (model(IDS).logits - expected).abs().mean() < 0.05
+    model.resize_token_embeddings(100, mean_resizing=False)
+    assert model.backend() == "numba"
+    assert_close(model(IDS).logits[..., :97], expected, **CLOSE)
+
+
 def test_beams_keep_their_own_states(models):
     options = {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0, "eos_token_id": None}
     state = models["numba"](IDS[:1, :5]).state
@@ -270,6 +293,7 @@ def test_a_copy_has_weights_of_its_own(paths, expected):
         ({"input_ids": IDS + 50}, "from 0 to 96"),
         ({"input_ids": IDS, "attention_mask": IDS}, "0 for padding"),
         ({"input_ids": IDS, "attention_mask": torch.ones(1, 75)}, "shaped"),
+        ({"input_ids": IDS, "labels": IDS, "logits_to_keep": 1}, "need all logits"),
         ({"input_ids": IDS, "state": [1]}, "not a list"),
         ({"input_ids": IDS, "logits_to_keep": -1}, "logits_to_keep"),
         ({"input_ids": IDS, "output_hidden_states": True}, "no hidden states"),

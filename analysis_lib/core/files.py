@@ -20,6 +20,11 @@ from analysis_lib.core.errors import InputError, did_you_mean
 
 StrPath = str | os.PathLike[str]
 
+# %% ../../nbs/core/files.ipynb #179615ea
+def expanded(path: StrPath) -> Path:
+    """`path`, with a leading `~` replaced by the home folder."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
 # %% ../../nbs/core/files.ipynb #62080a09
 _TEMPORARY_SUFFIX = ".workbench-tmp"
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/hub.ipynb #8818cd60
+# %% ../../nbs/core/hub.ipynb #8ceda431
 import re
 import warnings
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 
 # %% ../../nbs/core/hub.ipynb #b0c75d26
 def download(name: str, revision: str | None, files: list[str]) -> Path:
@@ -71,7 +71,7 @@ def listed_files(name: str, revision: str | None) -> list[str]:
     except Exception:  # the client passes on its HTTP library's own errors
         return []
 
-# %% ../../nbs/core/hub.ipynb #d6cfbb6e
+# %% ../../nbs/core/hub.ipynb #310f683e
 def load_tokenizer(folder: Path) -> Any | None:
     """The tokenizer in `folder`, or None if it has none."""
     if not any((folder / name).is_file() for name in TOKENIZER_FILES):
@@ -86,7 +86,7 @@ def load_tokenizer(folder: Path) -> Any | None:
 
 def tokenizer_folder(name: StrPath) -> Path:
     """The folder `name`, the folder of the file `name`, or the cache's folder for the hub model `name`."""
-    path = Path(name).expanduser()
+    path = expanded(name)
     if path.exists():
         return path if path.is_dir() else path.parent
     if not is_hub_name(name) or path.suffix in (".txt", ".json"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Format', 'Manifest', 'read_manifest']
 
-# %% ../../nbs/core/manifest.ipynb #78a8deac
+# %% ../../nbs/core/manifest.ipynb #2c9755eb
 import json
 import os
 import platform
@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from analysis_lib import __version__
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath, write_json
+from analysis_lib.core.files import StrPath, expanded, write_json
 from analysis_lib.core.hashing import sha256_file
 
 # %% ../../nbs/core/manifest.ipynb #4c8509b4
@@ -55,14 +55,14 @@ class Manifest(BaseModel):
                 raise ValueError(f"{name} is outside the folder")
         return outputs
 
-# %% ../../nbs/core/manifest.ipynb #40b29d87
+# %% ../../nbs/core/manifest.ipynb #b8544b31
 MANIFEST = "manifest.json"
 UNHASHED = ""  # in place of the hash of an output that is still changing
 
 
 def relative_path(path: StrPath, folder: Path) -> str:
     """`path` as seen from the run folder `folder`."""
-    target = Path(path).expanduser()
+    target = expanded(path)
     # The last part is left unresolved: a link's own name means more than that of the blob behind it.
     return Path(os.path.relpath(target.parent.resolve() / target.name, folder.resolve())).as_posix()
 
@@ -71,7 +71,7 @@ def recorded_name(name: StrPath | None, folder: Path) -> str | None:
     """A model's or a tokenizer's `name` for a manifest: relative to `folder` if it is a path, and else as it is."""
     if not name:
         return None
-    return relative_path(name, folder) if Path(name).expanduser().exists() else str(name)
+    return relative_path(name, folder) if expanded(name).exists() else str(name)
 
 
 def library_versions(*distributions: str) -> dict[str, str]:
@@ -95,10 +95,10 @@ def check_format(path: Path, found: Format, expected: Format) -> None:
             f"(version {expected.version}). Upgrade analysis-lib."
         )
 
-# %% ../../nbs/core/manifest.ipynb #181b5985
+# %% ../../nbs/core/manifest.ipynb #a2af7f61
 def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
     """The manifest of `folder`, which must be of the format `expected` or an older version of it."""
-    path = Path(folder).expanduser() / MANIFEST
+    path = expanded(folder) / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}. Give the --out of a run.")
     try:

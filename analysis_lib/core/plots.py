@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['save_figure']
 
-# %% ../../nbs/core/plots.ipynb #6d02c906
+# %% ../../nbs/core/plots.ipynb #cb129e13
 import copy
 from io import BytesIO
-from pathlib import Path
 
 import matplotlib as mpl
 import polars as pl
@@ -18,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, atomic_path
+from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.glyphs import font_families, with_glyphs
 from analysis_lib.core.tables import write_csv
 
@@ -55,10 +54,10 @@ def new_figure(data: pl.DataFrame, title: str, height: float = 3.2) -> tuple[Dat
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
-# %% ../../nbs/core/plots.ipynb #8221f356
+# %% ../../nbs/core/plots.ipynb #e87dbdb6
 def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: bool = False) -> None:
     """Save `figure` as PDF, SVG or PNG, `width` inches wide, and its numbers as CSV under the same name."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     if path.suffix.lower() not in (".pdf", ".svg", ".png"):
         raise InputError(f"{path}: a figure's name must end in .pdf, .svg or .png.")
     printed = copy.deepcopy(figure)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/runs.ipynb #fb1b58e9
+# %% ../../nbs/core/runs.ipynb #4bcc33cd
 import hashlib
 import sys
 from collections.abc import Iterator, Mapping
@@ -20,6 +20,7 @@ from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import (
     StrPath,
     atomic_path,
+    expanded,
     publish,
     sweep_temporaries,
     temporary_beside,
@@ -194,7 +195,7 @@ class Run(_Outputs):
             write_manifest(self.folder, finished)
         self.log.note("Complete")
 
-# %% ../../nbs/core/runs.ipynb #69803d92
+# %% ../../nbs/core/runs.ipynb #28c19d5d
 @contextmanager
 def open_run(
     out: StrPath, format: Format, *, resume: bool = True, overwrite: bool = False, wait: float = 0
@@ -202,7 +203,7 @@ def open_run(
     """Lock the folder `out` for a run that writes `format`, waiting up to `wait` seconds for another writer."""
     if not str(out):
         raise InputError("out is empty. Give the folder to write to.")
-    folder = Path(out).expanduser()
+    folder = expanded(out)
     with locked(folder, wait):
         stored = read_manifest(folder, format) if (folder / MANIFEST).exists() else None
         if stored is not None and not resume and not overwrite:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'read_rows', 'write_csv']
 
-# %% ../../nbs/core/tables.ipynb #9fe35ace
+# %% ../../nbs/core/tables.ipynb #32d045e4
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +16,7 @@ import polars as pl
 
 from analysis_lib.core.delimited_rows import delimited_rows, folded_name
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath, atomic_path
+from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.json_rows import json_rows
 from analysis_lib.core.text import detect_encoding, open_bytes, open_text
 
@@ -68,10 +68,10 @@ def _renaming(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]
             renaming[close[0]] = target
     return renaming
 
-# %% ../../nbs/core/tables.ipynb #adf99f45
+# %% ../../nbs/core/tables.ipynb #c0225bf9
 def read_rows(path: StrPath, columns: Collection[str] = ()) -> Iterator[Row]:
     """Stream the rows of a table. `columns` are the names that the caller will look for; none is required."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     for place, values in _placed_rows(path, columns):
         try:
             renaming = _renaming(tuple(values), tuple(columns))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/text.ipynb #9292267f
+# %% ../../nbs/core/text.ipynb #d2984a2c
 import codecs
 import gzip
 import io
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 
 # %% ../../nbs/core/text.ipynb #ce425dde
 @contextmanager
@@ -105,7 +105,7 @@ def _western(path: StrPath, line: int, chunks: Iterable[bytes]) -> str:
     warnings.warn(f"{path}, line {line}: not UTF-8, so the file is read as Windows-1252.", stacklevel=2)
     return "cp1252"
 
-# %% ../../nbs/core/text.ipynb #515d9539
+# %% ../../nbs/core/text.ipynb #4c1b0c43
 def decode_text(data: bytes, name: str) -> str:
     """What `open_text` would read from a file `name` that held `data`."""
     encoding = _declared_encoding(name, data[:4096])
@@ -121,7 +121,7 @@ def decode_text(data: bytes, name: str) -> str:
 @contextmanager
 def open_text(path: StrPath, encoding: str | None = None) -> Iterator[TextIO]:
     """The user's text file `path`, in `encoding` or the one that it turns out to have."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     encoding = encoding or detect_encoding(path)
     with open_bytes(path) as file, io.TextIOWrapper(file, encoding=encoding) as text:
         try:

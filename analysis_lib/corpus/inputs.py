@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/corpus/inputs.ipynb #35e27729
+# %% ../../nbs/corpus/inputs.ipynb #d8e0b554
 import glob
 import os
 from collections.abc import Iterator, Sequence
@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 
-# %% ../../nbs/corpus/inputs.ipynb #7ebe7e00
+# %% ../../nbs/corpus/inputs.ipynb #6cfe9ca1
 _TEXT, _TABLES = (".txt", ".text"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 
@@ -38,7 +38,7 @@ def files_under(folder: Path, out: Path) -> Iterator[Path]:
 
 def named_paths(entry: StrPath, out: Path) -> list[Path]:
     """The file or folder `entry`, or those that it matches as a glob."""
-    path = Path(os.path.abspath(Path(entry).expanduser()))  # noqa: PTH100  It settles ".." and keeps links' names.
+    path = Path(os.path.abspath(expanded(entry)))  # noqa: PTH100  It settles ".." and keeps links' names.
     if str(entry) and path.exists():
         return [path]
     found = glob.glob(os.path.expanduser(entry), recursive=True)  # noqa: PTH111, PTH207  The pattern may be absolute.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/corpus/store.ipynb #a739752f
+# %% ../../nbs/corpus/store.ipynb #c4dd0bfc
 import json
 import mmap
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import MANIFEST, Format, read_manifest
 
 # %% ../../nbs/corpus/store.ipynb #436b7258
@@ -136,7 +136,7 @@ def mapped_array(path: Path, dtype: np.dtype) -> np.ndarray:
     with path.open("rb") as file:
         return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else b"", dtype)
 
-# %% ../../nbs/corpus/store.ipynb #24a80534
+# %% ../../nbs/corpus/store.ipynb #bf0c9550
 def _contradiction(manifest: StoreManifest) -> str | None:
     if manifest.vocab_size > 256 ** TOKEN_TYPES[manifest.token_dtype].itemsize:
         return f"vocab_size {manifest.vocab_size:,} does not fit token_dtype {manifest.token_dtype}"
@@ -151,7 +151,7 @@ def _contradiction(manifest: StoreManifest) -> str | None:
 
 def open_store(token_dir: StrPath) -> TokenStore:
     """The store in `token_dir`, or in the `tokenize` run there."""
-    store = TokenStore(*_read_store_manifest(Path(token_dir).expanduser().absolute()))
+    store = TokenStore(*_read_store_manifest(expanded(token_dir).absolute()))
     if fault := _contradiction(store.manifest):
         raise InputError(f"{store.folder / MANIFEST}: {fault}. Restore it, or tokenize again.")
     for split in store.manifest.splits:

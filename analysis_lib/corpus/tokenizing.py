@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tokenize_text']
 
-# %% ../../nbs/corpus/tokenizing.ipynb #8888d893
+# %% ../../nbs/corpus/tokenizing.ipynb #ec0c38ae
 import re
 from collections.abc import Sequence
 from os import PathLike
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, as_share, as_whole, counted, some
-from analysis_lib.core.files import StrPath, sample_path
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import library_versions, recorded_name, relative_path
 from analysis_lib.core.progress import progress_bar
@@ -118,7 +118,7 @@ def _checked(settings: dict[str, Any]) -> dict[str, Any]:
     least |= {} if settings["vocab_size"] is None else {"vocab_size": SMALLEST_VOCABULARY}
     return settings | shares | {name: as_whole(name, settings[name], number) for name, number in least.items()}
 
-# %% ../../nbs/corpus/tokenizing.ipynb #d74d68ca
+# %% ../../nbs/corpus/tokenizing.ipynb #a6203193
 def tokenize_text(
     inputs: StrPath | Sequence[StrPath] | None = None,
     out: StrPath = "reports/tokenize",
@@ -146,7 +146,7 @@ def tokenize_text(
     entries = [inputs] if isinstance(inputs, str | PathLike) else [sample_path("text")] if inputs is None else inputs
     if not (entries := list(entries)):
         raise InputError("inputs is empty. Give text files, folders or globs.")
-    files, left_out = find_files(entries, text_field, Path(out).expanduser())
+    files, left_out = find_files(entries, text_field, expanded(out))
     given = None if tokenizer is None else given_vocabulary(tokenizer)
     if given is not None and vocab_size not in (None, given.size):
         raise InputError(f"vocab_size is {vocab_size:,}, and the tokenizer has {given.size:,}. Leave vocab_size out.")

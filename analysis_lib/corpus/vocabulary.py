@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/corpus/vocabulary.ipynb #11a77b13
+# %% ../../nbs/corpus/vocabulary.ipynb #f1aa9dbf
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath, json_bytes
+from analysis_lib.core.files import StrPath, expanded, json_bytes
 from analysis_lib.core.hub import TOKENIZER_FILES, named_tokenizer
 from analysis_lib.core.text import open_text
 from analysis_lib.corpus.store import SpecialIds
@@ -77,7 +77,7 @@ def train_vocabulary(sentences: Iterable[str], vocab_size: int, share: float = 1
         vocabulary.notes.append(f"The train split has merges for only {vocabulary.size:,} tokens, not {vocab_size:,}.")
     return vocabulary
 
-# %% ../../nbs/corpus/vocabulary.ipynb #8cf9324f
+# %% ../../nbs/corpus/vocabulary.ipynb #abd396e9
 _USUAL_NAMES = {
     "pad": ("<pad>", "[PAD]", "<|pad|>"),
     "unk": ("<unk>", "[UNK]", "<|unk|>"),
@@ -97,7 +97,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 
 def _with_roles(name: StrPath) -> tuple[Tokenizer, dict[str, int | None]]:
-    path = Path(name).expanduser()
+    path = expanded(name)
     path = next((file for file in (path / "tokenizer.json", path / "tokens/tokenizer.json") if file.is_file()), path)
     described = any((path.parent / config).is_file() for config in ("tokenizer_config.json", "config.json"))
     if path.is_file() and not (described and path.name in TOKENIZER_FILES):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prepare_indexes', 'SentenceWindowDataset']
 
-# %% ../../nbs/corpus/windows.ipynb #8dd42555
+# %% ../../nbs/corpus/windows.ipynb #890e883e
 import operator
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from analysis_lib.core.errors import InputError, as_whole
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import Manifest, library_versions, relative_path, write_manifest
 from analysis_lib.core.runs import locked, open_run
 from analysis_lib.corpus.checking import check_contents, check_hashes, fingerprint
@@ -51,7 +51,7 @@ def _build(store: TokenStore, folder: Path, context_length: int, found: dict[str
         run.manifest = run.manifest.model_copy(update=own | {"store": found})
         run.finish(own)
 
-# %% ../../nbs/corpus/windows.ipynb #24694e69
+# %% ../../nbs/corpus/windows.ipynb #e4f45994
 def prepare_indexes(
     token_dir: StrPath, index_dir: StrPath, context_length: int = 128, verification: str = "sha256"
 ) -> dict[str, Any]:
@@ -63,7 +63,7 @@ def prepare_indexes(
     context_length = as_whole("context_length", context_length, 1)
     if verification not in ("sha256", "metadata"):
         raise InputError(f"verification must be 'sha256' or 'metadata', not {verification!r}.")
-    store, folder = open_store(token_dir), Path(index_dir).expanduser()
+    store, folder = open_store(token_dir), expanded(index_dir)
     if folder.resolve() == store.folder.resolve():
         raise InputError(f"index_dir {folder} is the store itself. Give the index a folder of its own.")
     hashes = check_hashes(store) if verification == "sha256" else {}
@@ -106,12 +106,12 @@ def _require_window(number: int, count: int) -> None:
     if not -count <= number < count:
         raise _NoSuchWindow(f"There is no window {number:,}: indices must be below the dataset's {count:,}.")
 
-# %% ../../nbs/corpus/windows.ipynb #db92b074
+# %% ../../nbs/corpus/windows.ipynb #2b434f46
 class SentenceWindowDataset(Dataset):
     """The windows of one split. `labels` are already shifted: `labels[i]` follows `input_ids[i]`."""
 
     def __init__(self, token_dir: StrPath, index_dir: StrPath, split: str = "train") -> None:
-        self._store, self._folder, self.split = open_store(token_dir), Path(index_dir).expanduser().absolute(), split
+        self._store, self._folder, self.split = open_store(token_dir), expanded(index_dir).absolute(), split
         self._store.sizes(split)
         self._index, self.epoch = read_index(self._folder), 0
         self.context_length: int = self._index["context_length"]

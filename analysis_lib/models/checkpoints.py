@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/checkpoints.ipynb #6f342883
+# %% ../../nbs/models/checkpoints.ipynb #96803a3e
 import os
 import re
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.hub import SMALL_FILES, download, is_hub_name, listed_files, small_files
 from analysis_lib.core.progress import progress_bar
@@ -85,12 +85,16 @@ class Checkpoint:
                 bar.update(path.stat().st_size)
         return hashes
 
-# %% ../../nbs/models/checkpoints.ipynb #1bf2b016
+# %% ../../nbs/models/checkpoints.ipynb #c2df7c5f
 def _with_file(checkpoint: Checkpoint, file: str) -> Checkpoint:
     if file == "config.json" or file.endswith(".index.json"):
         return checkpoint
     try:
         speaks_for_folder = checkpoint.config_file is not None and file in checkpoint._chosen[0]
+        if speaks_for_folder and file.endswith(".pth"):  # the hub counts downloads by an empty config.json
+            return (
+                checkpoint if (checkpoint.folder / "config.json").stat().st_size > 4 else replace(checkpoint, file=file)
+            )
     except InputError:
         speaks_for_folder = "-of-" in file or any(checkpoint.folder.glob("*.index.json")) and not file.endswith(".pth")
     return checkpoint if speaks_for_folder else replace(checkpoint, file=file)
@@ -109,7 +113,7 @@ def locate_checkpoint(model: StrPath, revision: str | None = None) -> Checkpoint
     """The checkpoint that `model` names: a folder, a file, a hub name, or a file on the hub. Fetches no weights."""
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a folder, a file or a hub name, not {model!r}.")
-    name, path = str(model), Path(model).expanduser()
+    name, path = str(model), expanded(model)
     if name and os.path.lexists(path):
         return _local_checkpoint(name, path, revision)
     repository, file = name.rsplit("/", 1) if name.endswith((".pth", ".safetensors")) and "/" in name else (name, "")

@@ -33,7 +33,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
         raise InputError(f"device {str(device)!r} is not available: torch sees {count} of that kind. Use cpu.")
     return parsed
 
-# %% ../../nbs/models/devices.ipynb #8b589b9f
+# %% ../../nbs/models/devices.ipynb #0f70e580
 _DTYPES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -55,6 +55,11 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
     if name not in _DTYPES:
         raise InputError(f"dtype {name!r} is not auto, float32, bfloat16 or float16.{did_you_mean(name, _DTYPES)}")
     return _DTYPES[name]
+
+
+def declared_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    """The precision that a config names. float64 counts as float32."""
+    return torch.float32 if str(dtype).removeprefix("torch.") == "float64" else parse_dtype(dtype)
 
 # %% ../../nbs/models/devices.ipynb #9bdc5675
 def _is_native(dtype: torch.dtype, device: torch.device) -> bool:

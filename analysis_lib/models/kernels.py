@@ -21,7 +21,7 @@ import numba
 import torch
 from numba.core import event
 
-# %% ../../nbs/models/kernels.ipynb #30ccd4c0
+# %% ../../nbs/models/kernels.ipynb #5b44a1ac
 @cache
 def _digest(folder: Path) -> str:
     sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
@@ -35,7 +35,8 @@ def kernel(function: Callable, **options: Any) -> Any:
     named = FunctionType(function.__code__, function.__globals__)
     path = Path(function.__code__.co_filename)
     named.__qualname__ = f"{function.__qualname__}_{_digest(path.parent)}"
-    compiled = numba.njit(named, nogil=True, error_model="numpy", **{"no_cfunc_wrapper": True} | options)
+    settings: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
+    compiled = numba.njit(**settings)(named)
     if function.__module__ != "__main__":
         with suppress(RuntimeError):
             compiled.enable_caching()

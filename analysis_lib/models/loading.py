@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_model_and_tokenizer']
 
-# %% ../../nbs/models/loading.ipynb #c03fa905
+# %% ../../nbs/models/loading.ipynb #8dd0ebc4
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath
 from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
-from analysis_lib.models.devices import dtype_name, fastest_dtype, parse_dtype, resolve_device
+from analysis_lib.models.devices import declared_dtype, dtype_name, fastest_dtype, parse_dtype, resolve_device
 from analysis_lib.models.plans import Plan
 from analysis_lib.models.pretrained import plan_pretrained, pretrained_config
 from analysis_lib.models.rwkv7_config import RWKV7Config, require_backend
@@ -45,7 +45,7 @@ def configure_runtime(config: Any, backend: str, state_dtype: str | torch.dtype)
     elif backend != "auto" or parse_dtype(state_dtype) != torch.float32:
         raise InputError("backend and state_dtype do not apply to a transformers model. Leave them out.")
 
-# %% ../../nbs/models/loading.ipynb #05d19a13
+# %% ../../nbs/models/loading.ipynb #ddd9dd00
 def resolve_dtype(
     dtype: str | torch.dtype | None, checkpoint: Checkpoint, config: Any, device: torch.device
 ) -> torch.dtype:
@@ -54,7 +54,9 @@ def resolve_dtype(
         precision = parse_dtype(dtype)
     else:
         declared = config.dtype or config.get_text_config().dtype
-        stored = parse_dtype(declared) if declared else commonest_dtype(checkpoint.tensors)
+        stored = declared_dtype(declared) if declared else commonest_dtype(checkpoint.tensors)
+        if dtype == "auto":  # a config may understate what is stored
+            stored = torch.promote_types(stored, commonest_dtype(checkpoint.tensors))
         precision = stored if dtype is None else fastest_dtype(stored, device)
         if dtype == "auto" and stored == torch.bfloat16 and _runs_kernels(config, device):
             precision = stored  # the kernels widen it themselves, and have half as much to read
@@ -66,7 +68,7 @@ def resolve_dtype(
 def _runs_kernels(config: Any, device: torch.device) -> bool:
     return isinstance(config, RWKV7Config) and config.kernel_backend in ("auto", "numba") and device.type == "cpu"
 
-# %% ../../nbs/models/loading.ipynb #3e38cfea
+# %% ../../nbs/models/loading.ipynb #16c0d812
 def plan_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Plan:
     """How `checkpoint` fills the model of `config`. No weight is read."""
     return (plan_rwkv7 if isinstance(config, RWKV7Config) else plan_pretrained)(checkpoint, config, dtype)
@@ -77,16 +79,29 @@ def _generation_config(checkpoint: Checkpoint) -> Any | None:
     if checkpoint.config_file is None or not path.is_file():
         return None
     settings = read_object(path)
+    if not settings.get("do_sample"):  # these then do nothing, and `save_pretrained` would refuse them
+        settings = {name: value for name, value in settings.items() if name not in ("temperature", "top_p", "top_k")}
     try:
         return GenerationConfig.from_dict(settings)
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a config for generating ({first_line(error)}). Mend or remove it.") from None
 
 
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def _keep_stops(generation: Any, config: Any) -> None:
+    own, declared = _listed(generation.eos_token_id), _listed(getattr(config.get_text_config(), "eos_token_id", None))
+    if (not own or isinstance(config, RWKV7Config)) and not set(own) >= set(declared):
+        generation.eos_token_id = list(dict.fromkeys(own + declared))
+
+
 def carry_out(plan: Plan, checkpoint: Checkpoint, device: torch.device) -> Any:
     """The model that `plan` reads from `checkpoint`, in eval mode."""
     generation, model = _generation_config(checkpoint), plan.load(device)
     model.generation_config = generation or model.generation_config
+    _keep_stops(model.generation_config, model.config)
     model.name_or_path = model.config.name_or_path = str(checkpoint.where)
     if checkpoint.commit is not None:
         model.config._commit_hash = checkpoint.commit

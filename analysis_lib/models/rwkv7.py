@@ -33,7 +33,7 @@ from analysis_lib.models.rwkv7_state import RWKV7State, starting_state
 # %% ../../nbs/models/rwkv7.ipynb #c0a9f65f
 _all_ = ["RWKV7Config", "RWKV7State"]
 
-# %% ../../nbs/models/rwkv7.ipynb #f4ae2386
+# %% ../../nbs/models/rwkv7.ipynb #dfa430c7
 def _embedded(embedding: Any, input_ids: Tensor | None, inputs_embeds: Tensor | None, config: RWKV7Config) -> Tensor:
     if (input_ids is None) == (inputs_embeds is None):
         raise InputError("Give either input_ids or inputs_embeds.")
@@ -55,7 +55,7 @@ def _real(mask: Tensor | None, tokens: Tensor, continued: bool) -> Tensor | None
     """Which tokens are not padding, or None if none is."""
     if mask is None:
         return None
-    batch, length = tokens.shape[:2]
+    mask, (batch, length) = torch.as_tensor(mask), tokens.shape[:2]
     fits = mask.ndim == 2 and len(mask) == batch and (mask.shape[1] == length or continued and mask.shape[1] > length)
     if not fits or ((mask != 0) & (mask != 1)).any():
         raise InputError(f"attention_mask must hold 0 for padding and 1 for a token, and be shaped {(batch, length)}.")
@@ -77,7 +77,14 @@ def _kept(stream: Tensor, real: Tensor | None, logits_to_keep: int | Tensor) -> 
         else slice(-as_whole("logits_to_keep", logits_to_keep, 0), None),
     ]
 
-# %% ../../nbs/models/rwkv7.ipynb #77e436e7
+# %% ../../nbs/models/rwkv7.ipynb #989de502
+def _scored(labels: Tensor, real: Tensor | None, logits: Tensor) -> Tensor:
+    """`labels`, less those at padding and those that only padding precedes."""
+    if labels.shape != logits.shape[:2]:
+        raise InputError("labels must be shaped like input_ids, and need all logits: leave out logits_to_keep.")
+    return labels if real is None else labels.masked_fill(~real | (real.cumsum(1) == 1), -100)
+
+
 def _initialise(module: nn.Module) -> None:
     if isinstance(module, Norm):
         init.ones_(module.weight)
@@ -102,7 +109,7 @@ class RWKV7Output(ModelOutput):
     state: RWKV7State | None = None
     hidden_states: tuple[Tensor, ...] | None = None
 
-# %% ../../nbs/models/rwkv7.ipynb #32e79bb3
+# %% ../../nbs/models/rwkv7.ipynb #6dc7dd08
 class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
     """An RWKV-7 language model."""
 
@@ -133,8 +140,15 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
     def get_input_embeddings(self) -> nn.Module:
         return self.rwkv7.emb
 
+    def set_input_embeddings(self, value: Any) -> None:
+        self.rwkv7.emb = value
+
     def get_output_embeddings(self) -> nn.Module:
         return self.head
+
+    def set_output_embeddings(self, value: Any) -> None:
+        self.head = Linear(value.in_features, value.out_features)
+        self.head.weight = value.weight
 
     def backend(self) -> str:
         """The backend that a call with token ids would take, here and now."""
@@ -174,5 +188,7 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
                 logits = self.head(_kept(stream, real, logits_to_keep))
         if (precision := parse_dtype(self.config.recurrent_state_dtype)) != torch.float32:
             after = replace(after, memory=after.memory.to(precision))
-        loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], num_items_in_batch)
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits, _scored(labels, real, logits), logits.shape[-1], num_items_in_batch)
         return RWKV7Output(loss, logits, after, None if streams is None else (*streams, stream))

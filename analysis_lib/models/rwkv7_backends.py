@@ -54,7 +54,7 @@ def _obstacle(model: nn.Module, config: RWKV7Config) -> str | None:
         return "needs weights that are all float32 or all bfloat16"
     return None
 
-# %% ../../nbs/models/rwkv7_backends.ipynb #aaf09b0c
+# %% ../../nbs/models/rwkv7_backends.ipynb #1d6b582a
 class Backends:
     """One model's choice of backend."""
 
@@ -77,6 +77,8 @@ class Backends:
         _, obstacle, layers = self._known
         if wants_streams or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
             obstacle = "gives no hidden states and runs no hooks"
+        if torch.is_autocast_enabled("cpu"):
+            obstacle = "does not follow autocast"
         if wants_gradient and model.training:
             obstacle = "cannot train"
         if obstacle and asked == "numba":

@@ -15,7 +15,7 @@ from transformers import GenerationMixin
 
 from analysis_lib.core.errors import InputError, as_share
 
-# %% ../../nbs/models/rwkv7_generation.ipynb #4d4a1bbb
+# %% ../../nbs/models/rwkv7_generation.ipynb #b023801c
 def sampling_options(options: dict[str, Any], default_top_k: int | None) -> dict[str, Any]:
     """The `options` of `generate`, as transformers must be given them."""
     temperature, top_p = options.get("temperature"), options.get("top_p")
@@ -25,16 +25,24 @@ def sampling_options(options: dict[str, Any], default_top_k: int | None) -> dict
     given |= {} if temperature is None else {"temperature": float(temperature)}
     if temperature == 0 or options.get("do_sample") is False:
         return {name: value for name, value in options.items() if name not in given} | {"do_sample": False}
-    if (given or options.get("do_sample")) and "generation_config" not in options:
-        return {"do_sample": True, "top_k": default_top_k or 0} | options | given
+    if given or options.get("do_sample"):
+        top_k = own.top_k if (own := options.get("generation_config")) else default_top_k
+        return {"do_sample": True, "top_k": top_k or 0} | options | given
     return options | given
 
-# %% ../../nbs/models/rwkv7_generation.ipynb #376ab830
+# %% ../../nbs/models/rwkv7_generation.ipynb #3ca0e09f
 class StateGenerationMixin(GenerationMixin):
     """`generate` for a model whose outputs have a `state`."""
 
     def generate(self, *arguments: Any, **options: Any) -> Any:
         """As transformers' own. `temperature` or `top_p` turns sampling on, and `state` precedes the input."""
+        ids = arguments[0] if arguments else options.get("input_ids", options.get("inputs"))
+        if ids is None and options.get("state") is not None and options.get("inputs_embeds") is None:
+            raise InputError("Give input_ids: at least one token that follows the state.")
+        if options.get("guidance_scale") not in (None, 1):
+            raise InputError("guidance_scale is not supported by RWKV-7.")
+        if isinstance(ids, Tensor) and options.get("attention_mask") is None:
+            options["attention_mask"] = ids.new_ones(ids.shape)  # or the token that starts a text is taken for padding
         return super().generate(*arguments, **sampling_options(options, self.generation_config.top_k))
 
     def prepare_inputs_for_generation(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/rwkv7_plan.ipynb #29cc989b
+# %% ../../nbs/models/rwkv7_plan.ipynb #44b48965
 import copy
 import math
 import re
@@ -21,7 +21,7 @@ from analysis_lib.models.checkpoints import Checkpoint
 from analysis_lib.models.plans import Faults, Plan
 from analysis_lib.models.rwkv7 import RWKV7ForCausalLM
 from analysis_lib.models.rwkv7_config import RWKV7Config
-from analysis_lib.models.rwkv7_layouts import BLINKDL, Source, layout_of, stored_name
+from analysis_lib.models.rwkv7_layouts import Source, layout_of, stored_name
 from analysis_lib.models.rwkv7_sizes import checkpoint_sources, stored_layers
 
 # %% ../../nbs/models/rwkv7_plan.ipynb #39a235fe
@@ -50,7 +50,7 @@ def _match(sources: list[Source], wanted: dict[str, Tensor], faults: Faults) -> 
             faults.unexpected.append(str(source.stored))
     return {target: source for target, source in matched.items() if target in wanted}
 
-# %% ../../nbs/models/rwkv7_plan.ipynb #258eefdd
+# %% ../../nbs/models/rwkv7_plan.ipynb #9cf08d30
 def _build(config: RWKV7Config, matched: dict[str, Source], dtype: torch.dtype, device: torch.device) -> Any:
     model = _skeleton(config)
     sizes = {target: math.prod(source.shape) * dtype.itemsize for target, source in matched.items()}
@@ -79,8 +79,7 @@ def plan_rwkv7(checkpoint: Checkpoint, config: RWKV7Config, dtype: torch.dtype) 
         raise InputError(
             f"{checkpoint.where}: config.json has {config.num_hidden_layers:,} layers, and the weights {layers}."
         )
-    if (layout := layout_of(sources)) == BLINKDL and config.group_norm_epsilon is None:
-        config.group_norm_epsilon = 64e-5
+    layout = layout_of(sources)
     try:
         wanted = _skeleton(config).state_dict()
     except (RuntimeError, TypeError):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/rwkv7_sizes.ipynb #5cccd562
+# %% ../../nbs/models/rwkv7_sizes.ipynb #8d162089
 import re
 from collections import Counter
 from pathlib import Path
@@ -13,9 +13,9 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError, require_whole, some
 from analysis_lib.models.checkpoints import Checkpoint
-from analysis_lib.models.devices import parse_dtype
+from analysis_lib.models.devices import declared_dtype
 from analysis_lib.models.rwkv7_config import NATIVE_NAMES, SIZES, RWKV7Config, require_epsilon
-from analysis_lib.models.rwkv7_layouts import BLINKDL, Source, refuse_relations, sources_of
+from analysis_lib.models.rwkv7_layouts import BLINKDL, Source, layout_of, refuse_relations, sources_of
 
 # %% ../../nbs/models/rwkv7_sizes.ipynb #7d970a87
 _SHOWN_BY = {
@@ -43,7 +43,7 @@ def _sizes_from_shapes(sources: list[Source]) -> dict[str, int]:
             sizes[name] = votes.most_common(1)[0][0]
     return sizes
 
-# %% ../../nbs/models/rwkv7_sizes.ipynb #3167df86
+# %% ../../nbs/models/rwkv7_sizes.ipynb #e11f992e
 _NATIVE_CLASS, _FLA_CLASS = "Rwkv7ForCausalLM", "RWKV7ForCausalLM"
 _ONLY = {"norm_first": True, "norm_bias": True, "hidden_act": "sqrelu"}
 
@@ -97,9 +97,9 @@ def _declared_options(described: dict[str, Any]) -> dict[str, Any]:
                 require_whole(name, each, least=0)
         options |= {name: value} if name in described else {}
     dtype = described.get("dtype") or described.get("torch_dtype")
-    return options | {"dtype": dtype and parse_dtype(dtype)}
+    return options | {"dtype": dtype and declared_dtype(dtype)}
 
-# %% ../../nbs/models/rwkv7_sizes.ipynb #fda50562
+# %% ../../nbs/models/rwkv7_sizes.ipynb #4b08487b
 def checkpoint_sources(checkpoint: Checkpoint) -> list[Source]:
     """The weights that `checkpoint` holds, under the model's names."""
     refuse_relations(checkpoint.where, [stored.key for stored in checkpoint.tensors])
@@ -120,6 +120,8 @@ def declared_config(checkpoint: Checkpoint, path: Path, described: dict[str, Any
         settings = _declared_sizes(described) | _declared_options(described)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    if not any(name.endswith("_norm_epsilon") for name in settings) and not described.get("architectures"):
+        settings |= {"group_norm_epsilon": 64e-5} if layout_of(checkpoint_sources(checkpoint)) == BLINKDL else {}
     shown = {} if settings.keys() >= set(SIZES) else _sizes_from_shapes(checkpoint_sources(checkpoint))
     return _config(path, **shown | settings)
 
@@ -127,6 +129,9 @@ def declared_config(checkpoint: Checkpoint, path: Path, described: dict[str, Any
 def inferred_config(checkpoint: Checkpoint) -> RWKV7Config:
     """The config of a `checkpoint` that has none, which only a BlinkDL file may."""
     if not any(stored.key.startswith("blocks.") and ".att." in stored.key for stored in checkpoint.tensors):
+        if (checkpoint.folder / "config.json").exists():
+            cause = "is not the file of weights that config.json describes, nor RWKV-7 under BlinkDL's names"
+            raise InputError(f"{checkpoint.where} {cause}. Put the two in a folder of their own.")
         raise InputError(
             f"{checkpoint.where} has no config.json, and is not RWKV-7 under BlinkDL's names. Copy the model again."
         )
@@ -141,4 +146,4 @@ def inferred_config(checkpoint: Checkpoint) -> RWKV7Config:
         raise InputError(
             f"{checkpoint.where}: blocks.0.att.r_k is missing or is not (head, feature), so the heads are unknown."
         )
-    return _config(checkpoint.where, **sizes)
+    return _config(checkpoint.where, **sizes, group_norm_epsilon=64e-5)

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/rwkv7_state.ipynb #285d1867
+# %% ../../nbs/models/rwkv7_state.ipynb #e890c430
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from safetensors import safe_open
@@ -16,11 +15,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from analysis_lib.core.errors import InputError, as_whole
-from analysis_lib.core.files import StrPath, atomic_path
+from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.models.rwkv7_config import RWKV7Config
 from analysis_lib.models.tensors import FLOATS, read_header
 
-# %% ../../nbs/models/rwkv7_state.ipynb #63e45ce7
+# %% ../../nbs/models/rwkv7_state.ipynb #be06586d
 _FORMAT = {"format": "rwkv7_state", "version": "1"}
 
 
@@ -42,7 +41,11 @@ class RWKV7State:
 
     def select(self, rows: Sequence[int] | Tensor) -> "RWKV7State":
         """The state of some of the batch's texts, in the order given."""
-        return self._each(lambda part: part[:, torch.as_tensor(rows, device=part.device).reshape(-1)])
+        chosen, batch = torch.as_tensor(rows, device=self.memory.device).reshape(-1), self.memory.shape[1]
+        try:
+            return self._each(lambda part: part[:, chosen])
+        except IndexError:
+            raise InputError(f"rows must be whole numbers from 0 to {batch - 1}, not {chosen.tolist()}.") from None
 
     def detach(self) -> "RWKV7State":
         """The same numbers, through which no gradient flows back."""
@@ -51,13 +54,13 @@ class RWKV7State:
     def save(self, path: StrPath) -> None:
         """Write a safetensors file."""
         parts = {name: part.detach().cpu().contiguous() for name, part in vars(self).items()}
-        with atomic_path(Path(path).expanduser()) as temporary:
+        with atomic_path(expanded(path)) as temporary:
             temporary.write_bytes(save(parts, metadata=_FORMAT))
 
     @classmethod
     def load(cls, path: StrPath) -> "RWKV7State":
         """Read what `save` wrote. The model moves it to its own device."""
-        file = Path(path).expanduser()
+        file = expanded(path)
         stored = {each.key: each for each in read_header(file, safetensors=True)}
         with safe_open(file, "np") as opened:
             found = opened.metadata() or {}

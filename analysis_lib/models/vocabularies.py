@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/vocabularies.ipynb #aaeea3dc
+# %% ../../nbs/models/vocabularies.ipynb #59db4f48
 import os
 import warnings
 from pathlib import Path
@@ -14,12 +14,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from analysis_lib.core.errors import InputError, first_line, some
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hub import TOKENIZER_FILES, load_tokenizer, tokenizer_folder
 from analysis_lib.models.checkpoints import Checkpoint
 from analysis_lib.models.world import byte_tokenizer, make_linear, world_tokenizer
 
-# %% ../../nbs/models/vocabularies.ipynb #b0ecebe4
+# %% ../../nbs/models/vocabularies.ipynb #6f66f032
 def _json_tokenizer(path: Path) -> Any:
     try:
         if path.name == "tokenizer.json":
@@ -47,7 +47,7 @@ def _named(name: StrPath, recurrent: bool) -> Any:
         raise InputError(f"tokenizer must be a folder, a file, a hub name or 'bytes', not {name!r}.")
     if name == "bytes":
         return byte_tokenizer()
-    path = Path(name).expanduser()
+    path = expanded(name)
     if path.is_file() and path.name not in (*TOKENIZER_FILES, "tokenizer_config.json", "config.json"):
         return _json_tokenizer(path) if path.suffix.lower() == ".json" else world_tokenizer(path)
     if path.name == "vocab.txt" and path.is_file() and recurrent:
@@ -56,7 +56,7 @@ def _named(name: StrPath, recurrent: bool) -> Any:
         raise InputError(f"tokenizer {str(name)!r} holds no tokenizer. Give a model or a vocabulary file.")
     return tokenizer
 
-# %% ../../nbs/models/vocabularies.ipynb #c17016f4
+# %% ../../nbs/models/vocabularies.ipynb #80f5a0e5
 def _misfit(tokenizer: Any, rows: int, spare_added: bool) -> str | None:
     spared = {getattr(tokenizer, "image_token", None), *(tokenizer.get_added_vocab() if spare_added else ())}
     beyond = sorted((at, token) for token, at in tokenizer.get_vocab().items() if at >= rows and token not in spared)
@@ -68,6 +68,9 @@ def _misfit(tokenizer: Any, rows: int, spare_added: bool) -> str | None:
 
 
 def _take_roles(tokenizer: Any, config: Any) -> None:
+    if (config.bos_token_id, config.eos_token_id) == (1, 2) and tokenizer.decode([1, 2]) == "\0\1":
+        # flash-linear-attention's defaults, which in the World vocabulary are two control characters
+        config.bos_token_id, config.eos_token_id = None, 0
     for role in ("bos", "eos", "pad"):
         at = getattr(config, f"{role}_token_id")
         if getattr(tokenizer, f"{role}_token") is None and isinstance(at, int) and tokenizer.convert_ids_to_tokens(at):

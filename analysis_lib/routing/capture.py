@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['capture']
 
-# %% ../../nbs/routing/capture.ipynb #60d92a01
+# %% ../../nbs/routing/capture.ipynb #efddcb34
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, require_whole, some
-from analysis_lib.core.files import StrPath, sample_path
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import progress_bar
@@ -98,7 +98,7 @@ def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
             "Use another --out, or --overwrite to start afresh."
         )
 
-# %% ../../nbs/routing/capture.ipynb #0c853db0
+# %% ../../nbs/routing/capture.ipynb #db43db6d
 def capture(
     model: StrPath = "ibm-granite/granite-3.1-1b-a400m-instruct",
     records: StrPath | None = None,
@@ -123,7 +123,7 @@ def capture(
     }
     parameters = identity | {"revision": revision, "device": str(device), "dtype": str(dtype)}
     _check_settings(parameters | {"resume": resume, "overwrite": overwrite})
-    path = sample_path("chains.jsonl") if records is None else Path(records).expanduser()
+    path = sample_path("chains.jsonl") if records is None else expanded(records)
     with open_bytes(path):  # a mistyped path is worth knowing before anything is downloaded
         pass
 

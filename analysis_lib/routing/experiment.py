@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['steer_specialists']
 
-# %% ../../nbs/routing/experiment.ipynb #03ef0834
+# %% ../../nbs/routing/experiment.ipynb #f7e903e9
 import math
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import polars as pl
 
 from analysis_lib.core.errors import InputError, counted, require_whole
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
 from analysis_lib.core.progress import progress_bar
@@ -138,7 +138,7 @@ def _experiment(
     run.manifest.details |= _summary(settings, held_out, experts, plain)
     write_tables(run, tables, as_csv=tuple(tables))
 
-# %% ../../nbs/routing/experiment.ipynb #f917846c
+# %% ../../nbs/routing/experiment.ipynb #e129b126
 def steer_specialists(
     run: StrPath | None = None,
     out: StrPath = "reports/steer",
@@ -166,7 +166,7 @@ def steer_specialists(
         raise InputError(f"factor must be a finite number, such as 0 to ablate or 2 to boost, not {factor!r}.")
 
     with open_run(out, STEER_FORMAT, resume=resume, overwrite=overwrite) as own:
-        source = own.folder / "routing" if run is None else Path(run).expanduser()
+        source = own.folder / "routing" if run is None else expanded(run)
         if run is None:
             analyse_routing(out=source, holdout=1 / 3, overwrite=overwrite)
         analysis, manifest = read_analysis(source), read_manifest(source)

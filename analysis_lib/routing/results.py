@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RoutingAnalysis', 'read_analysis']
 
-# %% ../../nbs/routing/results.ipynb #f74edb40
+# %% ../../nbs/routing/results.ipynb #f99097cb
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -14,7 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import Format, read_manifest
 from analysis_lib.core.run_tables import read_tables
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
@@ -56,10 +56,10 @@ def analysis_of(labelled: LabelledRouting, min_effect: float = 0.05, probe_seed:
 # %% ../../nbs/routing/results.ipynb #11f39515
 ANALYSIS_FORMAT = Format(name="routing_analysis", version=1)
 
-# %% ../../nbs/routing/results.ipynb #e50016a4
+# %% ../../nbs/routing/results.ipynb #0232b63b
 def read_analysis(run: StrPath) -> RoutingAnalysis:
     """The analysis in the folder of a `routing` run."""
-    folder = Path(run).expanduser()
+    folder = expanded(run)
     manifest = read_manifest(folder, ANALYSIS_FORMAT)
     return RoutingAnalysis(
         read_tables(folder, manifest), manifest.details, partial(rejoin, folder.absolute(), manifest)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['export_sentences', 'import_sentences']
 
-# %% ../../nbs/routing/sheets.ipynb #8757cbc1
+# %% ../../nbs/routing/sheets.ipynb #50f342c1
 import codecs
 import re
 from collections import defaultdict
@@ -16,18 +16,18 @@ from pathlib import Path
 import polars as pl
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.core.files import StrPath, atomic_path, json_bytes
+from analysis_lib.core.files import StrPath, atomic_path, expanded, json_bytes
 from analysis_lib.core.sentences import sentence_spans
 from analysis_lib.core.tables import Row, read_rows, write_csv
 from analysis_lib.routing.labels import OWN_FIELDS, label_names, whole_number
 from analysis_lib.routing.records import Record, id_key, read_records
 
-# %% ../../nbs/routing/sheets.ipynb #9369dfba
+# %% ../../nbs/routing/sheets.ipynb #774c61d4
 _COLUMNS = ("idx", "start", "end", "sentence", "label")
 
 
 def _unused(path: StrPath) -> Path:
-    target = Path(path).expanduser()
+    target = expanded(path)
     if target.exists():
         raise InputError(f"{target} already exists. Move it, or give another name.")
     return target

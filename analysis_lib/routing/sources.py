@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/sources.ipynb #bc4b1333
+# %% ../../nbs/routing/sources.ipynb #2ef4a920
 import warnings
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, sample_path
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.hub import named_tokenizer
 from analysis_lib.core.manifest import Manifest, relative_path
@@ -22,7 +22,7 @@ from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, store_files
 
-# %% ../../nbs/routing/sources.ipynb #bd1fc3e6
+# %% ../../nbs/routing/sources.ipynb #9aa44ed7
 def hashes_of(store: RoutingStore, folder: Path) -> tuple[str, dict[str, str]]:
     """One hash for the routing in `store`, and those of its shards by path from `folder`."""
     hashes = {relative_path(path, folder): digest for path, digest in store_files(store).items()}
@@ -56,11 +56,7 @@ class Sources:
     def parameters(self, folder: Path) -> dict[str, Any]:
         """These sources as the manifest of `folder` has them."""
         paths = {"store": self.store, "records": self.records, "tokenizer": self.tokenizer}
-        local = {
-            name: relative_path(path, folder)
-            for name, path in paths.items()
-            if path and Path(path).expanduser().exists()
-        }
+        local = {name: relative_path(path, folder) for name, path in paths.items() if path and expanded(path).exists()}
         return paths | local | self._settings()
 
     def contents(self, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -69,7 +65,7 @@ class Sources:
         identity = {"store": store, "records": None, "tokenizer": None} | self._settings()
         if self.tokenizer and capture_manifest(self.opened) is None:
             identity["tokenizer"] = f"sha256:{sha256_value(named_tokenizer(self.tokenizer).get_vocab())}"
-        if table := checked_copy(self.opened) if self.records is None else Path(self.records).expanduser():
+        if table := checked_copy(self.opened) if self.records is None else expanded(self.records):
             with open_bytes(table):  # says why it cannot be read
                 inputs[relative_path(table, folder)] = digest = sha256_file(table)
             identity["records"] = f"sha256:{digest}"

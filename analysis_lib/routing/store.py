@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RoutingStore']
 
-# %% ../../nbs/routing/store.ipynb #e9f7127d
+# %% ../../nbs/routing/store.ipynb #ca35e7bf
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, atomic_path
+from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.routing.pt_shards import PtShard, pt_contents, pt_paths
@@ -43,7 +43,7 @@ def _is_capture(folder: Path) -> bool:
         return False
     return (folder / "shards").is_dir() or not any(folder.glob("shard_*.pt"))
 
-# %% ../../nbs/routing/store.ipynb #3a10cdf2
+# %% ../../nbs/routing/store.ipynb #01debf87
 class RoutingStore(Mapping[SampleId, RecordRouting]):
     """The routing in the folder `path`. `.pt` shards do not say how many experts there are: `num_experts` can."""
 
@@ -52,7 +52,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
     sample_ids: list[SampleId]
 
     def __init__(self, path: StrPath, *, num_experts: int | None = None) -> None:
-        self.path = Path(path).expanduser()
+        self.path = expanded(path)
         self._shards: list[Shard] | list[PtShard]
         if _is_capture(self.path):
             manifest = read_manifest(self.path, ROUTING_FORMAT)
@@ -106,7 +106,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
 
     def export_pt(self, dir: StrPath) -> list[Path]:
         """Write the routing as `shard_0000.pt` files in the folder `dir`, which must hold none yet."""
-        folder = Path(dir).expanduser()
+        folder = expanded(dir)
         if any(folder.glob("shard_*.pt")):
             raise InputError(f"{folder} already holds .pt shards. Remove them, or export to another folder.")
         shards = [shard for shard in self._shards if shard.sample_ids]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/targets.ipynb #0787cee8
+# %% ../../nbs/routing/targets.ipynb #b6174a75
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import polars as pl
 import torch
 
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.runs import Run
 from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.models.identity import locate_for_run, require_same_model
@@ -59,7 +59,7 @@ def choose_experts(analysis: RoutingAnalysis, label: str, top: int, controls: in
         )
     return frame
 
-# %% ../../nbs/routing/targets.ipynb #2bcff5c6
+# %% ../../nbs/routing/targets.ipynb #6b8d1dcf
 def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -> Checkpoint:
     """The checkpoint that `labelled` was captured from, recorded in the identity of `run`."""
     assert isinstance(store := labelled.store, RoutingStore)
@@ -73,7 +73,7 @@ def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -
         model = name if commit else store.path / capture.parameters["model"]
         if not commit and not Path(model).exists():
             raise InputError(f"The captured model is no longer at {Path(model).resolve()}. Give its folder as model.")
-    checkpoint = locate_checkpoint(model, None if Path(model).expanduser().exists() or model != name else commit)
+    checkpoint = locate_checkpoint(model, None if expanded(model).exists() or model != name else commit)
     require_same_model(run, checkpoint)
     if (run.manifest.identity["model"], run.manifest.identity["revision"]) != (name, commit):
         raise InputError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/arguments.ipynb #81b3c5f9
+# %% ../../nbs/runner/arguments.ipynb #76ef1494
 import textwrap
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from typing import Any
 
 from analysis_lib.core.configs import merged
 from analysis_lib.core.errors import InputError, did_you_mean
+from analysis_lib.core.files import expanded
 from analysis_lib.runner.parameters import Parameter, Pipeline
 from analysis_lib.runner.values import convert, is_bool, read_parameter_file
 
@@ -58,7 +59,7 @@ def _pairs(pipeline: Pipeline, arguments: Sequence[str]) -> Iterator[tuple[str, 
         else:
             yield name, value_for(word)
 
-# %% ../../nbs/runner/arguments.ipynb #86eba88d
+# %% ../../nbs/runner/arguments.ipynb #2ce9d8ce
 def _assign(values: dict[str, Any], pipeline: Pipeline, name: str, raw: Any) -> None:
     parameter, keys = _look_up(pipeline, name)
     for key in reversed(keys):
@@ -90,7 +91,7 @@ def parse_arguments(pipeline: Pipeline, arguments: Sequence[str]) -> dict[str, A
         if name != "-f":
             flags.setdefault(_spelled_out(pipeline, name), []).append(text)
         else:
-            _assign_file(values, pipeline, Path(text).expanduser())
+            _assign_file(values, pipeline, expanded(text))
     for name, texts in flags.items():
         if len(set(texts)) > 1 and _look_up(pipeline, name)[0].kind != "list":
             raise InputError(f"{name} is given {len(texts)} times and takes one value. Keep one.")

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/runner/cli.ipynb #9ebee1b0
+# %% ../../nbs/runner/cli.ipynb #c1165d67
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from analysis_lib import __version__
 from analysis_lib.core.errors import InputError, did_you_mean
+from analysis_lib.core.files import expanded
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.in_kernel import plain_warnings
 from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
 
-# %% ../../nbs/runner/cli.ipynb #fca696f4
+# %% ../../nbs/runner/cli.ipynb #82acc7ac
 _USAGE = """\
 usage: workbench COMMAND
 
@@ -47,10 +47,10 @@ def _verify(arguments: Sequence[str]) -> int:
         raise InputError("verify takes one run folder: workbench verify DIR.")
     from analysis_lib.runner.verifying import verify_run
 
-    print(verify_run(Path(arguments[0]).expanduser()))
+    print(verify_run(expanded(arguments[0])))
     return 0
 
-# %% ../../nbs/runner/cli.ipynb #ba86997e
+# %% ../../nbs/runner/cli.ipynb #e8564461
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         raise InputError("run needs the name of a pipeline first; `workbench list` shows them.")
@@ -75,9 +75,7 @@ def _run(arguments: Sequence[str]) -> int:
     except Failed as failure:
         print(f"workbench: {failure}", file=sys.stderr)
         return 1
-    page = write_reports(
-        notebook, Path(take_folder(notebook) or out or default_out).expanduser(), f"{pipeline.name} report"
-    )
+    page = write_reports(notebook, expanded(take_folder(notebook) or out or default_out), f"{pipeline.name} report")
     print(f"Report: {page.absolute()}")
     return 0
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/lab.ipynb #06c4ce5d
+# %% ../../nbs/runner/lab.ipynb #0b19d836
 import os
 import sys
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from nbformat import NotebookNode
 from nbformat.sign import NotebookNotary
 
 from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
-from analysis_lib.core.files import atomic_path
+from analysis_lib.core.files import atomic_path, expanded
 
 # %% ../../nbs/runner/lab.ipynb #6e93d51d
 _COMPARING = {"training"}  # these take any number of folders, each a run or a folder of runs
@@ -89,14 +89,14 @@ def copy_explorer(name: str, sources: Sequence[Path], folder: Path, notary: Note
             ) from None
     return path
 
-# %% ../../nbs/runner/lab.ipynb #7389551c
+# %% ../../nbs/runner/lab.ipynb #58cd60a9
 def lab_command(arguments: Sequence[str]) -> list[str]:
     """Copy the explorer that `arguments` ask for, and give the command line that opens it."""
     split = next((n for n, word in enumerate(arguments) if word.startswith("-")), len(arguments))
     words, command = arguments[:split], [sys.executable, "-m", "jupyterlab", *arguments[split:]]
     if not words:
         return command
-    folder, sources, single = Path.cwd(), [Path(word).expanduser() for word in words[1:]], words[0] not in _COMPARING
+    folder, sources, single = Path.cwd(), [expanded(word) for word in words[1:]], words[0] not in _COMPARING
     if single and len(sources) > 1:
         raise InputError(f"lab {words[0]} takes one folder; only {some(sorted(_COMPARING))} takes several.")
     for source in sources:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/runner/parameters.ipynb #b5e23f57
+# %% ../../nbs/runner/parameters.ipynb #405f1f55
 import ast
 import json
 import re
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, did_you_mean, first_line
+from analysis_lib.core.files import expanded
 
 # %% ../../nbs/runner/parameters.ipynb #a134322c
 _SCALARS = ("str", "int", "float", "bool")
@@ -74,7 +75,7 @@ def parse_parameters(source: str) -> dict[str, Parameter]:
         parameters[parameter.name] = parameter
     return parameters
 
-# %% ../../nbs/runner/parameters.ipynb #b26f2993
+# %% ../../nbs/runner/parameters.ipynb #f790e493
 @dataclass(frozen=True)
 class Pipeline:
     """A parameterised notebook."""
@@ -110,7 +111,7 @@ def shipped_pipelines() -> dict[str, Path]:
 def find_pipeline(name: str) -> Pipeline:
     """The shipped pipeline `name`, or the notebook at that path."""
     if name.endswith(".ipynb"):
-        return read_pipeline(Path(name).expanduser())
+        return read_pipeline(expanded(name))
     shipped = shipped_pipelines()
     if name not in shipped:
         raise InputError(f"There is no pipeline {name!r}; `workbench list` shows them.{did_you_mean(name, shipped)}")

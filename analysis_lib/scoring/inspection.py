@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['inspect_model']
 
-# %% ../../nbs/scoring/inspection.ipynb #e78d47bf
+# %% ../../nbs/scoring/inspection.ipynb #12aecc34
 import math
 import time
 from collections.abc import Sequence
@@ -28,13 +28,12 @@ from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, r
 from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.loading import carry_out, check_arguments, configure_runtime, load_config, plan_weights
 from analysis_lib.models.vocabularies import choose_tokenizer
-from analysis_lib.models.world import byte_tokenizer
 from analysis_lib.scoring.model_report import model_findings, tensor_kinds, tensor_table
 from analysis_lib.scoring.passages import Passage, sample_passages
 from analysis_lib.scoring.perplexity import passage_losses, perplexity_figures, plain_ids, start_token, window_of
 from analysis_lib.scoring.trial_run import measure_speed, run_checks, sample_text
 
-# %% ../../nbs/scoring/inspection.ipynb #e370652f
+# %% ../../nbs/scoring/inspection.ipynb #d10cfc99
 MODEL_REPORT_FORMAT = Format(name="model_report", version=1)
 
 
@@ -69,9 +68,9 @@ def _read_texts(run: Run, texts: Sequence[StrPath] | StrPath | None, settings: d
     return passages
 
 
-def _tokenizer(run: Run, found: Any, vocab_size: int) -> Any | None:
-    if found is None and vocab_size == 256:
-        found = byte_tokenizer()
+def _tokenizer(run: Run, found: Any, checkpoint: Any, config: Any) -> Any | None:
+    if found is None and config.get_text_config().vocab_size == 256:
+        found = choose_tokenizer(checkpoint, config, "bytes")
         run.manifest.details["notes"].append("The model has no tokenizer and 256 tokens, which were taken for bytes.")
     elif found is None:
         run.manifest.details["notes"].append(
@@ -133,7 +132,7 @@ def _report(run: Run) -> dict[str, Any]:
     findings = model_findings(report, tensors, losses)
     return {"status": "complete", "findings": findings, **report, "tensors": tensor_kinds(tensors).to_dicts()}
 
-# %% ../../nbs/scoring/inspection.ipynb #76c6aba9
+# %% ../../nbs/scoring/inspection.ipynb #a533a5ca
 def inspect_model(
     model: StrPath | None = None,
     out: StrPath = "reports/load_model",
@@ -177,7 +176,7 @@ def inspect_model(
         configure_runtime(config, backend, state_dtype)
         found = choose_tokenizer(checkpoint, config, tokenizer)
         require_same_model(run, checkpoint)
-        found = _tokenizer(run, found, config.get_text_config().vocab_size)
+        found = _tokenizer(run, found, checkpoint, config)
         target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
         if run.was_finished():
             run.log.say("The model has been inspected already")

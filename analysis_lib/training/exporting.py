@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['export_model']
 
-# %% ../../nbs/training/exporting.ipynb #9d2f2e23
+# %% ../../nbs/training/exporting.ipynb #aa98635a
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from tokenizers import processors
 from transformers.utils import logging as transformers_logging
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, publish, remove_temporary, temporary_beside
+from analysis_lib.core.files import StrPath, expanded, publish, remove_temporary, temporary_beside
 from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.corpus.vocabulary import Vocabulary
@@ -52,10 +52,10 @@ def write_model(model: Any, tokenizer: Mapping[str, str], folder: Path) -> None:
     for name in tokenizer.keys() & TOKENIZER_NAMES:
         (folder / name).write_text(tokenizer[name], encoding="utf-8")
 
-# %% ../../nbs/training/exporting.ipynb #84a168eb
+# %% ../../nbs/training/exporting.ipynb #af698aa9
 def export_model(checkpoint: StrPath, out: StrPath) -> None:
     """Write the model of a `train_gpt` `checkpoint`, with its tokenizer, to the new folder `out`."""
-    stored, folder = read_checkpoint(Path(checkpoint).expanduser()), Path(out).expanduser().absolute()
+    stored, folder = read_checkpoint(expanded(checkpoint)), expanded(out).absolute()
     if "blueprint" not in stored:
         raise InputError(f"{checkpoint} holds no language model. Give a checkpoint of train_gpt.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

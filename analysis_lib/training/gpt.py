@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['learning_rate', 'run', 'train_gpt']
 
-# %% ../../nbs/training/gpt.ipynb #c8f4e78b
+# %% ../../nbs/training/gpt.ipynb #eff91af2
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.configs import merged, validated
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, sample_path
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.training.gpt_config import GptConfig, TrainingTable, read_config
 from analysis_lib.training.gpt_run import train_in_folder
 from analysis_lib.training.settings import scheduled_rate
@@ -39,7 +39,7 @@ def run(config: Mapping[str, Any], resume: bool = False, *, overwrite: bool = Fa
             raise InputError(f"config: {name} is missing. Give {meaning}.")
     return train_in_folder(checked, _current_rate, resume, overwrite)
 
-# %% ../../nbs/training/gpt.ipynb #d03a07b9
+# %% ../../nbs/training/gpt.ipynb #2e85680d
 def pipeline_config(config: StrPath | None, out: StrPath | None, overrides: Mapping[str, Any]) -> GptConfig:
     """The config in the file `config`, with those of `overrides` that are not None."""
     given = {name: value for name, value in overrides.items() if value is not None}
@@ -47,7 +47,7 @@ def pipeline_config(config: StrPath | None, out: StrPath | None, overrides: Mapp
         raise InputError("out and output_dir are two names for the run folder, and they differ. Give one.")
     if config is None and "token_dir" not in given:
         config = sample_path("tiny_gpt.toml")
-    stored = {} if config is None else read_config(Path(config).expanduser())
+    stored = {} if config is None else read_config(expanded(config))
     return validated(GptConfig, merged({"output_dir": "reports/train_gpt"} | stored, given), "train_gpt")
 
 # %% ../../nbs/training/gpt.ipynb #fd3ffd45

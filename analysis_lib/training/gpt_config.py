@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/gpt_config.ipynb #506a018c
+# %% ../../nbs/training/gpt_config.ipynb #fdcd7bf0
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from analysis_lib.core.configs import Table, read_toml, validated
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.files import expanded
 from analysis_lib.training.settings import LoopSettings
 
 # %% ../../nbs/training/gpt_config.ipynb #55134fbb
@@ -81,7 +82,7 @@ def model_sizes(config: GptConfig, store_vocabulary: int) -> dict[str, Any]:
         raise InputError(f"model.top_k, {sizes['top_k']}, must be at most model.n_experts, {sizes['n_experts']}.")
     return sizes
 
-# %% ../../nbs/training/gpt_config.ipynb #455fedbc
+# %% ../../nbs/training/gpt_config.ipynb #4a6985dc
 PATH_KEYS = ("token_dir", "index_dir", "output_dir", "log_dir")
 
 
@@ -89,5 +90,5 @@ def read_config(path: Path) -> dict[str, Any]:
     """The config in the TOML file `path`."""
     stored = read_toml(path)
     config = validated(GptConfig, stored, path)
-    places = {key: path.parent / Path(value).expanduser() for key in PATH_KEYS if (value := getattr(config, key))}
+    places = {key: path.parent / expanded(value) for key in PATH_KEYS if (value := getattr(config, key))}
     return stored | {key: str(place) for key, place in places.items()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/gpt_run.ipynb #2680ebff
+# %% ../../nbs/training/gpt_run.ipynb #d7d03e71
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any
 
 from analysis_lib.core.configs import dotted
 from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.files import expanded
 from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.core.signals import StopRequest
@@ -38,7 +39,7 @@ from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State
 from analysis_lib.training.updates import Updater
 
-# %% ../../nbs/training/gpt_run.ipynb #a8ccf4d6
+# %% ../../nbs/training/gpt_run.ipynb #717b2235
 @dataclass(frozen=True)
 class _Plan:
     config: GptConfig
@@ -65,7 +66,7 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     require_train(store)
     settings, sizes = config.training, model_sizes(config, store.manifest.vocab_size)
     index, logs = (
-        Path(given).expanduser() if given else run.folder / name
+        expanded(given) if given else run.folder / name
         for given, name in ((config.index_dir, "index"), (config.log_dir, "logs"))
     )
     if index.resolve() == run.folder.resolve():

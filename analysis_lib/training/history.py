@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_metrics']
 
-# %% ../../nbs/training/history.ipynb #214f52ec
+# %% ../../nbs/training/history.ipynb #980d9d1d
 import json
 import os
 import warnings
@@ -15,7 +15,7 @@ from pathlib import Path
 import polars as pl
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import MANIFEST, Format, read_manifest
 from analysis_lib.training.metrics import METRICS
 
@@ -48,10 +48,10 @@ def tokens_per_second(metrics: pl.DataFrame) -> float | None:
     timed = metrics.filter("timed")
     return float(timed["tokens"].sum()) / float(timed["seconds"].sum()) if len(timed) else None
 
-# %% ../../nbs/training/history.ipynb #0bbf3390
+# %% ../../nbs/training/history.ipynb #0ec9e0e3
 def run_names(folders: Sequence[Path]) -> dict[str, Path]:
     """Each of `folders`, once, under a short name."""
-    paths = [Path(os.path.normpath(folder.expanduser().absolute())) for folder in folders]
+    paths = [Path(os.path.normpath(expanded(folder).absolute())) for folder in folders]
     if len({path.name for path in paths}) == len(set(paths)):
         return {path.name: path for path in paths}
     return {path.relative_to(os.path.commonpath([path.parent for path in paths])).as_posix(): path for path in paths}

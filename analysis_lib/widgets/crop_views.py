@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/crop_views.ipynb #c35ba833
+# %% ../../nbs/widgets/crop_views.ipynb #685a6b54
 from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
@@ -16,7 +16,7 @@ import polars as pl
 
 from analysis_lib.core.charts import Chart
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.corpus.audit import CROPS_FORMAT
 from analysis_lib.corpus.checking import check_contents, store_identity
@@ -40,7 +40,7 @@ def _audited(folder: Path) -> tuple[TokenStore, CropSettings, str | None] | None
     settings = CropSettings(**{item.name: manifest.identity[item.name] for item in fields(CropSettings)})
     return store, settings, str(folder / named) if named and (folder / named).exists() else named
 
-# %% ../../nbs/widgets/crop_views.ipynb #e9640b00
+# %% ../../nbs/widgets/crop_views.ipynb #524e877f
 CHARTS = {"rates": rate_chart, "offsets": offset_chart, "lengths": length_chart, "padding": padding_chart}
 _EPOCHS, _PAGE = 4, 8
 
@@ -52,7 +52,7 @@ class CropViews:
         if source is None:
             self._scratch = TemporaryDirectory()
             tokenize_text(out=(source := self._scratch.name))
-        self.store, self.settings, named = _audited(Path(source).expanduser()) or (
+        self.store, self.settings, named = _audited(expanded(source)) or (
             open_store(source),
             CropSettings(),
             None,

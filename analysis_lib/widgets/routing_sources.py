@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/routing_sources.ipynb #f01a7b00
+# %% ../../nbs/widgets/routing_sources.ipynb #aeeb871d
 from dataclasses import replace
-from pathlib import Path
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.core.files import StrPath, sample_path
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.manifest import MANIFEST, read_manifest
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
@@ -18,12 +17,12 @@ from analysis_lib.routing.overlap import routing_overlap
 from analysis_lib.routing.results import ANALYSIS_FORMAT, RoutingAnalysis, analysis_of, read_analysis
 from analysis_lib.routing.store import RoutingStore
 
-# %% ../../nbs/widgets/routing_sources.ipynb #3342cd2b
+# %% ../../nbs/widgets/routing_sources.ipynb #838393e9
 Source = StrPath | RoutingStore | LabelledRouting | RoutingAnalysis
 
 
 def _is_run(source: StrPath) -> bool:
-    folder = Path(source).expanduser()
+    folder = expanded(source)
     return (
         (folder / MANIFEST).exists()
         and not any(folder.glob("shard_*.pt"))

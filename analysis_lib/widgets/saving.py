@@ -5,28 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/saving.ipynb #e511dd6b
+# %% ../../nbs/widgets/saving.ipynb #eb21c0bd
 from collections.abc import Callable
 from html import escape
-from pathlib import Path
 
 import ipywidgets as ui
 from matplotlib.figure import Figure
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.plots import save_figure
 from analysis_lib.widgets.panel import Panel
 
-# %% ../../nbs/widgets/saving.ipynb #9af06c0a
+# %% ../../nbs/widgets/saving.ipynb #571c9107
 def save_view(figure: Figure, path: StrPath, width: float = 3.3) -> None:
     """`save_figure`, unless its numbers would replace another CSV."""
-    numbers = Path(path).expanduser().with_suffix(".csv")
+    numbers = expanded(path).with_suffix(".csv")
     if numbers.exists() and not any(numbers.with_suffix(kind).exists() for kind in (".pdf", ".svg", ".png")):
         raise InputError(f"{numbers} is not a figure's numbers, and would be replaced. Choose another name.")
     save_figure(figure, path, width=width)
 
-# %% ../../nbs/widgets/saving.ipynb #16500087
+# %% ../../nbs/widgets/saving.ipynb #93e23807
 class SaveBar(ui.VBox):
     """Calls `save` with one of `views` and a path."""
 
@@ -41,7 +40,7 @@ class SaveBar(ui.VBox):
         self.button.on_click(lambda _: self.report(lambda: self._save(save)))
 
     def _save(self, save: Callable[[str, str], None]) -> str:
-        path = Path(self.file_name.value).expanduser()
+        path = expanded(self.file_name.value)
         if taken := [name for name in (path, path.with_suffix(".csv")) if name.exists()]:
             raise InputError(f"{taken[0]} already exists. Choose another name.")
         save(self.view.value, str(path))

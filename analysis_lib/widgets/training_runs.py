@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/training_runs.ipynb #b6d911a2
+# %% ../../nbs/widgets/training_runs.ipynb #750f1236
 import json
 import time
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ import polars as pl
 
 from analysis_lib.core.configs import dotted
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.training.history import (
     TRAINING_FORMAT,
@@ -64,12 +64,12 @@ def _read(folder: Path) -> _Seen:
     bare = Manifest(format=TRAINING_FORMAT, status="running", created="")
     return _Seen(stamp, read_manifest(folder) if (folder / MANIFEST).exists() else bare, run_metrics(folder), report)
 
-# %% ../../nbs/widgets/training_runs.ipynb #7ad566fa
+# %% ../../nbs/widgets/training_runs.ipynb #7f08600a
 class Watch:
     """The training runs in `sources`, as of the last `refresh`."""
 
     def __init__(self, sources: Sequence[StrPath]) -> None:
-        self.sources = [Path(source).expanduser().absolute() for source in sources or ["reports"]]
+        self.sources = [expanded(source).absolute() for source in sources or ["reports"]]
         for source in self.sources if sources else ():
             if not source.is_dir():
                 raise InputError(f"{source} is not a folder. Give the --out of a training run, or a folder of them.")

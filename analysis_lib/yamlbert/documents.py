@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Document', 'Corpus', 'read_manifests']
 
-# %% ../../nbs/yamlbert/documents.ipynb #2cd4bd77
+# %% ../../nbs/yamlbert/documents.ipynb #6f6420d9
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.yamlbert.files import Skipped, YamlFiles
@@ -86,7 +86,7 @@ def parse_documents(text: str, file: str = "") -> Iterator[Document | Skipped]:
         except Unreadable as error:
             yield Skipped(file, error.line, error.reason)
 
-# %% ../../nbs/yamlbert/documents.ipynb #9a024716
+# %% ../../nbs/yamlbert/documents.ipynb #131f2c70
 @dataclass(frozen=True)
 class Corpus:
     """The `documents` of some inputs, what was `skipped` (`file`, `line`, `reason`), and the `paths` that were read."""
@@ -98,7 +98,7 @@ class Corpus:
 
 def read_manifests(inputs: StrPath | Sequence[StrPath], *, exclude: StrPath = os.devnull) -> Corpus:
     """The Kubernetes objects in `inputs`: files, folders, globs and archives. The folder `exclude` is not read."""
-    files, documents = YamlFiles(Path(exclude).expanduser()), []
+    files, documents = YamlFiles(expanded(exclude)), []
     if not (entries := [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)):
         raise InputError("No input is given. Give files, folders or archives of manifests.")
     for name, text in progress_bar("Reading", None, "files", iterable=files.texts(entries), delay=3):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/yamlbert/files.ipynb #4c00bf20
+# %% ../../nbs/yamlbert/files.ipynb #9133cb2d
 import gzip
 import lzma
 import os
@@ -19,7 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.text import decode_text, open_bytes
 from analysis_lib.corpus.inputs import files_under, named_paths
 
@@ -68,7 +68,7 @@ def _archived(archive: Path, inside: PurePosixPath) -> Iterator[tuple[str, bytes
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError) as error:
         raise InputError(f"{archive} is damaged or is not an archive ({first_line(error)}). Copy it again.") from None
 
-# %% ../../nbs/yamlbert/files.ipynb #05bfc66a
+# %% ../../nbs/yamlbert/files.ipynb #f75a5992
 @dataclass(frozen=True)
 class Skipped:
     """A file or a document that was left out."""
@@ -87,7 +87,7 @@ class YamlFiles:
     skipped: list[Skipped] = field(default_factory=list)
 
     def _found(self, entry: StrPath) -> Iterator[tuple[str, bytes | str]]:
-        given = Path(entry).expanduser().absolute()
+        given = expanded(entry).absolute()
         if archive := next(filter(_is_archive, given.parents), None):
             self.paths.append(archive)
             yield from _archived(archive, PurePosixPath(given.relative_to(archive)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_yaml_model']
 
-# %% ../../nbs/yamlbert/task.ipynb #cb015e94
+# %% ../../nbs/yamlbert/task.ipynb #21e8eef1
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from analysis_lib.core.bucketing import Pools
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.corpus.gathering import IGNORED
 from analysis_lib.training.checkpoints import LAST, read_checkpoint
 from analysis_lib.training.keeping import Series
@@ -98,7 +98,7 @@ def open_task(
     with supervised(loader):
         yield YamlTask(model, loader, validation)
 
-# %% ../../nbs/yamlbert/task.ipynb #81b0e9d7
+# %% ../../nbs/yamlbert/task.ipynb #61b47925
 def every_epochs(every: int, last: int, folder: str = "") -> Series:
     """The series with a checkpoint after every `every` epochs, and after epoch `last`."""
 
@@ -118,7 +118,7 @@ def checkpoint_extras(config: YamlBertConfig, dataset: YamlDataset) -> dict[str,
 
 def stored_model(path: StrPath) -> tuple[YamlBertModel, Path, Mapping[str, Any]]:
     """The model in a checkpoint or a folder's last one, that file, and its contents."""
-    file = given / LAST if (given := Path(path).expanduser()).is_dir() else given
+    file = given / LAST if (given := expanded(path)).is_dir() else given
     if "vocabularies" not in (stored := read_checkpoint(file)):
         raise InputError(f"{file} holds no YAML-BERT. Give a train_yaml run, or one of its checkpoints.")
     with generators_kept(torch.device("cpu")):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['YamlBertTrainer']
 
-# %% ../../nbs/yamlbert/trainer.ipynb #06663ad1
+# %% ../../nbs/yamlbert/trainer.ipynb #dd1da92d
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from tqdm import tqdm
 
 from analysis_lib.core.errors import InputError, as_whole
-from analysis_lib.core.files import StrPath, sweep_temporaries
+from analysis_lib.core.files import StrPath, expanded, sweep_temporaries
 from analysis_lib.core.runs import locked
 from analysis_lib.core.signals import StopRequest, handling_stops
 from analysis_lib.training.checkpoints import LAST, Checkpoints, read_checkpoint
@@ -48,7 +48,7 @@ def epoch_line(position: Position, epochs: int) -> str:
     parts = ", ".join(f"{head} {losses.means().get(head, 0):.4f}" for head in YamlTask.loss_weights)
     return f"Epoch {position.epoch}/{epochs}: loss {losses.total(YamlTask.loss_weights):.4f} ({parts})"
 
-# %% ../../nbs/yamlbert/trainer.ipynb #0a47a02c
+# %% ../../nbs/yamlbert/trainer.ipynb #2e28508f
 class YamlBertTrainer:
     """Trains `model` on `dataset`. `checkpoint_dir` gets `last.pt`, the metrics, and `epoch_NNNN.pt` files."""
 
@@ -79,14 +79,14 @@ class YamlBertTrainer:
         kept, epochs = self.checkpoint_dir is not None, self.config.num_epochs
         settings = loop_settings(self.config, checkpoint_every=200 * kept)
         with ExitStack() as stack, repeatable(settings) as device, handling_stops(stop := StopRequest()):
-            folder = Path(self.checkpoint_dir or stack.enter_context(TemporaryDirectory())).expanduser()
+            folder = expanded(self.checkpoint_dir or stack.enter_context(TemporaryDirectory()))
             stack.enter_context(locked(folder, wait=2))
             sweep_temporaries(folder)
             task = stack.enter_context(open_task(self.model, self.dataset, None, settings, device))
             identity = config_identity(self.config) | self.dataset._identity()
             extras = checkpoint_extras(self.config, self.dataset)
             state = State(Updater(task, settings, device), identity, extras)
-            _resume(state, None if self.resume_from is None else Path(self.resume_from).expanduser(), folder)
+            _resume(state, None if self.resume_from is None else expanded(self.resume_from), folder)
             print(f"Model parameters: {state.parameters:,}\nDevice: {state.machine['device']}")
             keeper = Keeper(state, Checkpoints(folder), every_epochs(self.checkpoint_every * kept, epochs * kept))
             Loop(keeper, folder / "logs", stop, after_epoch=lambda now: tqdm.write(epoch_line(now, epochs))).train()
