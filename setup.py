@@ -26,7 +26,18 @@ setup(
     packages=[*find_packages(include=[package, f"{package}.*"]), *mapped],
     package_dir={package: package, **mapped},
     package_data={
-        name: ["*.ipynb", "*.jsonl", "*.md", "*.toml", "capture/**/*", "text/*", "*.yaml", "manifests/*", "rwkv7/*"]
+        name: [
+            "*.ipynb",
+            "*.jsonl",
+            "*.md",
+            "*.toml",
+            "capture/**/*",
+            "text/*",
+            "*.yaml",
+            "manifests/*",
+            "rwkv7/*",
+            "questions/*",
+        ]
         for name in mapped
     },
 )

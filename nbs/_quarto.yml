@@ -30,6 +30,8 @@ website:
           - guide/crop_study.ipynb
           - guide/yamlbert.ipynb
           - guide/yamlbert_study.ipynb
+          - guide/folds.ipynb
+          - guide/scoring.ipynb
           - guide/models.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
@@ -45,6 +47,7 @@ website:
       - { section: YAML-BERT, contents: yamlbert/* }
       - { section: Training, contents: training/* }
       - { section: Scoring, contents: scoring/* }
+      - { section: Folds, contents: folds/* }
       - { section: Corpus, contents: corpus/* }
       - { section: Models, contents: models/* }
       - { section: Core, contents: core/* }

@@ -16,6 +16,7 @@ from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.overlap import routing_overlap, shared_slots
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.scoring.inspection import inspect_model
+from analysis_lib.scoring.score import score_folds
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 torch.backends.cudnn.allow_tf32 = False  # the families with convolutions are compared to within float32 rounding
@@ -96,3 +97,8 @@ def test_rwkv7_equals_the_rwkv_package(tmp_path, backend):
         torch.testing.assert_close(logits.cpu(), peer_logits(paths["pth"], ids)[0], atol=1e-4, rtol=0)
     report = inspect_model(out=tmp_path / "run", backend=backend)
     assert report["device"] == "cuda" and all(check["passed"] for check in report["checks"])
+
+
+def test_scores_equal_the_cpus(model_dir, tmp_path):
+    cpu, cuda = (score_folds(model=model_dir, out=tmp_path / name, device=name) for name in ("cpu", "cuda"))
+    assert cuda["temperature"] == pytest.approx(cpu["temperature"], rel=0.01)

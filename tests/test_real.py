@@ -125,3 +125,5 @@ def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
         [tmp_path / "env/bin/workbench", "run", "load_model", "--backend", "chunked"], cwd=folder, check=True
     )
     assert "passed 3 checks" in (folder / "reports/load_model/report.html").read_text()
+    subprocess.run([tmp_path / "env/bin/workbench", "run", "folds"], cwd=folder, check=True)
+    assert "train/tickets" in (folder / "reports/folds/report.html").read_text()

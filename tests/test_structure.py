@@ -17,8 +17,10 @@ MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/*.py") if path
 FUNCTIONS = {
     "capture": "analysis_lib.routing.capture:capture",
     "crops": "analysis_lib.corpus.audit:audit_crops",
+    "folds": "analysis_lib.folds.build:build_folds",
     "load_model": "analysis_lib.scoring.inspection:inspect_model",
     "routing": "analysis_lib.routing.analysis:analyse_routing",
+    "score": "analysis_lib.scoring.score:score_folds",
     "steer": "analysis_lib.routing.experiment:steer_specialists",
     "suggest": "analysis_lib.yamlbert.suggesting:suggest",
     "tokenize": "analysis_lib.corpus.tokenizing:tokenize_text",

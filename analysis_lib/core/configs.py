@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/configs.ipynb #dbdd5ce5
+# %% ../../nbs/core/configs.ipynb #0d4694b7
 import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -30,14 +30,15 @@ class Table(BaseModel):
             raise ValueError(f"it cannot be {str(value).lower()}")
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-# %% ../../nbs/core/configs.ipynb #5f01d425
+# %% ../../nbs/core/configs.ipynb #8bb7620b
 AnyTable = TypeVar("AnyTable", bound=Table)
 
 
 def _keys(table: Any, prefix: str = "") -> list[str]:
     keys = []
     for name, field in table.model_fields.items():
-        keys += [prefix + name, *(_keys(field.annotation, f"{prefix}{name}.") if _is_table(field.annotation) else ())]
+        inner = filter(_is_table, (field.annotation, *get_args(field.annotation)))  # a table may be optional
+        keys += [prefix + name, *(key for each in inner for key in _keys(each, f"{prefix}{name}."))]
     return keys
 
 

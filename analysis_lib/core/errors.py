@@ -26,12 +26,18 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     close = get_close_matches(name.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
 
-# %% ../../nbs/core/errors.ipynb #351c37f1
+# %% ../../nbs/core/errors.ipynb #046e1434
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few of `names`, and how many more there are."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def require_among(kind: str, name: Any, known: list[str]) -> None:
+    """Refuse a `name` that is not one of the `known` names of its `kind`."""
+    if name not in known:
+        raise InputError(f"There is no {kind} {name!r}; there are {some(known, 9)}.{did_you_mean(str(name), known)}")
 
 
 def counted(number: int, noun: str) -> str:

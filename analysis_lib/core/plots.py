@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_figure']
 
-# %% ../../nbs/core/plots.ipynb #cb129e13
+# %% ../../nbs/core/plots.ipynb #40d5c9cd
 import copy
 from io import BytesIO
 
@@ -18,10 +18,10 @@ from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, atomic_path, expanded
-from analysis_lib.core.glyphs import font_families, with_glyphs
+from analysis_lib.core.glyphs import drawable, font_families, with_glyphs
 from analysis_lib.core.tables import write_csv
 
-# %% ../../nbs/core/plots.ipynb #6675321c
+# %% ../../nbs/core/plots.ipynb #94420341
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
 BASELINE = "#555555"
 
@@ -53,6 +53,12 @@ def new_figure(data: pl.DataFrame, title: str, height: float = 3.2) -> tuple[Dat
     axes.set_prop_cycle(color=PALETTE)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
+
+
+def name_rows(axes: Axes, names: list[str]) -> None:
+    """Name the rows of `axes` from the top down, with users' text."""
+    axes.set_yticks(range(len(names)), [drawable(name if len(name) <= 36 else name[:35] + "…") for name in names])
+    axes.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
 # %% ../../nbs/core/plots.ipynb #e87dbdb6
 def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: bool = False) -> None:

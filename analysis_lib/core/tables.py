@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Row', 'read_rows', 'write_csv']
 
-# %% ../../nbs/core/tables.ipynb #32d045e4
-from collections.abc import Collection, Iterator
+# %% ../../nbs/core/tables.ipynb #8767a554
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -28,35 +28,51 @@ class Row:
     values: dict[str, Any]
     place: str
 
-# %% ../../nbs/core/tables.ipynb #19470ce0
-def _parquet_rows(path: Path, slice_rows: int = 2048) -> Iterator[dict[str, Any]]:
+# %% ../../nbs/core/tables.ipynb #664a12ae
+def _parquet_slices(path: Path, only: Collection[str] | None, slice_rows: int = 2048) -> Iterator[pl.DataFrame]:
     with path.open("rb") as raw, open_bytes(path) as unpacked:
         source = path if raw.read(4) == b"PAR1" else unpacked.read()
     try:
         table = pl.scan_parquet(source, glob=False, hive_partitioning=False)
-        for start in range(0, table.select(pl.len()).collect().item(), slice_rows):
-            yield from table.slice(start, slice_rows).collect().iter_rows(named=True)
+        count, folded = table.select(pl.len()).collect().item(), {folded_name(name) for name in only or ()}
+        if names := [name for name in table.collect_schema() if folded_name(name) in folded]:
+            table = table.select(pl.selectors.by_name(names))
+        for start in range(0, count, slice_rows):
+            yield table.slice(start, slice_rows).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"{path} is a damaged Parquet file ({first_line(error)}). Copy it again.") from None
 
-# %% ../../nbs/core/tables.ipynb #f2e0b874
-def _placed_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+
+def is_parquet(path: Path) -> bool:
+    """Whether the user's file `path` is Parquet."""
     with open_bytes(path) as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        yield from ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
-        return
+        return file.read(4) == b"PAR1"
+
+
+def parquet_rows(
+    path: Path, only: Collection[str] | None = None, numbers: Container[int] | None = None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The rows of `path`, numbered from 1. With `only` or `numbers`, other columns or rows need not be decoded."""
+    first = 1
+    for rows in _parquet_slices(path, only):
+        chosen = [number for number in range(first, first + len(rows)) if numbers is None or number in numbers]
+        yield from zip(chosen, rows[[number - first for number in chosen]].iter_rows(named=True), strict=True)
+        first += len(rows)
+
+# %% ../../nbs/core/tables.ipynb #1a68ad3f
+def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The rows of the table `path`, which is not Parquet, each with the line where it starts."""
     encoding = detect_encoding(path)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with open_text(path, encoding) as text:
         start = "".join(text.read(4096).split())
         text.seek(0)
         if suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
-            yield from ((f"line {line}", row) for line, row in json_rows(text, path))
+            yield from json_rows(text, path)
         else:
-            yield from ((f"line {line}", row) for line, row in delimited_rows(path, encoding, wanted))
+            yield from delimited_rows(path, encoding, wanted)
 
-# %% ../../nbs/core/tables.ipynb #791197c7
+# %% ../../nbs/core/tables.ipynb #c8b97c00
 @lru_cache(maxsize=256)
 def _renaming(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
     renaming = {}
@@ -68,16 +84,23 @@ def _renaming(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]
             renaming[close[0]] = target
     return renaming
 
-# %% ../../nbs/core/tables.ipynb #c0225bf9
+
+def with_names(values: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any]:
+    """The row `values`, with the columns that are `wanted` spelt as they are there."""
+    renaming = _renaming(tuple(values), wanted)
+    return {renaming.get(name, name): value for name, value in values.items()} if renaming else values
+
+# %% ../../nbs/core/tables.ipynb #caa1e529
 def read_rows(path: StrPath, columns: Collection[str] = ()) -> Iterator[Row]:
     """Stream the rows of a table. `columns` are the names that the caller will look for; none is required."""
     path = expanded(path)
-    for place, values in _placed_rows(path, columns):
+    unit, rows = ("row", parquet_rows(path)) if is_parquet(path) else ("line", text_rows(path, columns))
+    for number, values in rows:
         try:
-            renaming = _renaming(tuple(values), tuple(columns))
+            named = with_names(values, tuple(columns))
         except InputError as error:
-            raise InputError(f"{path}, {place}: {error}") from None
-        yield Row({renaming.get(name, name): value for name, value in values.items()}, f"{path}, {place}")
+            raise InputError(f"{path}, {unit} {number}: {error}") from None
+        yield Row(named, f"{path}, {unit} {number}")
 
 # %% ../../nbs/core/tables.ipynb #e49725ca
 def write_csv(frame: pl.DataFrame, path: StrPath) -> None:

@@ -5,58 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/vocabularies.ipynb #59db4f48
-import os
+# %% ../../nbs/models/vocabularies.ipynb #359ba363
 import warnings
-from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
-from analysis_lib.core.errors import InputError, first_line, some
-from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.hub import TOKENIZER_FILES, load_tokenizer, tokenizer_folder
+from analysis_lib.core.errors import InputError, some
+from analysis_lib.core.files import StrPath
+from analysis_lib.core.tokenizer_files import read_tokenizer, tokenizer_in
 from analysis_lib.models.checkpoints import Checkpoint
-from analysis_lib.models.world import byte_tokenizer, make_linear, world_tokenizer
 
-# %% ../../nbs/models/vocabularies.ipynb #6f66f032
-def _json_tokenizer(path: Path) -> Any:
-    try:
-        if path.name == "tokenizer.json":
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(path.parent, trust_remote_code=False)
-        else:
-            tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path))
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise InputError(f"{path}: the tokenizer cannot be read ({first_line(error)}). Copy it again.") from None
-    make_linear(tokenizer.backend_tokenizer)
-    return tokenizer
-
-
-def _in_folder(folder: Path, recurrent: bool) -> Any | None:
-    if recurrent and (folder / "tokenizer.json").is_file():
-        return _json_tokenizer(folder / "tokenizer.json")
-    if len(worlds := sorted(folder.glob("rwkv_vocab*.txt")) if recurrent else []) > 1:
-        raise InputError(
-            f"{folder} has several vocabularies ({some(path.name for path in worlds)}). Give one as tokenizer."
-        )
-    return world_tokenizer(worlds[0]) if worlds else load_tokenizer(folder)
-
-
-def _named(name: StrPath, recurrent: bool) -> Any:
-    if not isinstance(name, str | os.PathLike) or not str(name):
-        raise InputError(f"tokenizer must be a folder, a file, a hub name or 'bytes', not {name!r}.")
-    if name == "bytes":
-        return byte_tokenizer()
-    path = expanded(name)
-    if path.is_file() and path.name not in (*TOKENIZER_FILES, "tokenizer_config.json", "config.json"):
-        return _json_tokenizer(path) if path.suffix.lower() == ".json" else world_tokenizer(path)
-    if path.name == "vocab.txt" and path.is_file() and recurrent:
-        return world_tokenizer(path)
-    if (tokenizer := _in_folder(tokenizer_folder(name), recurrent)) is None:
-        raise InputError(f"tokenizer {str(name)!r} holds no tokenizer. Give a model or a vocabulary file.")
-    return tokenizer
-
-# %% ../../nbs/models/vocabularies.ipynb #80f5a0e5
+# %% ../../nbs/models/vocabularies.ipynb #d6c784c0
 def _misfit(tokenizer: Any, rows: int, spare_added: bool) -> str | None:
     spared = {getattr(tokenizer, "image_token", None), *(tokenizer.get_added_vocab() if spare_added else ())}
     beyond = sorted((at, token) for token, at in tokenizer.get_vocab().items() if at >= rows and token not in spared)
@@ -82,7 +40,7 @@ def choose_tokenizer(
 ) -> Any | None:
     """The tokenizer `named`, the checkpoint's, or None. With `spare_added`, the caller checks added tokens' ids."""
     recurrent = config.model_type == "rwkv7"
-    tokenizer = _in_folder(checkpoint.folder, recurrent) if named is None else _named(named, recurrent)
+    tokenizer = tokenizer_in(checkpoint.folder, recurrent) if named is None else read_tokenizer(named, recurrent)
     if tokenizer is None:
         return None
     if misfit := _misfit(tokenizer, config.get_text_config().vocab_size, spare_added):

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/conversations.ipynb #6d243c6c
-import json
+# %% ../../nbs/routing/conversations.ipynb #1231d132
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -14,8 +13,9 @@ from os.path import commonprefix
 from typing import Any
 
 from analysis_lib.core.errors import first_line
+from analysis_lib.core.model_input import dated_template
 
-# %% ../../nbs/routing/conversations.ipynb #d48ecf76
+# %% ../../nbs/routing/conversations.ipynb #a3ec2c49
 Message = dict[str, Any]
 
 
@@ -24,9 +24,8 @@ class BadMessages(Exception):
 
 
 def _render(tokenizer: Any, messages: list[Message], day: datetime, reply: bool) -> str:
-    call = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
     try:
-        template = call.sub(lambda found: json.dumps(day.strftime(found[2])), tokenizer.get_chat_template())
+        template = dated_template(tokenizer.get_chat_template(), day)
         return tokenizer.apply_chat_template(
             messages, chat_template=template, tokenize=False, add_generation_prompt=reply
         )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plot_placebos', 'plot_specialists', 'plot_probe']
 
-# %% ../../nbs/routing/effect_plots.ipynb #008fd3cc
+# %% ../../nbs/routing/effect_plots.ipynb #f6157fd9
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
@@ -13,20 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from analysis_lib.core.errors import counted
-from analysis_lib.core.glyphs import drawable
 from analysis_lib.core.jackknife import MIN_GROUPS
-from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
+from analysis_lib.core.plots import BASELINE, PALETTE, name_rows, new_figure
 from analysis_lib.routing.results import RoutingAnalysis
 
-# %% ../../nbs/routing/effect_plots.ipynb #a92dbe87
+# %% ../../nbs/routing/effect_plots.ipynb #743c433f
 _KINDS = {"label": PALETTE[0], "word": PALETTE[1], "position": PALETTE[2]}
 _MOST_LABELS = 24
-
-
-def name_rows(axes: Axes, names: list[str]) -> None:
-    """Name the rows of `axes` from the top down, with users' text."""
-    axes.set_yticks(range(len(names)), [drawable(name if len(name) <= 36 else name[:35] + "…") for name in names])
-    axes.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
 
 def _beside_placebos(analysis: RoutingAnalysis) -> pl.DataFrame:

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['plot_loss_changes']
 
-# %% ../../nbs/routing/steering_plots.ipynb #093684e4
+# %% ../../nbs/routing/steering_plots.ipynb #46d1f5a9
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
-from analysis_lib.routing.effect_plots import draw_intervals, name_rows
+from analysis_lib.core.plots import BASELINE, PALETTE, name_rows, new_figure
+from analysis_lib.routing.effect_plots import draw_intervals
 
 # %% ../../nbs/routing/steering_plots.ipynb #3ec8dfe6
 def plot_loss_changes(changes: pl.DataFrame) -> Figure:

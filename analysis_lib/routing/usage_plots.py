@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['plot_persistence', 'plot_overlap', 'plot_positions', 'plot_top_tokens']
 
-# %% ../../nbs/routing/usage_plots.ipynb #f156ab32
+# %% ../../nbs/routing/usage_plots.ipynb #e5bd8792
 import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from analysis_lib.core.plots import BASELINE, new_figure
-from analysis_lib.routing.effect_plots import name_rows
+from analysis_lib.core.plots import BASELINE, name_rows, new_figure
 
 # %% ../../nbs/routing/usage_plots.ipynb #a8ee281c
 def _against_chance(layers: pl.DataFrame, column: str, title: str, name: str) -> Figure:

@@ -17,7 +17,7 @@ from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.in_kernel import plain_warnings
 from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
 
-# %% ../../nbs/runner/cli.ipynb #82acc7ac
+# %% ../../nbs/runner/cli.ipynb #1b6feb63
 _USAGE = """\
 usage: workbench COMMAND
 
@@ -26,7 +26,7 @@ usage: workbench COMMAND
   run NAME [--PARAM VALUE ...] [-p PARAM VALUE] [-f params.yaml] [--out DIR]
                             run a pipeline, or any notebook with a parameters cell
   verify DIR                hash a run's outputs and inputs again, against its manifest
-  lab [NAME [DIR]]          open JupyterLab, on the explorer routing or crops, of DIR or of the samples,
+  lab [NAME [DIR]]          open JupyterLab, on the explorer routing, crops or folds, of DIR or of the samples,
   lab training [DIR ...]    or on the training runs in each DIR, or in reports;
                             further options, such as --no-browser, go to JupyterLab
 

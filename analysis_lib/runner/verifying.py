@@ -13,7 +13,7 @@ from typing import Any
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.manifest import read_manifest, verify_files
 
-# %% ../../nbs/runner/verifying.ipynb #cd7c2086
+# %% ../../nbs/runner/verifying.ipynb #27702f5a
 _VERIFIERS = {
     "routing_capture": "analysis_lib.routing.store:verify_capture",
     "routing_analysis": "analysis_lib.routing.results:verify_analysis",
@@ -23,6 +23,8 @@ _VERIFIERS = {
     "crop_audit": "analysis_lib.corpus.audit:verify_audit",
     "training_run": "analysis_lib.training.folder:verify_training",
     "yaml_suggestions": "analysis_lib.yamlbert.suggesting:verify_suggestions",
+    "folds": "analysis_lib.folds.checking:verify_folds",
+    "scores": "analysis_lib.scoring.score:verify_scores",
     "model_report": "analysis_lib.scoring.inspection:verify_model_report",
 }
 _STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
@@ -51,10 +53,9 @@ def verify_run(folder: Path) -> str:
     elif not faults:
         faults = _verifier(_VERIFIERS[manifest.format.name])(folder)
     if faults:
-        raise InputError(
-            f"{folder} does not match its manifest: {some(faults, 10)}. "
-            "Restore the files, or run the same command again to remake damaged outputs."
-        )
+        frozen = manifest.format.name == "folds" and manifest.status == "complete"
+        mend = "build again in another folder" if frozen else "run the same command again to remake damaged outputs"
+        raise InputError(f"{folder} does not match its manifest: {some(faults, 10)}. Restore the files, or {mend}.")
     if result.absent_inputs:
         notes.append(f"Not checked, since they are not where they were: the inputs {some(result.absent_inputs)}.")
     return "\n".join([f"{folder} matches its manifest: {counted(len(result.matched), 'file')} hashed.", *notes])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['inspect_model']
 
-# %% ../../nbs/scoring/inspection.ipynb #12aecc34
+# %% ../../nbs/scoring/inspection.ipynb #5265b3e2
 import math
 import time
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ from analysis_lib.core.errors import InputError, as_share, counted, require_whol
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.model_input import plain_ids, start_token
 from analysis_lib.core.progress import peak_memory
 from analysis_lib.core.run_tables import read_table, read_tables, write_tables
 from analysis_lib.core.runs import Run, open_run
@@ -30,7 +31,7 @@ from analysis_lib.models.loading import carry_out, check_arguments, configure_ru
 from analysis_lib.models.vocabularies import choose_tokenizer
 from analysis_lib.scoring.model_report import model_findings, tensor_kinds, tensor_table
 from analysis_lib.scoring.passages import Passage, sample_passages
-from analysis_lib.scoring.perplexity import passage_losses, perplexity_figures, plain_ids, start_token, window_of
+from analysis_lib.scoring.perplexity import passage_losses, perplexity_figures, window_of
 from analysis_lib.scoring.trial_run import measure_speed, run_checks, sample_text
 
 # %% ../../nbs/scoring/inspection.ipynb #d10cfc99

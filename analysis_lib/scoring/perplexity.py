@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/scoring/perplexity.ipynb #71b0f564
+# %% ../../nbs/scoring/perplexity.ipynb #8e40fbf2
 import math
 from typing import Any
 
@@ -16,24 +16,12 @@ from torch.nn import functional
 
 from analysis_lib.core.errors import InputError, RunFailed
 from analysis_lib.core.jackknife import ratio_jackknife, t_interval
+from analysis_lib.core.model_input import plain_ids, start_token
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.models.pretrained import context_length
 from analysis_lib.scoring.passages import Passage
 
-# %% ../../nbs/scoring/perplexity.ipynb #ddae869b
-def start_token(tokenizer: Any) -> int:
-    """The token before a text: bos, or else eos, or else a line break."""
-    known = [tokenizer.bos_token_id, tokenizer.eos_token_id, *tokenizer.encode("\n", add_special_tokens=False)[-1:]]
-    if (found := next((each for each in known if each is not None), None)) is None:
-        raise InputError("The tokenizer has no bos, eos or line break to start a text with. Give another.")
-    return found
-
-
-def plain_ids(tokenizer: Any, text: str) -> list[int]:
-    """The tokens of `text`, none of which is special."""
-    return tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-
-
+# %% ../../nbs/scoring/perplexity.ipynb #1c4f8075
 def window_of(model: Any) -> int:
     """The most tokens to give `model` at once."""
     config = model.config.get_text_config()

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/widgets/package.ipynb #a2b21126
+# %% ../../nbs/widgets/package.ipynb #2f52139a
 from analysis_lib.widgets.crop_explorer import CropExplorer as CropExplorer
 from analysis_lib.widgets.explorer import RoutingExplorer as RoutingExplorer
+from analysis_lib.widgets.fold_explorer import FoldExplorer as FoldExplorer
 from analysis_lib.widgets.training_explorer import TrainingExplorer as TrainingExplorer

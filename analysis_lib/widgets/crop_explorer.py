@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CropExplorer']
 
-# %% ../../nbs/widgets/crop_explorer.ipynb #4fa8e612
+# %% ../../nbs/widgets/crop_explorer.ipynb #03580ca8
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +14,7 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from analysis_lib.core.charts import chart_figure
-from analysis_lib.core.errors import InputError, as_whole, did_you_mean, some
+from analysis_lib.core.errors import as_whole, require_among
 from analysis_lib.core.files import StrPath
 from analysis_lib.corpus.preview import crop_settings
 from analysis_lib.widgets.crop_views import CHARTS, CropViews
@@ -82,12 +82,7 @@ class _Board(ui.VBox):
         if not self._quiet:
             self.saving.report(lambda: self.update(changes))
 
-# %% ../../nbs/widgets/crop_explorer.ipynb #a2e457d4
-def _require_among(kind: str, name: Any, known: list[str]) -> None:
-    if name not in known:
-        raise InputError(f"There is no {kind} {name!r}; there are {some(known, 9)}.{did_you_mean(str(name), known)}")
-
-# %% ../../nbs/widgets/crop_explorer.ipynb #1673b634
+# %% ../../nbs/widgets/crop_explorer.ipynb #c5780099
 class CropExplorer:
     """Crops of `source`: a token store, a `tokenize` or `crops` run, or the shipped samples.
 
@@ -103,19 +98,19 @@ class CropExplorer:
         `seed`; or the `source` and `only_cropped` that choose the sentences.
         """
         for name in choices:
-            _require_among("control", name, [*self._board.controls, "seed"])
+            require_among("control", name, [*self._board.controls, "seed"])
         if choices.get("source") is not None:
-            _require_among("source", choices["source"], list(self._views.store.manifest.source_ids))
+            require_among("source", choices["source"], list(self._views.store.manifest.source_ids))
         self._board.update(choices)
 
     def frame(self, view: str) -> pl.DataFrame:
         """The data of `view`, for what is selected."""
-        _require_among("view", view, [*CHARTS, "sentences"])
+        require_among("view", view, [*CHARTS, "sentences"])
         return self._views.frame(view).clone()
 
     def figure(self, view: str) -> Figure:
         """One of the four plots as a figure, for what is selected."""
-        _require_among("plot", view, list(CHARTS))
+        require_among("plot", view, list(CHARTS))
         return chart_figure(self._views.chart(view))
 
     def save(self, view: str, path: StrPath) -> None:
