@@ -26,7 +26,7 @@ test: $(INSTALLED) ## The notebooks and pytest, with no download
 	HF_HUB_OFFLINE=1 .venv/bin/pytest -q -n 2
 
 test-slow: $(INSTALLED) ## Every model family, a real model, public data, the browser and the installed package
-	.venv/bin/pytest -q -m slow
+	.venv/bin/pytest -q -m slow -n 2 --dist loadfile
 
 lint: $(INSTALLED) ## ruff, mypy, and a check that analysis_lib is what the notebooks export
 	.venv/bin/ruff check

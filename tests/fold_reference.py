@@ -15,7 +15,7 @@ from functools import cache
 
 FOLDS = ["test", "development", "temperature", "train"]
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\U00020000-\U000323af"
-GAPS = "\"'`,;?‘’‚‛“”„‟«»‹›ʼ「」『』。、・¡¿।॥؟،؛۔։።—―"
+GAPS = '"`,;?‘’‚‛“”„‟«»‹›ʼ「」『』。、・¡¿।॥؟،؛۔։።—―'
 
 
 @cache
@@ -38,12 +38,15 @@ def normal_text(text):
     if not text.isascii():
         plain = re.sub("([⁰¹²³⁴-⁻]+)", r"^\1", _patterns()[0].sub("", text).replace("´", "'"))
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", plain).casefold())
-    plain = re.sub(f"[{GAPS}\\s]", " ", re.sub("[‐‑‒–−]", "-", folded))
-    plain = re.sub(r"\.(?![0-9])|(?<=[^\W\d_])\.|(?<=\.)\.", " ", plain)
-    plain = re.sub(r"(?<![0-9]):|:(?![0-9])", " ", plain)
-    plain = re.sub(r"(?<![(&|=])(?<![(&|=] )!(?!=)", " ", plain)
-    plain = " ".join(re.sub(r"([^\w ])" if plain.isascii() else _patterns()[1], r" \1 ", plain).split())
-    return re.sub(r"(?<=[a-z]{2})(?: -)+ (?=[a-z]{2})", " ", plain) or "".join(folded.split())
+    plain = re.sub(r"(?<=[^\W\d]) – (?=[^\W\d])", " ", folded) if "–" in folded else folded
+    plain = re.sub(f"[{GAPS}\\s]", " ", re.sub("[‐‑‒–−]", "-", plain))
+    plain = re.sub(r"(?<=[a-z]{2})--?(?=[a-z]{2})", " ", plain)
+    plain = re.sub(r"(?<![a-z'])'|'(?!'*\()", " ", plain)
+    plain = re.sub(r"(?<=[a-z0-9_!])!(?!=)|!(?![=a-z_(])", " ", plain)
+    plain = re.sub(r"(?<![0-9\[]):(?!\])|(?<=[0-9]):(?![0-9\]])", " ", plain)
+    plain = re.sub(r"\.(?![0-9])|(?<=[a-z.])\.", " ", plain)
+    plain = re.sub(r"([^\w ])" if plain.isascii() else _patterns()[1], r" \1 ", plain)
+    return " ".join(plain.split()) or "".join(folded.split())
 
 
 def normal_value(value):

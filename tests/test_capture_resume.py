@@ -46,7 +46,7 @@ def routed(monkeypatch):
 
 
 def forbid_loading(monkeypatch):
-    monkeypatch.setattr(capture_module, "load_weights", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(capture_module, "open_engine", lambda *_: pytest.fail("the model was loaded"))
 
 
 def test_a_finished_run_loads_nothing_and_changes_nothing(run, out, monkeypatch):

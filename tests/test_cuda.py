@@ -17,6 +17,7 @@ from analysis_lib.routing.overlap import routing_overlap, shared_slots
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.scoring.inspection import inspect_model
 from analysis_lib.scoring.score import score_folds
+from analysis_lib.training import gpt
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 torch.backends.cudnn.allow_tf32 = False  # the families with convolutions are compared to within float32 rounding
@@ -102,3 +103,19 @@ def test_rwkv7_equals_the_rwkv_package(tmp_path, backend):
 def test_scores_equal_the_cpus(model_dir, tmp_path):
     cpu, cuda = (score_folds(model=model_dir, out=tmp_path / name, device=name) for name in ("cpu", "cuda"))
     assert cuda["temperature"] == pytest.approx(cpu["temperature"], rel=0.01)
+
+
+@pytest.mark.parametrize("placing", [{"max_memory": "80MB"}, {"device_map": "auto"}, {"scheduler": "local:2"}])
+def test_a_streamed_spread_or_remote_model_routes_as_a_resident_one(model_dir, tmp_path, placing):
+    for name, options in {"resident": {}, "other": placing}.items():
+        capture(model_dir, out=tmp_path / name, **options)
+    pairs = zip(RoutingStore(tmp_path / "resident").values(), RoutingStore(tmp_path / "other").values(), strict=True)
+    assert torch.cat([one.topk_ids == other.topk_ids for one, other in pairs]).float().mean() > 0.999
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_train_as_one(tmp_path):
+    store = small_store(tmp_path / "store")
+    configs = [config_of(store, tmp_path / name, {"model": {"dropout": 0}}, device="cuda") for name in "ab"]
+    one, two = (gpt.run(config, processes=size)["full_validation"]["last"] for size, config in enumerate(configs, 1))
+    assert two["loss"] == pytest.approx(one["loss"], rel=1e-3)

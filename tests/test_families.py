@@ -4,9 +4,14 @@ import torch
 from family_check import MANUAL, assert_same_choices, check_family, check_steering, manual_table, own_choices
 from helpers import write_jsonl
 
+from analysis_lib.models.checkpoints import locate_checkpoint
+from analysis_lib.models.hollow import HollowModel, spread
+from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.store import RoutingStore
+from analysis_lib.routing.streaming import LayerStream
 
 # Every adapter, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
 QUICK = {"granitemoe", "llama4", "jetmoe", "doge", "longcat_flash", "zaya"}
@@ -44,6 +49,22 @@ def test_a_saved_model_goes_through_the_pipeline(family, tmp_path):
         expected = own_choices(family, model, sequence)
         assert store.layers == list(expected)
         assert_same_choices(record.topk_ids, record.topk_gates, expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_saved_model_streams_and_spreads_to_the_same_bits(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path)
+    model = (checkpoint := locate_checkpoint(tmp_path)), load_config(checkpoint)
+    sequences, cpu = [torch.arange(start, start + 9 + start // 4) for start in range(10, 200, 40)], torch.device("cpu")
+    for dtype in (torch.float32, torch.bfloat16):
+        streamed, shared = HollowModel(*model, dtype), HollowModel(*model, dtype)
+        streamed.start(cpu)
+        spread(shared, cpu, [torch.device("cpu:0")] * len(shared.layers))
+        engines = [CaptureEngine(each, 100) for each in (load_weights(*model, dtype, cpu), shared.model)]
+        engines.append(CaptureEngine(streamed.model, 100, stream=LayerStream(streamed, cpu, 1000)))
+        found = [{at: each for wave in engine.route(sequences) for at, each in wave.items()} for engine in engines]
+        assert len({engine.layout for engine in engines}) == 1
+        torch.testing.assert_close(found[1:], [found[0]] * 2, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("family", "choices"), [("longcat_flash", 12), ("zaya", 9)])

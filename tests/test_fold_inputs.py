@@ -11,7 +11,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.folds import blocks
 from analysis_lib.folds.adapters import register_adapter
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is empty")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is empty|no state)")
 SCALE = {"type": "score", "instructions": "How much?", "criteria": ["low", "middling", "high"]}
 TABLE = {"adapter": "table", "paths": ["t.csv"], "columns": {"state": "text", "label": "y"}}
 INVALID = [
@@ -182,6 +182,7 @@ NOUL = TABLE | {"question": {"type": "noul", "instructions": "So?"}}
         ({"share": [0.5, 0.5]}, "share must be"),
         ({"adapter": "rows"}, "only for adapter"),
         ({"columns": {"state": "txt", "label": "y"}}, "t.csv, line 2: there is no column 'txt'.*Did you mean 'text'"),
+        ({"where": {"y": ["yes", "nope"]}}, "no row has 'nope' in the column 'y'"),
         ({"where": {"y": "YES"}}, "no row of t.csv has"),
         ({"question": {"type": "choice", "instructions": "?"}}, "The column 'y' has 1 labels"),
         ({"question": {"type": "score", "instructions": "?"}}, "score criteria are not"),

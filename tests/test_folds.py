@@ -41,6 +41,8 @@ SAME = [
     ("zero\u200bwidth\u00ad\ufeff", "zerowidth"),
     ("Straße ﬁn", "STRASSE fin"),
     ("x < y", "x<y"),
+    ("Wait – I lost it", "wait—I lost it"),
+    ("кто-то", "Кто то"),
     ("−5", "-5"),
     ("鶴は、 飛ぶ。", "鶴は飛ぶ"),
     ("❤️", "❤"),
@@ -62,6 +64,8 @@ DIFFERENT = [
     *[("😀", "😡"), ("👍🏻", "👍🏿"), ("कि", "की"), ("कल", "काल"), ("か", "が"), ("resume", "résumé"), ("ที่", "ที")],
     *[("()", "[]"), ("([])", "([)]"), ("{}", "[]"), ("...", "?!"), ("x != y", "x = y"), ("if (!x)", "if (x)")],
     *[("2³", "23"), ("5 - 3", "5 3"), ("3:4", "3 4"), ("$5", "£5"), ("50%", "50"), ("not able", "notable")],
+    *[("return !done", "return done"), ("a[1:]", "a[:1]"), ("f'(x)", "f(x)"), ("price - tax", "price, tax")],
+    *[("eˣ", "ex"), ("10₂", "102"), ("α-β", "α β"), ("is -inf", "is inf"), ("AB- blood", "AB blood"), ("१.५", "१ ५")],
     *[({"a": 1}, {"a": True}), ({"a": 1}, {"a": "1"}), ([1, 2], [2, 1]), ({"a": "b", "c": "d"}, {"a": "d", "c": "b"})],
 ]
 
@@ -76,16 +80,12 @@ def test_what_matches_and_what_stays_distinct(tmp_path):
 
 @given(
     st.lists(
-        st.text("abZ19_ .,:!-=(&'\n", max_size=6)
+        st.text("abZ19_ .,:!-=([]'\n", max_size=6)
         | st.sampled_from(["²", "鶴", "😀", "Ａ", "\u200d", "—", "–", "。", " कि "])
     )
 )
 def test_the_normal_form_is_the_references(pieces):
-    text = "".join(pieces)
-    if (
-        not re.search("[鶴😀ि] ?[-–.]|[-–] ?[鶴😀क]", text) or text.isascii()
-    ):  # the reference takes only a to z for letters there
-        assert matching.normal_text(text).decode() == normal_text(text)
+    assert matching.normal_text("".join(pieces)).decode() == normal_text("".join(pieces))
 
 
 def random_parts(seed, size=120):
@@ -216,6 +216,35 @@ def test_copies_merge_by_option_in_train_and_stay_in_evaluation(tmp_path):
     found = {each["id"]: (each["label"], each["target"], each["source"]["merged_ids"]) for each in built.read("train")}
     assert found == {"t1": ("y", [1.25 / 3, 1.75 / 3], ["t1", "t2", "t3"]), "t4": (False, 0.25, ["t4", "t5"])}
     assert len(built.ids("test")) == 5 and built.manifest["summary"]["train"]["soft_targets"] == 2
+
+
+def test_options_that_differ_only_in_punctuation_are_not_merged(tmp_path):
+    texts = ["Let's eat, Grandma.", "Let's eat Grandma."]
+    asked = [choice("AB") | {"criteria": dict(zip("AB", each, strict=True))} for each in (texts, texts[::-1])]
+    rows = [
+        row(label, "Which is kind?", question=question, label=label)
+        for label, question in zip("AB", asked, strict=True)
+    ]
+    assert Built(tmp_path, {"train/a": rows}).ids() == ["A", "B"]
+
+
+def test_preselection_numbers_records_alike_in_both_passes(tmp_path):
+    lines = [json.dumps(row(f"r{at}")) + "\n" * (at != 3) for at in range(40)]
+    (tmp_path / "joined.jsonl").write_text("".join(lines))
+    keys = {"paths": ["../joined.jsonl"], "cap": 5}
+    whole, part = (Built(tmp_path / f"{len(more)}", {"train/a": keys | more}) for more in ({}, {"preselect_margin": 2}))
+    assert (part.ids(), len(part.dropped)) == (whole.ids(), 35)
+
+
+def test_what_the_recipe_cannot_have_meant_is_reported(tmp_path):
+    rows = [row(f"r{at}", suite="ab"[at % 2], label=at % 2 == 0 or at % 10 == 1 or 0) for at in range(200)]
+    caps = {"per_source_cap": 20, "preselect_margin": 1.5, "source_caps": {"typo": 1}}
+    test = [row("t", family=17.0), row("u") | {"state": None}, row("v")]
+    with pytest.warns() as warned:
+        built = Built(tmp_path, {"test/a": test, "train/a": (rows, caps), "train/b": [row("kin", family=17)]})
+    said = " ".join(str(each.message) for each in warned)
+    assert all(words in said for words in ("Raise preselect_margin", "starts with 'typo'", "1 row with no state"))
+    assert built.dropped["kin"] == ("contaminated_family", "t")
 
 
 def test_a_colliding_id_is_renamed_and_counted(tmp_path):

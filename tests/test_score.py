@@ -21,6 +21,7 @@ from analysis_lib.folds.prompts import Prompter
 from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.scoring import score
+from analysis_lib.scoring.intervals import measure_rows
 from analysis_lib.scoring.score import read_scores, score_folds
 from analysis_lib.scoring.score_tables import score_tables
 
@@ -108,7 +109,7 @@ def test_a_stopped_run_goes_on_and_test_is_read_only_when_allowed(tmp_path, mode
     hidden.rename(built.out / "test.jsonl")
     wider = score_folds(out=tmp_path / "run", allow_test=True, **options)
     assert calls[7:] == ["test"] * 3 and wider["measures"][: len(whole["measures"])] == whole["measures"]
-    assert score_folds(out=tmp_path / "run", **options)["test_read"] and "matches its manifest" in verify_run(
+    assert score_folds(out=tmp_path / "run", **options) == wider and "matches its manifest" in verify_run(
         tmp_path / "run"
     )
 
@@ -184,6 +185,15 @@ def test_intervals_cover_although_families_repeat_their_rows():
             ]
         )
     assert (np.mean(covered, 0) > 0.84).all()
+
+
+def test_the_chance_level_of_ece_is_what_a_calibrated_model_shows():
+    rows = [measure_rows(simulated(seed, 100, temperature=1), 1, 200, 0)[9] for seed in range(30)]
+    assert np.mean([each["chance"] for each in rows]) == pytest.approx(
+        np.mean([each["value"] for each in rows]), rel=0.15
+    )
+    oracle = simulated(0, 20, soft=True).with_columns(logits=pl.col("target").list.eval(pl.element().log()))
+    assert measure_rows(oracle, 1, 200, 0)[9]["chance"] < 1e-9
 
 
 def test_scores_of_version_1_still_open(tmp_path):

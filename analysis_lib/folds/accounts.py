@@ -5,18 +5,39 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/accounts.ipynb #c459fa09
+# %% ../../nbs/folds/accounts.ipynb #c9046f93
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
+from analysis_lib.folds.caps import caps_on
 from analysis_lib.folds.ledger import DROP_STAGES, OUTCOMES, STAGES, Ledger
 from analysis_lib.folds.prompts import state_text
 
-# %% ../../nbs/folds/accounts.ipynb #42c82cb2
+# %% ../../nbs/folds/accounts.ipynb #5c2aed4b
+def _cap_troubles(ledger: Ledger, number: int) -> dict[str, list[str]]:
+    part, keys = ledger.parts[number], ledger.of_part(number).select("row", "suite")
+    kept, passed, capped = (
+        dict(ledger.having(keys, outcome)["suite"].value_counts().iter_rows())
+        for outcome in ("selected", "not_preselected", "over_cap")
+    )
+    used = Counter[str]()
+    for suite, rows in kept.items():
+        used.update(dict.fromkeys(caps_on(suite, part), rows))
+    starved = [
+        each
+        for each in passed
+        if each not in capped and all(used[name] < cap for name, cap in caps_on(each, part).items())
+    ]
+    suites = keys["suite"].unique().to_list()
+    idle = [prefix for prefix in part.source_caps if not any(suite.startswith(prefix) for suite in suites)]
+    return {"underfilled_suites": sorted(starved), "unmatched_source_caps": idle}
+
+
 def part_counts(ledger: Ledger, number: int, near: pl.DataFrame, renamed: dict[int, str]) -> dict[str, Any]:
     """The funnel of the `number`th part."""
     keys = ledger.of_part(number)
@@ -35,6 +56,7 @@ def part_counts(ledger: Ledger, number: int, near: pl.DataFrame, renamed: dict[i
         "claimed": 0 if ledger.parts[number].fold == "train" else len(keys),
         "renamed_ids": int(np.isin(list(renamed), rows).sum()),
         "selected_near_duplicates": len(still_near),
+        **_cap_troubles(ledger, number),
     }
 
 # %% ../../nbs/folds/accounts.ipynb #b9297239

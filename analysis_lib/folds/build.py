@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['build_folds', 'build']
 
-# %% ../../nbs/folds/build.ipynb #2aec053d
+# %% ../../nbs/folds/build.ipynb #f8597525
 import hashlib
 import unicodedata
 import warnings
@@ -13,6 +13,7 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
+from analysis_lib.core.cluster import check_scheduler, open_cluster
 from analysis_lib.core.errors import InputError, RunFailed, require_whole, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
@@ -29,7 +30,7 @@ from analysis_lib.folds.recipes import Recipe, part_files, read_recipe
 from analysis_lib.folds.results import funnel_table, label_table
 from analysis_lib.folds.rows import FOLDS
 from analysis_lib.folds.selection import Draft, draft_folds
-from analysis_lib.folds.workers import default_workers
+from analysis_lib.folds.workers import Workers, default_workers
 
 # %% ../../nbs/folds/build.ipynb #5fc51da8
 def _require_same(run: Run, identity: dict[str, Any], overwrite: bool) -> None:
@@ -49,8 +50,8 @@ def _code_sha256() -> str:
     sources = sorted(Path(str(package_files("analysis_lib.folds"))).glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
-# %% ../../nbs/folds/build.ipynb #0924af33
-def _publish(run: Run, recipe: Recipe, draft: Draft, workers: int) -> dict[str, Any]:
+# %% ../../nbs/folds/build.ipynb #736200ae
+def _publish(run: Run, recipe: Recipe, draft: Draft, workers: Workers) -> dict[str, Any]:
     paths, parts, tables = draft
     censuses = {fold: take_census(paths[f"{fold}.jsonl"], recipe.seed, workers) for fold in FOLDS}
     if faults := [*leaks(censuses, tables["claims"]), *miscounts(censuses, recipe, parts, paths["dropped.jsonl"])]:
@@ -76,7 +77,7 @@ def _provenance(recipe: Recipe, prompter: Prompter | None, revision: str | None)
         "code_sha256": _code_sha256(),
     }
 
-# %% ../../nbs/folds/build.ipynb #d9157a9c
+# %% ../../nbs/folds/build.ipynb #3131692b
 def build_folds(
     recipe: StrPath | None = None,
     out: StrPath = "reports/folds",
@@ -84,12 +85,14 @@ def build_folds(
     base_model: StrPath | None = None,
     workers: int | None = None,
     limit: int | None = None,
+    scheduler: Any = None,
     resume: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Build the folds of the TOML file `recipe` (default: a shipped one) in `out`. Returns `report.json`."""
     for name, value in (("workers", workers), ("limit", limit)):
         require_whole(name, 1 if value is None else value, least=1)
+    check_scheduler(scheduler)
     path = sample_path("questions/recipe.toml") if recipe is None else expanded(recipe)
     read, text, workers = read_recipe(path), path.read_bytes(), workers or default_workers()
     files = [part_files(part, path, expanded(out)) for part in read.parts]
@@ -119,7 +122,9 @@ def build_folds(
             run.write("recipe.toml", text)
             stated = _provenance(read, prompter, revision) | {"limit_per_file": limit, "base_model": named}
             stated |= {"recipe_sha256": identity["recipe"], "inputs_sha256": manifest.inputs}
-            stated |= _publish(run, read, draft_folds(run, read, files, prompter, workers, limit), workers)
+            with open_cluster(scheduler, run.folder) as cluster:
+                draft = draft_folds(run, read, files, prompter, cluster or workers, limit)
+                stated |= _publish(run, read, draft, cluster or workers)
             run.manifest = manifest.model_copy(update=stated)
         stated = run.manifest.model_dump()
         report = {"status": "complete", "findings": build_findings(stated, read)}
@@ -135,7 +140,9 @@ def build(
     base_model: StrPath | None = None,
     workers: int | None = None,
     limit: int | None = None,
+    *,
+    scheduler: Any = None,
 ) -> dict[str, Any]:
     """Build the folds of the recipe at `recipe_path` in the folder `output`. Returns the manifest."""
-    build_folds(recipe_path, output, base_model=base_model, workers=workers, limit=limit)
+    build_folds(recipe_path, output, base_model=base_model, workers=workers, limit=limit, scheduler=scheduler)
     return read_manifest(output).model_dump()

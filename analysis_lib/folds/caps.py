@@ -22,12 +22,13 @@ def caps_on(suite: str, part: Part) -> dict[str, int]:
         caps[f"per_source_cap of {suite!r}"] = part.per_source_cap
     return caps if part.cap is None else caps | {"cap": part.cap}
 
-# %% ../../nbs/folds/caps.ipynb #06b993bc
+# %% ../../nbs/folds/caps.ipynb #40c2f772
 def passed_over(rows: pl.DataFrame, part: Part, margin: float = 1) -> pl.Series:
     """The families of `rows` that do not fit in the caps of `part`, each made `margin` times as large."""
     groups = rows.group_by("family", "suite").len().sort("family")
     caps = {suite: caps_on(suite, part) for suite in groups["suite"].unique()}
-    room = {name: math.ceil(cap * margin) for each in caps.values() for name, cap in each.items()}
+    whole = {name: cap for each in caps.values() for name, cap in each.items()}
+    room = {name: math.ceil(cap * margin) for name, cap in whole.items()}
     taken = []
     for family, members in groupby(groups.iter_rows(), itemgetter(0)):
         if room.get("cap") == 0:
@@ -36,7 +37,8 @@ def passed_over(rows: pl.DataFrame, part: Part, margin: float = 1) -> pl.Series:
         for _, suite, count in members:
             for name in caps[suite]:
                 left[name] = (left[name] if name in left else room[name]) - count
-        if min(left.values(), default=0) >= 0:
+        could_fit = margin == 1 or all(room[name] - left[name] <= whole[name] for name in left)
+        if could_fit and min(left.values(), default=0) >= 0:
             room.update(left)
             taken.append(family)
     families = groups["family"].unique()

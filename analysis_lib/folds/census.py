@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/census.ipynb #d06c8ce0
+# %% ../../nbs/folds/census.ipynb #1060616c
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -20,9 +20,9 @@ from analysis_lib.core.progress import progress_bar
 from analysis_lib.folds.blocks import Block, NotLines, line_blocks
 from analysis_lib.folds.keys import Questions, family_key, state_key
 from analysis_lib.folds.rows import TYPES, Invalid, checked_target, is_soft
-from analysis_lib.folds.workers import in_order
+from analysis_lib.folds.workers import Workers, in_order
 
-# %% ../../nbs/folds/census.ipynb #377eb80e
+# %% ../../nbs/folds/census.ipynb #303d32e2
 KEYS = ("id", "state", "family", "question", "tokens")
 
 
@@ -52,7 +52,7 @@ def _count_block(path: Path, seed: int, questions: Questions, block: Block) -> t
     return np.array(keys, np.uint64).reshape(-1, len(KEYS)), Counter(kinds)
 
 
-def take_census(path: Path, seed: int, workers: int) -> Census:
+def take_census(path: Path, seed: int, workers: Workers) -> Census:
     """The census of the fold's file `path`. Raises `InputError` at a line that is no valid row."""
     keys: list[np.ndarray] = [np.zeros((0, len(KEYS)), np.uint64)]
     kinds: Counter = Counter()

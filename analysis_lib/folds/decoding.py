@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/decoding.ipynb #587ce8f8
+# %% ../../nbs/folds/decoding.ipynb #78be750f
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,7 +22,8 @@ from analysis_lib.folds.adapters import Adapter
 from analysis_lib.folds.blocks import Block
 from analysis_lib.folds.keys import NO_KEY, Questions, claim_line, family_key, row_line, state_key
 from analysis_lib.folds.recipes import Part
-from analysis_lib.folds.rows import Invalid, checked_target
+from analysis_lib.folds.rows import NO_STATE, Invalid, checked_target
+from analysis_lib.folds.table_rows import cell_text
 
 # %% ../../nbs/folds/decoding.ipynb #bb2d3e35
 NUMBERS = {
@@ -54,9 +55,9 @@ def _decoded(file: int, keys: list[tuple], lines: list[bytes]) -> Decoded:
         file, columns | {name: np.array(columns[name], kind) for name, kind in NUMBERS.items()}, b"".join(lines)
     )
 
-# %% ../../nbs/folds/decoding.ipynb #93a9a2a3
+# %% ../../nbs/folds/decoding.ipynb #31fa0ee2
 def _name(value: Any, default: Any) -> Any:
-    return default if value is None or value == "" else str(value)
+    return default if value is None or value == "" else value if type(value) is str else cell_text(value)
 
 
 def _are_names(*values: Any) -> bool:
@@ -71,7 +72,7 @@ def in_share(family: int, share: list[float]) -> bool:
     """Whether the family with the key `family` lies in `share`."""
     return share[0] <= (draw(stream("share"), family) >> 11) / 2**53 < share[1]
 
-# %% ../../nbs/folds/decoding.ipynb #710dd457
+# %% ../../nbs/folds/decoding.ipynb #454bbfb9
 @dataclass
 class Decoder:
     """Decodes the blocks of the `files` of `part`."""
@@ -82,6 +83,7 @@ class Decoder:
     seed: int
     survey: bool = False
     numbers: dict[int, set[int]] | None = None  # by file
+    careful: set[int] = field(default_factory=set)  # the files that turned out not to be plain lines
     questions: Questions = field(default_factory=Questions)
 
     def _rows(self, block: Block) -> Iterator[tuple[int, int, int, dict[str, Any]]]:
@@ -129,9 +131,7 @@ class Decoder:
                 )
                 try:
                     if not (named and state):
-                        raise Invalid(
-                            "state is missing or blank" if named else "id, suite, family or dataset is not text"
-                        )
+                        raise Invalid(NO_STATE if named else "id, suite, family or dataset is not text")
                     text, question = self._line({"id": identity, "suite": suite, "family": family}, row, source)
                 except Invalid as invalid:
                     text, fault = claim_line(row.get("state")), str(invalid)

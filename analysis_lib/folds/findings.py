@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/findings.ipynb #5b3f3638
+# %% ../../nbs/folds/findings.ipynb #02436657
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from analysis_lib.core.errors import counted, some
 from analysis_lib.folds.recipes import Recipe
+from analysis_lib.folds.rows import NO_STATE
 
-# %% ../../nbs/folds/findings.ipynb #97fa189f
+# %% ../../nbs/folds/findings.ipynb #0731427c
 STAGE_WORDS = {
     "not_preselected": "not preselected",
     "invalid": "invalid",
@@ -36,12 +37,12 @@ def cautions(manifest: dict[str, Any], recipe: Recipe) -> Iterator[str]:
         if not counts["selected"] and part.cap != 0:
             mend = " To split one source between folds, give each part a share." * bool(counts["contaminated"])
             yield f"{part.name} is empty: {counts['loaded']:,} loaded, and dropped: {_drops(counts)}.{mend}"
-        elif (
-            counts["not_preselected"]
-            and not counts["over_cap"]
-            and counts["loaded"] > counts["not_preselected"] + counts["selected"]
-        ):
-            yield f"{part.name} used all that was preselected, so its caps may not be full. Raise preselect_margin."
+        if suites := counts["underfilled_suites"]:
+            yield f"{part.name}: too little of {some(suites)} was preselected to fill the caps. Raise preselect_margin."
+        if prefixes := counts["unmatched_source_caps"]:
+            yield f"{part.name}: no suite starts with {some(map(repr, prefixes))}, so that cap did nothing."
+        if counts["claimed"] and (rows := counts["invalid_reasons"].get(NO_STATE)):
+            yield f"{part.name} has {counted(rows, 'row')} with no state to keep out of lower folds. Check the adapter."
     if manifest["limit_per_file"] is not None:
         yield f"This is a trial: at most {counted(manifest['limit_per_file'], 'row')} of each file were loaded."
 

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/ledger.ipynb #3a1f5797
+# %% ../../nbs/folds/ledger.ipynb #dc3d7d23
 import os
+import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import jiter
@@ -17,12 +19,22 @@ import polars as pl
 from analysis_lib.folds.recipes import Part
 from analysis_lib.folds.rows import FOLDS
 
-# %% ../../nbs/folds/ledger.ipynb #0edc8570
+# %% ../../nbs/folds/ledger.ipynb #430eb1fd
+def _reopened(path: Path) -> "Spool":
+    spool = Spool(file := path.open("rb"))
+    weakref.finalize(spool, file.close)
+    return spool
+
+
 class Spool:
     """Lines in the open file `file`, by offset and size."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._end = file, 0
+
+    def __reduce__(self) -> tuple:
+        os.fsync(self._file.fileno())  # so that another machine sees it all
+        return _reopened, (Path(self._file.name).absolute(),)
 
     def append(self, data: bytes) -> int:
         """Store `data`, and give its offset."""

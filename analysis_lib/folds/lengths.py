@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/lengths.ipynb #d2257a94
+# %% ../../nbs/folds/lengths.ipynb #4ef9640f
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ from analysis_lib.core.hub import is_hub_name, tokenizer_folder
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.folds.ledger import Ledger
 from analysis_lib.folds.prompts import Prompter, chat_template
-from analysis_lib.folds.workers import in_order
+from analysis_lib.folds.workers import Workers, in_order
 
 # %% ../../nbs/folds/lengths.ipynb #048dc6e1
 def base_prompter(name: StrPath) -> tuple[Prompter, str | None]:
@@ -33,12 +33,13 @@ def base_prompter(name: StrPath) -> tuple[Prompter, str | None]:
     prompter = Prompter(tokenizer, chat_template(tokenizer, folder, str(name) if on_hub else None))
     return prompter, folder.resolve().name if folder.resolve().parent.name == "snapshots" else None
 
-# %% ../../nbs/folds/lengths.ipynb #b51f4f11
-def filter_lengths(ledger: Ledger, number: int, prompter: Prompter, most: int, workers: int) -> None:
+# %% ../../nbs/folds/lengths.ipynb #a1dc6f3d
+def filter_lengths(ledger: Ledger, number: int, prompter: Prompter, most: int, workers: Workers) -> None:
     """Count the tokens of what is left of the `number`th part, and drop the rows that have more than `most`."""
+    spool = ledger.spool
 
     def count(places: np.ndarray) -> list[int]:
-        return [len(prompter.ids(row) or ()) for row in ledger.spool.rows(places)]
+        return [len(prompter.ids(row) or ()) for row in spool.rows(places)]
 
     rows = ledger.having(ledger.of_part(number).select("row"), "selected")["row"].to_numpy()
     counts = (each for piece in in_order(count, ledger.pieces(rows, 256), workers) for each in piece)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/loading.ipynb #c4a1c888
+# %% ../../nbs/folds/loading.ipynb #28ea2927
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,9 +23,9 @@ from analysis_lib.folds.decoding import NUMBERS, TEXTS, Decoded, Decoder
 from analysis_lib.folds.keys import NO_KEY
 from analysis_lib.folds.ledger import OUTCOMES, Spool
 from analysis_lib.folds.recipes import Part
-from analysis_lib.folds.workers import in_order
+from analysis_lib.folds.workers import Workers, in_order
 
-# %% ../../nbs/folds/loading.ipynb #c31cc730
+# %% ../../nbs/folds/loading.ipynb #3f52c45a
 def _keys(decoded: Decoded, spool: Spool) -> pl.DataFrame:
     sizes = decoded.columns["size"].astype(np.int64)
     columns = {name: decoded.columns[name] for name in NUMBERS} | {
@@ -35,9 +35,9 @@ def _keys(decoded: Decoded, spool: Spool) -> pl.DataFrame:
     return pl.DataFrame(columns).with_columns(*texts, file=np.full(len(sizes), decoded.file, np.uint32))
 
 
-def _blocks(decoder: Decoder, file: int, careful: bool) -> Iterator[Block]:
+def _blocks(decoder: Decoder, file: int) -> Iterator[Block]:
     path, adapter = decoder.files[file], decoder.adapter
-    if not careful and starts_as_lines(path):
+    if file not in decoder.careful and starts_as_lines(path):
         return line_blocks(path, file)
     if decoder.survey and adapter.key_columns:
         return parsed_blocks(path, file, adapter.key_columns, only=True)
@@ -46,13 +46,13 @@ def _blocks(decoder: Decoder, file: int, careful: bool) -> Iterator[Block]:
     )
 
 
-def _read(decoder: Decoder, spool: Spool, workers: int, stop_at: int | None) -> pl.DataFrame:
+def _read(decoder: Decoder, spool: Spool, workers: Workers, stop_at: int | None) -> pl.DataFrame:
     found: dict[int, list[pl.DataFrame]] = defaultdict(list)
-    careful = -1  # the last file that turned out not to be plain lines; those before it are done
+    first = 0  # the files before it are done
 
     def blocks() -> Iterator[Block]:
-        for file in range(max(careful, 0), len(decoder.files)):
-            for block in _blocks(decoder, file, file == careful):
+        for file in range(first, len(decoder.files)):
+            for block in _blocks(decoder, file):
                 yield block
                 if stop_at is not None and sum(map(len, found[file])) >= stop_at:
                     break
@@ -67,11 +67,12 @@ def _read(decoder: Decoder, spool: Spool, workers: int, stop_at: int | None) -> 
                     bar.update(len(found[decoded.file][-1]))
                 break
             except NotLines as fault:
-                found[careful := fault.args[0]].clear()
+                decoder.careful.add(first := fault.args[0])  # for a second pass too, which must number records alike
+                found[first].clear()
     frames = [frame for file in sorted(found) for frame in found[file]]
     return pl.concat(frames or [_keys(decoder(Block(0, [])), spool)])
 
-# %% ../../nbs/folds/loading.ipynb #dbaca56f
+# %% ../../nbs/folds/loading.ipynb #c24e2fe9
 def _is_within(limit: int | None) -> pl.Expr:
     return pl.lit(True) if limit is None else pl.int_range(pl.len()).over("file") < limit
 
@@ -83,7 +84,9 @@ def _is_passed_over(keys: pl.DataFrame, part: Part, limit: int | None) -> pl.Exp
     return pl.col("family").is_in(passed_over(known, part, part.preselect_margin).implode())
 
 
-def load_part(part: Part, files: list[Path], seed: int, spool: Spool, workers: int, limit: int | None) -> pl.DataFrame:
+def load_part(
+    part: Part, files: list[Path], seed: int, spool: Spool, workers: Workers, limit: int | None
+) -> pl.DataFrame:
     """The keys of the rows of `part`, in the order of `files`, each with its `outcome` so far."""
     decoder, stop_at = Decoder(part, files, adapter_for(part, files), seed), limit if part.fold == "train" else None
     surveys = part.fold == "train" and part.preselect_margin is not None

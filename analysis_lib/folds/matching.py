@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/matching.ipynb #cc954e1b
+# %% ../../nbs/folds/matching.ipynb #9cfea10d
 import re
 import string
 import unicodedata
 from contextlib import suppress
 from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 import jiter
 
-# %% ../../nbs/folds/matching.ipynb #50b79fe9
+# %% ../../nbs/folds/matching.ipynb #e060e694
 NORMALISER_VERSION = 1
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\U00020000-\U000323af"
 _GAPS = "‘’‚‛“”„‟«»‹›ʼ「」『』。、・¡¿।॥؟،؛۔։።—―"
@@ -32,15 +33,16 @@ def _is_invisible(character: str) -> bool:
 @lru_cache(maxsize=1 << 14)
 def _visible(run: str) -> str:
     shown = "".join(character for character in run if not _is_invisible(character))
-    return re.sub("[⁰¹²³⁴-⁻]+", r"^\g<0>", shown.replace("´", "'"))
+    runs = groupby(shown.replace("´", "'"), lambda character: unicodedata.decomposition(character)[:5])
+    return "".join({"<supe": "^", "<sub>": "_"}.get(kind, "") + "".join(own) for kind, own in runs)
 
 
 @lru_cache(maxsize=1 << 16)
 def _spaced(character: str) -> str:
     if character.isspace() or character in _GAPS:
         return " "
-    if character in _DASHES:
-        return "-"
+    if character in _DASHES or character.isdecimal():
+        return "-" if character in _DASHES else str(int(character))
     in_word = unicodedata.category(character)[0] in "LMN" and not re.match(f"[{_UNSPACED}]", character)
     return character if in_word else f" {character} "
 
@@ -48,23 +50,28 @@ def _spaced(character: str) -> str:
 _BEYOND_ASCII = re.compile("[^\0-\x7f][^\0-\x7f]*")  # spelt so, it is searched for twice as fast as with +
 
 
+_AS_PAUSE = re.compile(r"(?<=[^\W\d]) – (?=[^\W\d])")  # a spaced en dash between words
+
+
 def _folded(text: str) -> str:
     text = _BEYOND_ASCII.sub(lambda run: _visible(run[0]), text)
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
 
-# %% ../../nbs/folds/matching.ipynb #a3e35e9f
-_AS_GAP = "\"'`,;?\t\n\r\v\f\x1c\x1d\x1e\x1f"
+# %% ../../nbs/folds/matching.ipynb #d745cd54
+_AS_GAP = '"`,;?\t\n\r\v\f\x1c\x1d\x1e\x1f'
 _PLAIN = bytes.maketrans(
     (string.ascii_uppercase + _AS_GAP).encode(), (string.ascii_lowercase + " " * len(_AS_GAP)).encode()
 )
 _NO_SYMBOL = (string.ascii_lowercase + string.digits + "_ ").encode() + bytes(range(128, 256))
-_LETTER = rb"[a-z\x80-\xff]"
+_TWO_LETTERS = rb"[a-z]{2}", rb"[a-z][\x80-\xff]{2}|[\x80-\xff]{2}[a-z]", rb"[\x80-\xff]{4}"
+_AFTER_WORD = b"|".join(b"(?<=(?:%b)-)" % letters for letters in _TWO_LETTERS)
 _IDLE = {
+    ord("-"): re.compile(rb"-(?:%b)-?(?=%b)" % (_AFTER_WORD, b"|".join(_TWO_LETTERS))),
+    ord("'"): re.compile(rb"'(?!(?<=[a-z']')'*\()"),
+    ord("!"): re.compile(rb"!(?!=|(?<![\w\x80-\xff!]!)[a-z_(])"),
+    ord(":"): re.compile(rb":(?!(?<=\d:)\d|(?<=\[:)|\])"),
     ord("."): re.compile(rb"\.(?:(?!\d)|(?<=[a-z\x80-\xff.]\.))"),
-    ord(":"): re.compile(rb":(?:(?!\d)|(?<!\d:))"),
-    ord("!"): re.compile(rb"!(?!=)(?<![(&|=]!)(?<![(&|=] !)"),
 }
-_HYPHEN = re.compile(rb" - (?<=%b{2} - )(?:- )*(?=%b{2})" % (_LETTER, _LETTER))
 
 
 def normal_text(text: str) -> bytes:
@@ -72,7 +79,9 @@ def normal_text(text: str) -> bytes:
     spaced = text
     if not text.isascii():
         text = _folded(text)
-        spaced = _BEYOND_ASCII.sub(lambda run: "".join(map(_spaced, run[0])), text)
+        spaced = _BEYOND_ASCII.sub(
+            lambda run: "".join(map(_spaced, run[0])), _AS_PAUSE.sub(" ", text) if "–" in text else text
+        )
     form = spaced.encode().translate(_PLAIN)
     symbols = set(form.translate(None, _NO_SYMBOL))
     for mark, idle in _IDLE.items():
@@ -82,10 +91,9 @@ def normal_text(text: str) -> bytes:
         form = form.replace(b"%c" % symbol, b" %c " % symbol)
     while len(shorter := form.replace(b"  ", b" ")) < len(form):
         form = shorter
-    form = _HYPHEN.sub(b" ", form) if ord("-") in symbols else form
     return form.strip() or "".join(text.split()).encode()
 
-# %% ../../nbs/folds/matching.ipynb #c5d86991
+# %% ../../nbs/folds/matching.ipynb #3ac5a7f5
 # Keys and options recur everywhere, and a long text among the few rows of its family.
 _short_text, _long_text = lru_cache(maxsize=1 << 14)(normal_text), lru_cache(maxsize=16)(normal_text)
 
@@ -112,22 +120,24 @@ def _normal_value(value: Any) -> bytes:
 def normal_state(state: Any) -> bytes:
     """The normal form of `state`, which is empty only if `state` is blank or None."""
     if type(state) is not str:
+        if type(state) is bytes:  # invalid, but it still makes a claim
+            return normal_state(state.decode(errors="ignore"))
         return b"" if state is None else _normal_value(state)
-    if state.lstrip()[:1] in ("{", "["):
+    if (bare := state.lstrip(" \t\r\n\ufeff\u200b"))[:1] in ("{", "["):
         with suppress(ValueError):
-            return _normal_value(jiter.from_json(state.encode(), catch_duplicate_keys=True))
+            return _normal_value(jiter.from_json(bare.encode(), catch_duplicate_keys=True))
     return _long_text(state)
 
-# %% ../../nbs/folds/matching.ipynb #42911cdb
+# %% ../../nbs/folds/matching.ipynb #fd8f8b3e
 def normal_question(question: dict[str, Any]) -> bytes:
     """The normal form of a valid `question`."""
-    criteria = question.get("criteria") or {}
+    keys, criteria = [], question.get("criteria") or {}
     if type(criteria) is dict:  # keys are labels, so they stay as they are
-        keys = sorted(criteria)
-        options = [ascii(keys).encode(), *[_text(criteria[key] or "") for key in keys]]
-    else:
-        options = list(map(_text, criteria))
-    return b"\n".join([question["type"].encode(), _text(question["instructions"]), *options])
+        keys, criteria = sorted(criteria), [criteria[key] or "" for key in sorted(criteria)]
+    options = list(map(_text, criteria))
+    if len(set(options)) < len(set(criteria)):  # the question is about what the normal form ignores
+        options = [ascii(criteria).encode()]
+    return b"\n".join([f"{question['type']} {keys!a}".encode(), _text(question["instructions"]), *options])
 
 # %% ../../nbs/folds/matching.ipynb #64f1f650
 _WORD = re.compile(rb"[a-z0-9_\x80-\xff]+")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/near_duplicates.ipynb #138ac5e7
+# %% ../../nbs/folds/near_duplicates.ipynb #a1d291b7
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from analysis_lib.folds.contamination import drop_relatives, first_by
 from analysis_lib.folds.ledger import Ledger
 from analysis_lib.folds.matching import words_of
 from analysis_lib.folds.recipes import NearDuplicates
-from analysis_lib.folds.workers import in_order
+from analysis_lib.folds.workers import Workers, in_order
 
 # %% ../../nbs/folds/near_duplicates.ipynb #63f3cecf
 class WordIndex:
@@ -50,16 +50,16 @@ class WordIndex:
                     best = max(best, (similarity, -number))
         return -best[1], best[0]
 
-# %% ../../nbs/folds/near_duplicates.ipynb #97952ce6
+# %% ../../nbs/folds/near_duplicates.ipynb #8f96d3f6
 NEAR = {"row": pl.UInt32, "matched": pl.UInt32, "similarity": pl.Float64}
 
 
-def _search(ledger: Ledger, asked: np.ndarray, claimed: np.ndarray, threshold: float, workers: int) -> list[tuple]:
+def _search(ledger: Ledger, asked: np.ndarray, claimed: np.ndarray, threshold: float, workers: Workers) -> list[tuple]:
     sets = (words_of(row["state"]) for places in ledger.pieces(claimed, 2048) for row in ledger.spool.rows(places))
-    index, found = WordIndex(sets, threshold), []
+    index, spool, found = WordIndex(sets, threshold), ledger.spool, []
 
     def look_up(places: np.ndarray) -> list[tuple[int, float]]:
-        return [index.nearest(words_of(row["state"])) for row in ledger.spool.rows(places)]
+        return [index.nearest(words_of(row["state"])) for row in spool.rows(places)]
 
     results = (each for piece in in_order(look_up, ledger.pieces(asked, 2048), workers) for each in piece)
     shown = progress_bar("Looking for near duplicates", len(asked), "states", iterable=results, delay=3)
@@ -68,7 +68,7 @@ def _search(ledger: Ledger, asked: np.ndarray, claimed: np.ndarray, threshold: f
     return found
 
 
-def find_near(ledger: Ledger, fold: str, settings: NearDuplicates, workers: int) -> pl.DataFrame:
+def find_near(ledger: Ledger, fold: str, settings: NearDuplicates, workers: Workers) -> pl.DataFrame:
     """Each `row` of `fold` that is near a claim, the nearest claim that it `matched`, and their `similarity`."""
     if settings.action == "off" or ledger.above(fold).is_empty():
         return pl.DataFrame(schema=NEAR)

@@ -9,10 +9,11 @@ __all__ = []
 import math
 from typing import Any
 
-# %% ../../nbs/folds/rows.ipynb #cbedde11
+# %% ../../nbs/folds/rows.ipynb #4fd9d895
 FOLDS = ("test", "development", "temperature", "train")  # in order of priority
 TYPES = ("noul", "choice", "score")
 MAX_OPTIONS = 255
+NO_STATE = "state is missing or blank"
 
 
 class Invalid(Exception):

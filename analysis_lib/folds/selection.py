@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/selection.ipynb #7275eba4
+# %% ../../nbs/folds/selection.ipynb #324a4e21
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,11 @@ from analysis_lib.folds.near_duplicates import find_near
 from analysis_lib.folds.prompts import Prompter
 from analysis_lib.folds.recipes import Recipe
 from analysis_lib.folds.rows import FOLDS
+from analysis_lib.folds.workers import Workers
 from analysis_lib.folds.writing import new_ids, write_fold
 
-# %% ../../nbs/folds/selection.ipynb #58d362f0
-def select_rows(ledger: Ledger, recipe: Recipe, prompter: Prompter | None, workers: int) -> pl.DataFrame:
+# %% ../../nbs/folds/selection.ipynb #bc88e4ea
+def select_rows(ledger: Ledger, recipe: Recipe, prompter: Prompter | None, workers: Workers) -> pl.DataFrame:
     """Give every row of `ledger` its outcome. Returns the near duplicates."""
     near = []
     for fold in FOLDS:
@@ -43,7 +44,7 @@ def select_rows(ledger: Ledger, recipe: Recipe, prompter: Prompter | None, worke
             ledger.drop(left.filter(pl.col("family").is_in(passed_over(left, part).implode())), "over_cap")
     return pl.concat(near)
 
-# %% ../../nbs/folds/selection.ipynb #9dee4547
+# %% ../../nbs/folds/selection.ipynb #fa24a513
 Draft = tuple[dict[str, Path], dict[str, Any], dict[str, pl.DataFrame]]  # files, the counts of each part, and tables
 
 
@@ -58,7 +59,7 @@ def _tables(ledger: Ledger, accounts: Accounts) -> dict[str, pl.DataFrame]:
 
 
 def draft_folds(
-    run: Run, recipe: Recipe, files: list[list[Path]], prompter: Prompter | None, workers: int, limit: int | None
+    run: Run, recipe: Recipe, files: list[list[Path]], prompter: Prompter | None, workers: Workers, limit: int | None
 ) -> Draft:
     """Build the folds of `recipe`, whose parts have `files`, in scratch files of `run`."""
     paths = {f"{name}.jsonl": run.scratch_file() for name in (*FOLDS, "dropped", "near_duplicates")}

@@ -17,8 +17,8 @@ from analysis_lib.folds.blocks import parsed_blocks
 from analysis_lib.folds.recipes import Part, Question
 from analysis_lib.folds.rows import Invalid, options_of
 
-# %% ../../nbs/folds/table_rows.ipynb #7422b416
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# %% ../../nbs/folds/table_rows.ipynb #2f4dd9c4
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "1.0": True, "0.0": False}
 
 
 def cell_text(value: Any) -> str:
@@ -72,7 +72,7 @@ def _asked(question: Question, files: list[Path], column: str) -> dict[str, Any]
             criteria = {key: words or None for key, words in criteria.items()}
     return {"type": question.type, "instructions": question.instructions, "criteria": criteria}
 
-# %% ../../nbs/folds/table_rows.ipynb #2c27d8b6
+# %% ../../nbs/folds/table_rows.ipynb #e5f116c6
 class TableRows:
     """Turns a record of one of `files` into the rows of `part`: one, or none if `where` leaves it out."""
 
@@ -95,6 +95,10 @@ class TableRows:
             name: set(map(cell_text, value if isinstance(value, list) else [value]))
             for name, value in part.where.items()
         }
+        for name in (name for name, values in self._where.items() if len(values) > 1):
+            if absent := sorted(self._where[name] - {"", "true", "false", *(known := _labels(files, name))}):
+                hint = did_you_mean(absent[0], known[:1000])
+                raise InputError(f"{part.name}: in where, no row has {absent[0]!r} in the column {name!r}.{hint}")
         self.columns = tuple(dict.fromkeys([*self._columns.values(), *self._where]))
         keys = [name for role, name in self._columns.items() if role != "state" or "family" not in self._columns]
         self.key_columns = (*keys, *self._where)

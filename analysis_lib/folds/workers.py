@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/workers.ipynb #61853825
+# %% ../../nbs/folds/workers.ipynb #746ad6b7
 import gc
 import os
 from collections import deque
@@ -16,10 +16,11 @@ from itertools import chain, islice
 from multiprocessing import get_context
 from typing import Any
 
+from analysis_lib.core.cluster import Cluster, cores
 from analysis_lib.core.errors import RunFailed
 from analysis_lib.core.signals import leave_stops_to_parent
 
-# %% ../../nbs/folds/workers.ipynb #cab52c9d
+# %% ../../nbs/folds/workers.ipynb #52121693
 _job: Any = None
 
 
@@ -38,11 +39,17 @@ def _do(item: Any) -> Any:
 
 def default_workers() -> int:
     """The cores that this process may use, up to 8: one process feeds them all."""
-    return min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    return min(8, cores())
 
 
-def in_order(job: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
-    """`map(job, items)` in `workers` processes. A single item is done here."""
+Workers = int | Cluster
+
+
+def in_order(job: Callable[[Any], Any], items: Iterable[Any], workers: Workers) -> Iterator[Any]:
+    """`map(job, items)` on a cluster, or in `workers` processes. With those, a single item is done here."""
+    if isinstance(workers, Cluster):
+        yield from workers.map(job, items)
+        return
     rest = iter(items)
     first = list(islice(rest, 2 if workers > 1 else 0))
     if len(first) < 2:

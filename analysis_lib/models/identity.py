@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/models/identity.ipynb #0270a27c
+# %% ../../nbs/models/identity.ipynb #012ee5bd
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -42,15 +43,22 @@ def require_same_model(run: Run, checkpoint: Checkpoint) -> None:
         run.manifest.inputs.update({relative_path(path, run.folder): sha256 for path, sha256 in hashes.items()})
     run.manifest.details["model"] = name
 
-# %% ../../nbs/models/identity.ipynb #bff55d7a
+# %% ../../nbs/models/identity.ipynb #38748dc0
 def require_same_arithmetic(
-    run: Run, checkpoint: Checkpoint, config: Any, device: str, dtype: str
+    run: Run,
+    checkpoint: Checkpoint,
+    config: Any,
+    device: str,
+    dtype: str,
+    elsewhere: Callable[[str, str], tuple[str, str]] | None = None,
 ) -> tuple[torch.device, torch.dtype]:
-    """The device and precision for `run`, which must be the folder's."""
+    """The device and precision for `run`, which must be the folder's. `elsewhere` resolves them on another machine."""
+    if run.previous is None and elsewhere is not None:
+        device, dtype = elsewhere(device, dtype)
     if run.previous is not None:
         device = run.previous.identity["device"] if device == "auto" else device
         dtype = run.previous.identity["dtype"] if dtype == "auto" else dtype
-    target = parse_device(device) if run.previous else resolve_device(device)
+    target = parse_device(device) if run.previous or elsewhere else resolve_device(device)
     precision = resolve_dtype(dtype, checkpoint, config, target)
     run.require_identity({"dtype": dtype_name(precision), "device": target.type})
     return target, precision

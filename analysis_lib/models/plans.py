@@ -46,7 +46,7 @@ class Faults:
         if found := "; ".join(f"{kind}: {some(sorted(set(keys)))}" for kind, keys in kinds.items() if keys):
             raise InputError(f"{where}: the weights do not match {against} ({found}). Copy or export the model again.")
 
-# %% ../../nbs/models/plans.ipynb #cc053593
+# %% ../../nbs/models/plans.ipynb #65ce3c2c
 @dataclass(frozen=True)
 class Plan:
     """A checkpoint that fits its model."""
@@ -58,8 +58,8 @@ class Plan:
     absent: list[str]  # keys that the architecture fills by a rule of its own
     build: Callable[[torch.device], Any]
 
-    def load(self, device: torch.device) -> Any:
-        """Read the weights, and give the model in eval mode."""
+    def check_copies(self) -> None:
+        """Refuse a tied weight that is stored twice, with different values."""
         for kept, copy in self.copies:
             dtype = torch.promote_types(kept.form.dtype, copy.form.dtype)
             if not kept.read(dtype).equal(copy.read(dtype)):
@@ -67,4 +67,8 @@ class Plan:
                     f"{copy.path}: the config has {copy.key} tied to {kept.key}, but the stored values differ. "
                     "If they are separate weights, set tie_word_embeddings to false in config.json."
                 )
+
+    def load(self, device: torch.device) -> Any:
+        """Read the weights, and give the model in eval mode."""
+        self.check_copies()
         return self.build(device).eval()

@@ -57,15 +57,15 @@ def skeleton_of(config: Any, dtype: torch.dtype | None = None) -> Any:
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
 
-# %% ../../nbs/models/pretrained.ipynb #c6e2aa27
+# %% ../../nbs/models/pretrained.ipynb #4fd45303
 @dataclass(frozen=True)
-class _Route:
+class Route:
     stored: StoredTensor
     targets: list[str]
     pattern: str | None  # of the converter that takes it
 
 
-def _routes(skeleton: Any, conversions: list[Any], tensors: list[StoredTensor]) -> Iterator[_Route]:
+def _routes(skeleton: Any, conversions: list[Any], tensors: list[StoredTensor]) -> Iterator[Route]:
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
     outputs = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
@@ -75,12 +75,12 @@ def _routes(skeleton: Any, conversions: list[Any], tensors: list[StoredTensor]) 
         if target not in wanted and stored.key in wanted:
             target, pattern = rename_source_key(stored.key, [], [], prefix, wanted)
         others = [target.replace(outputs[pattern][0], name) for name in outputs[pattern][1:]] if pattern else []
-        yield _Route(stored, [target, *others], pattern)
+        yield Route(stored, [target, *others], pattern)
 
 
-def _check_sources(target: str, routes: list[_Route], faults: Faults) -> None:
+def _check_sources(target: str, routes: list[Route], faults: Faults) -> None:
     """Each part of `target` must be stored once, and every stack numbered from 0 without a gap."""
-    stacks: dict[str | None, dict[int, _Route]] = defaultdict(dict)
+    stacks: dict[str | None, dict[int, Route]] = defaultdict(dict)
     for route in routes:
         numbers = re.findall(r"\d+(?=\.)", re.sub(r"\.[a-z]\d\.", ".", route.stored.key))
         place = int(numbers[-1]) if route.pattern and "*" in route.pattern and numbers else 0
@@ -95,13 +95,13 @@ def _check_sources(target: str, routes: list[_Route], faults: Faults) -> None:
         gaps = [number for number in range(min(count, len(stack) + 10)) if number not in stack]
         faults.missing += [f"{before}{number}.{after}" for number in gaps]
 
-# %% ../../nbs/models/pretrained.ipynb #7c4965b0
+# %% ../../nbs/models/pretrained.ipynb #5d409b7b
 _OTHER_TOWER = re.compile(r"(^|\.)(vision|visual|audio|multi_modal)\w*\.")
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # threads would read far ahead of the conversion, and fill memory
 
 
 @contextmanager
-def _loading(bars: bool) -> Iterator[None]:
+def quiet_loading(bars: bool) -> Iterator[None]:
     verbosity, before = transformers_logging.get_verbosity(), os.environ.get(_ONE_AT_A_TIME)
     hook = (
         None
@@ -124,18 +124,18 @@ def _rehearse(skeleton: Any, conversions: list[Any], tensors: list[StoredTensor]
     forms = {stored.key: stored.form.to("meta") for stored in tensors}
     precisions = {"dtype": dtype, "dtype_plan": skeleton._get_dtype_plan(dtype)}
     settings = LoadStateDictConfig(device_map={"": "meta"}, weight_mapping=conversions, **precisions)
-    with _loading(bars=False):
+    with quiet_loading(bars=False):
         return convert_and_load_state_dict_in_model(skeleton, forms, settings)[0]
 
 
-def _tied_groups(skeleton: Any) -> list[list[str]]:
+def tied_groups(skeleton: Any) -> list[list[str]]:
     groups: dict[str, list[str]] = {}
     for target, source in skeleton.all_tied_weights_keys.items():
         groups.setdefault(source, [source]).append(target)
     return list(groups.values())
 
 
-def _add_report(report: Any, sources: dict[str, list[_Route]], multimodal: bool, faults: Faults) -> None:
+def _add_report(report: Any, sources: dict[str, list[Route]], multimodal: bool, faults: Faults) -> None:
     def named(target: str) -> str:
         routes = sources.get(target, [])
         return some([route.stored for route in routes], 1) if routes else target
@@ -149,9 +149,9 @@ def _add_report(report: Any, sources: dict[str, list[_Route]], multimodal: bool,
             f"{named(key)} cannot make {key}" for key in report.missing_keys | report.conversion_errors.keys()
         ]
 
-# %% ../../nbs/models/pretrained.ipynb #9cf50f4a
+# %% ../../nbs/models/pretrained.ipynb #a451a72d
 @dataclass(frozen=True)
-class _Unread:
+class Unread:
     stored: StoredTensor
     dtype: torch.dtype
     is_buffer: bool  # which may be a bound or a mask, and so infinite
@@ -163,15 +163,15 @@ class _Unread:
 
 
 def _build(
-    skeleton: Any, config: Any, dtype: torch.dtype, where: Path, routes: list[_Route], device: torch.device
+    skeleton: Any, config: Any, dtype: torch.dtype, where: Path, routes: list[Route], device: torch.device
 ) -> Any:
     planned, buffers = skeleton.state_dict(), dict(skeleton.named_buffers()).keys()
     unread = {
-        route.stored.key: _Unread(route.stored, planned[route.targets[0]].dtype, route.targets[0] in buffers)
+        route.stored.key: Unread(route.stored, planned[route.targets[0]].dtype, route.targets[0] in buffers)
         for route in routes
     }
     config = config if type(config) is type(skeleton.config) else config.get_text_config()
-    with _loading(bars=True):
+    with quiet_loading(bars=True):
         model, report = type(skeleton).from_pretrained(
             None, config=config, state_dict=unread, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
         )
@@ -184,8 +184,8 @@ def _build(
     return model.to(device)
 
 
-def plan_pretrained(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Plan:
-    """How `checkpoint` fills the transformers model of `config`."""
+def rehearsed(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> tuple[Plan, Any, list[Route]]:
+    """How `checkpoint` fills the transformers model of `config`, that model on the meta device, and the routes."""
     tensors, faults = checkpoint.tensors, Faults()
     try:
         skeleton = skeleton_of(config, dtype)
@@ -204,7 +204,7 @@ def plan_pretrained(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> 
             faults.check_dtype(route.stored, wanted[target])
 
     report, copies = _rehearse(skeleton, conversions, tensors, dtype), []
-    for group in _tied_groups(skeleton):
+    for group in tied_groups(skeleton):
         stored = [sources[key][0].stored for key in group if key in sources and sources[key][0].pattern is None]
         copies += [(stored[0], other) for other in stored[1:]]
         report.missing_keys -= set(group) if any(key in sources for key in group) else set()
@@ -217,7 +217,12 @@ def plan_pretrained(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> 
     used = [route for route in routes if route.targets[0] in wanted and route.stored not in doubles]
     unused = [route.stored for route in routes if route.targets[0] not in wanted]
     build = partial(_build, skeleton, config, dtype, checkpoint.folder, used)
-    return Plan("transformers", [route.stored for route in used], unused, copies, sorted(absent), build)
+    return Plan("transformers", [route.stored for route in used], unused, copies, sorted(absent), build), skeleton, used
+
+
+def plan_pretrained(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Plan:
+    """How `checkpoint` fills the transformers model of `config`."""
+    return rehearsed(checkpoint, config, dtype)[0]
 
 # %% ../../nbs/models/pretrained.ipynb #ddffdc5c
 def context_length(config: Any) -> int | None:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['analyse_routing']
 
-# %% ../../nbs/routing/analysis.ipynb #bc2697dc
+# %% ../../nbs/routing/analysis.ipynb #be8f5b3f
 from collections.abc import Iterable
 from typing import Any
 
+from analysis_lib.core.cluster import check_scheduler, open_cluster
 from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
@@ -32,14 +33,15 @@ def held_out_groups(groups: Iterable[str], share: float, seed: int) -> list[str]
         raise InputError(f"holdout {share} leaves none of the {counted(len(ranked), 'group')} to analyse. Lower it.")
     return sorted(ranked[:count])
 
-# %% ../../nbs/routing/analysis.ipynb #135edbec
-def _compute(run: Run, sources: Sources, other: RoutingStore | None) -> None:
+# %% ../../nbs/routing/analysis.ipynb #87eb73c4
+def _compute(run: Run, sources: Sources, other: RoutingStore | None, scheduler: Any) -> None:
     settings, labelled = run.manifest.identity, sources.join()
     held_out = held_out_groups(labelled.groups, settings["holdout"], settings["seed"])
     kept = labelled.only(labelled.groups.keys() - set(held_out))
     run.log.say(f"Analysing {counted(kept.tokens, 'token')} in {counted(len(kept.groups), 'group')}")
     tables = {"overlap": routing_overlap(sources.opened, other, (r.idx for r in kept.records))} if other else {}
-    analysis = analysis_of(kept, settings["min_effect"], probe_seed=settings["seed"])
+    with open_cluster(scheduler) as cluster:
+        analysis = analysis_of(kept, settings["min_effect"], settings["seed"], cluster)
     capture = capture_manifest(sources.opened)
     model = (
         {"model": capture.details["model"], **{n: capture.identity[n] for n in ("revision", "dtype")}}
@@ -63,7 +65,7 @@ def _report(run: Run, sources: Sources) -> dict[str, Any]:
     report = {"status": "complete", "findings": findings} | run.manifest.details
     return report | {name: table.to_dicts() for name, table in figures.items()}
 
-# %% ../../nbs/routing/analysis.ipynb #07f0a5ba
+# %% ../../nbs/routing/analysis.ipynb #d093fffc
 def analyse_routing(
     store: StrPath | None = None,
     records: StrPath | None = None,
@@ -79,11 +81,13 @@ def analyse_routing(
     tokenizer: StrPath | None = None,
     num_experts: int | None = None,
     text_field: str | None = None,
+    scheduler: Any = None,
     resume: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Find what the experts in `store` (default: the shipped capture) specialise in. Returns `report.json`."""
     check_min_effect(min_effect)
+    check_scheduler(scheduler)
     require_whole("seed", seed, 0)
     require_whole("num_experts", 1 if num_experts is None else num_experts, 1)
     if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
@@ -103,7 +107,7 @@ def analyse_routing(
         if run.was_finished():
             run.log.say("The analysis is already done")
         else:
-            _compute(run, sources, other)
+            _compute(run, sources, other, scheduler)
         report = _report(run, sources)
         run.finish(report)
     return report

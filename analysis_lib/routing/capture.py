@@ -5,31 +5,36 @@
 # %% auto #0
 __all__ = ['capture']
 
-# %% ../../nbs/routing/capture.ipynb #efddcb34
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+# %% ../../nbs/routing/capture.ipynb #874a3dcf
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from analysis_lib.core.cluster import check_scheduler, open_cluster
 from analysis_lib.core.errors import InputError, require_whole, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
-from analysis_lib.core.progress import progress_bar
+from analysis_lib.core.progress import peak_memory, progress_bar
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.core.text import open_bytes
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
 from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
-from analysis_lib.models.loading import load_config, load_weights
+from analysis_lib.models.loading import load_config
 from analysis_lib.models.pretrained import context_length, skeleton_of
 from analysis_lib.models.vocabularies import choose_tokenizer
 from analysis_lib.routing.encoding import Chain, Encoder, Skip
-from analysis_lib.routing.engine import CaptureEngine
-from analysis_lib.routing.filling import fill_shard
+from analysis_lib.routing.filling import fill_in_turn
 from analysis_lib.routing.findings import capture_report
 from analysis_lib.routing.load import count_load
+from analysis_lib.routing.placing import Placement, open_engine
 from analysis_lib.routing.records import Record, read_records
+from analysis_lib.routing.remote_shards import ModelPlace, fill_remotely, remote_arithmetic
 from analysis_lib.routing.routers import find_routers, layer_numbers
 from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_name, shard_names
 from analysis_lib.routing.survey import Survey, by_shard, survey_records
@@ -45,31 +50,38 @@ def _routing_shape(config: Any) -> dict[str, Any]:
     layers = sorted(layer for router in routers for layer in layer_numbers(skeleton, router))
     return {"model_type": config.model_type, "layers": layers, "num_experts": routers[0].num_experts}
 
-# %% ../../nbs/routing/capture.ipynb #1e594efe
+# %% ../../nbs/routing/capture.ipynb #2c75dd76
 def _chains(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
     for record in records:
         with suppress(Skip):
             yield encoder.encode(record)
 
 
-def _fill_shards(run: Run, survey: Survey, encoder: Encoder, model: Any) -> None:
+def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[int, list[Chain]]]:
     settings = run.manifest.identity
-    engine = CaptureEngine(model, note=run.log.say)
+    records = read_records(run.folder / "records.jsonl", settings["text_field"], settings["with_prompt"])
+    for number, group in by_shard(records, settings["shard_size"]):
+        if number in survey.unfinished:
+            yield number, list(_chains(group, encoder))
+
+
+def _fill_shards(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None]) -> None:
     versions = library_versions("torch", "transformers", "tokenizers", "safetensors")
     if run.previous is not None and run.previous.versions != versions:
         run.log.say(f"The folder was begun with other library versions ({run.previous.versions}): near ties may differ")
     run.manifest.versions = versions
-    records = read_records(run.folder / "records.jsonl", settings["text_field"], settings["with_prompt"])
     with progress_bar("Capturing", survey.tokens_to_read, "tokens") as bar:
 
         def advance(tokens: float) -> None:  # padding and retried batches would overfill the bar
             bar.update(min(tokens, survey.tokens_to_read - bar.n))
 
-        for number, group in by_shard(records, settings["shard_size"]):
-            if number in survey.unfinished:
-                before = run.manifest.details.get("tokens_read", 0) - bar.n
-                fill_shard(run, number, list(_chains(group, encoder)), engine, advance)
-                advance(run.manifest.details["tokens_read"] - before - bar.n)
+        fill(_unfinished(run, survey, encoder), advance)
+
+
+def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
+    peak = peak_memory().get("resident" if device.type == "cpu" else "gpu", 0)
+    if placement.max_memory is not None and not placement.devices and peak > placement.max_memory:
+        run.log.say(f"This process has taken up to {peak / 1e9:.2f} GB, which is over max_memory")
 
 
 def _stored_records(run: Run, survey: Survey) -> Iterator[RecordRouting]:
@@ -98,7 +110,7 @@ def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
             "Use another --out, or --overwrite to start afresh."
         )
 
-# %% ../../nbs/routing/capture.ipynb #db43db6d
+# %% ../../nbs/routing/capture.ipynb #e0173994
 def capture(
     model: StrPath = "ibm-granite/granite-3.1-1b-a400m-instruct",
     records: StrPath | None = None,
@@ -111,6 +123,9 @@ def capture(
     dtype: str = "auto",
     max_tokens: int | None = None,
     with_prompt: bool = True,
+    max_memory: str | int = "auto",
+    device_map: str | None = None,
+    scheduler: Any = None,
     resume: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Any]:
@@ -123,11 +138,16 @@ def capture(
     }
     parameters = identity | {"revision": revision, "device": str(device), "dtype": str(dtype)}
     _check_settings(parameters | {"resume": resume, "overwrite": overwrite})
+    check_scheduler(scheduler)
+    if (placement := Placement.of(max_memory, device_map)).devices and device == "auto":
+        device = "cuda" if device_map == "auto" else placement.devices[0]
+    elif placement.devices and parse_device(device).type != parse_device(placement.devices[0]).type:
+        raise InputError(f"device is {device}, and device_map starts with {placement.devices[0]}. Leave device out.")
     path = sample_path("chains.jsonl") if records is None else expanded(records)
     with open_bytes(path):  # a mistyped path is worth knowing before anything is downloaded
         pass
 
-    with open_run(out, ROUTING_FORMAT, resume=resume, overwrite=overwrite) as run:
+    with open_run(out, ROUTING_FORMAT, resume=resume, overwrite=overwrite) as run, ExitStack() as stack:
         run.require_identity(identity)
         checkpoint = locate_for_run(run, model, revision)
         config = load_config(checkpoint)
@@ -141,7 +161,10 @@ def capture(
         own_copy = path.resolve() == (run.folder / "records.jsonl").resolve()
         run.manifest.inputs = {} if own_copy else {relative_path(path, run.folder): sha256_file(path)}
         require_same_model(run, checkpoint)
-        target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
+        cluster = stack.enter_context(open_cluster(scheduler if survey.unfinished else None, run.folder))
+        place = ModelPlace.of(run, checkpoint)
+        elsewhere = None if cluster is None else partial(remote_arithmetic, cluster, place)
+        target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype, elsewhere)
         _require_same_records(run, survey, path)
         for name in ("records.jsonl", "skipped.jsonl", *map(shard_name, survey.unfinished)):
             run.require_free(name)
@@ -150,15 +173,21 @@ def capture(
         run.manifest.details["records"] = survey.totals["records"]
         run.log.say(survey.summary())
 
-        loaded = load_weights(checkpoint, config, precision, resolve_device(target)) if survey.unfinished else None
-        run.log.note(f"Loaded the model on {target} in {dtype_name(precision)}" if loaded else "No model is needed")
+        fill = None
+        if cluster is not None:
+            fill = partial(fill_remotely, run, cluster, place, (target, precision), placement)
+        elif survey.unfinished:
+            engine = open_engine(checkpoint, config, precision, resolve_device(target), placement, run.log.say)
+            fill = partial(fill_in_turn, run, engine)
+            stack.callback(_note_peak, run, placement, target)
+        run.log.note(f"The model runs on {target} in {dtype_name(precision)}" if fill else "No model is needed")
         run.adopt("records.jsonl", survey.records_copy)
         run.adopt("skipped.jsonl", survey.skipped_list)
         for number in shard_names(list(run.manifest.outputs)).keys() - survey.shards:
             run.remove(shard_name(number))  # damaged, and its records are gone
-        if loaded is not None:
+        if fill is not None:
             run.start()
-            _fill_shards(run, survey, encoder, loaded)
+            _fill_shards(run, survey, encoder, fill)
 
         details = run.manifest.details
         load = count_load(_stored_records(run, survey), details["layers"], details["num_experts"])

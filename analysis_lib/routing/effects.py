@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/effects.ipynb #111aa5df
-from collections.abc import Iterable, Iterator
+# %% ../../nbs/routing/effects.ipynb #917ec885
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 
 import numpy as np
 import polars as pl
 
+from analysis_lib.core.cluster import Cluster
 from analysis_lib.core.jackknife import Jackknife, q_values, t_interval
 from analysis_lib.routing.counting import checked_ids
 from analysis_lib.routing.labelled import (
@@ -25,10 +27,11 @@ from analysis_lib.routing.labelled import (
     vocabulary_of,
 )
 from analysis_lib.routing.placebos import Placebo, compared_tokens, placebo_mask
+from analysis_lib.routing.remote_counts import Unit, counted_remotely
 from analysis_lib.routing.slopes import Slope, Tally
 from analysis_lib.routing.usage import token_table
 
-# %% ../../nbs/routing/effects.ipynb #24cfe681
+# %% ../../nbs/routing/effects.ipynb #b2814547
 def _tally(
     labelled: LabelledRouting, placebos: list[Placebo], records: Iterable[LabelledRecord], vocabulary: np.ndarray
 ) -> Tally:
@@ -43,15 +46,24 @@ def _tally(
     return tally
 
 
-def _group_tallies(labelled: LabelledRouting, placebos: list[Placebo]) -> Iterator[tuple[Tally, np.ndarray]]:
-    groups = labelled.groups
-    in_turn = passing([record for records in groups.values() for record in records], "Leaving out each group")
-    for group, records in groupby(in_turn, key=lambda record: record.group):
-        vocabulary = vocabulary_of(groups[group])
-        if (tally := _tally(labelled, placebos, records, vocabulary)).tokens.any():
-            yield tally, vocabulary
+def _tally_some(placebos: list[Placebo], labelled: LabelledRouting, units: list[Unit]) -> tuple[Tally, np.ndarray]:
+    vocabulary = vocabulary_of(records := [record for unit in units for record in unit])
+    return _tally(labelled, placebos, records, vocabulary), vocabulary
 
-# %% ../../nbs/routing/effects.ipynb #139e5510
+
+def _whole_tally(
+    labelled: LabelledRouting, placebos: list[Placebo], vocabulary: np.ndarray, cluster: Cluster | None
+) -> Tally:
+    if cluster is None:
+        return _tally(labelled, placebos, passing(labelled.records, "Tallying labels"), vocabulary)
+    whole, units = _tally(labelled, placebos, [], vocabulary), [[record] for record in labelled.records]
+    for part, own in counted_remotely(cluster, labelled, units, partial(_tally_some, placebos), "Tallying labels"):
+        for name in ("tokens", "labelled", "chosen"):
+            getattr(whole, name)[np.searchsorted(vocabulary, own)] += getattr(part, name)
+        whole.both[:] += part.both
+    return whole
+
+# %% ../../nbs/routing/effects.ipynb #ed818f5a
 class Effect:
     """A slope for each label and cell, with the variance that the groups left out so far give it."""
 
@@ -60,9 +72,9 @@ class Effect:
         self.jackknife = Jackknife(self.slope.estimate)
         self.sides = np.zeros((2, len(tally.both)), dtype=np.int64)
 
-    def leave_out(self, part: Tally, strata: np.ndarray) -> None:
-        self.jackknife.add(self.slope.without(part, strata))
-        self.sides += self.slope.sides(part, strata)
+    def leave_out(self, without: np.ndarray, sides: np.ndarray) -> None:
+        self.jackknife.add(without)
+        self.sides += sides
 
     @property
     def groups(self) -> np.ndarray:
@@ -86,15 +98,44 @@ class Effects:
     label_groups: np.ndarray
 
 
-def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo]) -> Effects:
+def _left_out(
+    placebos: list[Placebo],
+    slopes: tuple[Slope, Slope],
+    vocabulary: np.ndarray,
+    labelled: LabelledRouting,
+    groups: list[Unit],
+) -> list[tuple]:
+    """For each of `groups` that has a token to compare: both slopes without it, and the labels that it has."""
+    found = []
+    for part, own in (_tally_some(placebos, labelled, [group]) for group in groups):
+        if part.tokens.any():
+            parts = (part.pooled(), np.zeros(1, dtype=np.int64)), (part, np.searchsorted(vocabulary, own))
+            changes = [(slope.without(*each), slope.sides(*each)) for slope, each in zip(slopes, parts, strict=True)]
+            found.append((*changes, part.labelled.any(axis=0)))
+    return found
+
+
+def _in_turn(labelled: LabelledRouting, work: Callable, cluster: Cluster | None) -> Iterator[list[tuple]]:
+    groups, description = list(labelled.groups.values()), "Leaving out each group"
+    if cluster is not None:
+        yield from counted_remotely(cluster, labelled, groups, work, description)
+        return
+    for _, records in groupby(
+        passing([each for group in groups for each in group], description), lambda each: each.group
+    ):
+        yield work(labelled, [list(records)])
+
+
+def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo], cluster: Cluster | None = None) -> Effects:
     """The effects of the labels of `labelled`, and of `placebos`."""
     vocabulary = vocabulary_of(labelled.records)
-    whole = _tally(labelled, placebos, passing(labelled.records, "Tallying labels"), vocabulary)
+    whole = _whole_tally(labelled, placebos, vocabulary, cluster)
     effects = Effects(Effect(whole.pooled()), Effect(whole), np.zeros(len(whole.both), dtype=np.int64))
-    for part, own_vocabulary in _group_tallies(labelled, placebos):
-        effects.raw.leave_out(part.pooled(), np.zeros(1, dtype=np.int64))
-        effects.within.leave_out(part, np.searchsorted(vocabulary, own_vocabulary))
-        effects.label_groups[:] += part.labelled.any(axis=0)
+    work = partial(_left_out, placebos, (effects.raw.slope, effects.within.slope), vocabulary)
+    for raw, within, has_label in chain.from_iterable(_in_turn(labelled, work, cluster)):
+        effects.raw.leave_out(*raw)
+        effects.within.leave_out(*within)
+        effects.label_groups[:] += has_label
     return effects
 
 # %% ../../nbs/routing/effects.ipynb #bdf138a4

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/engine.ipynb #b1be0ef8
+# %% ../../nbs/routing/engine.ipynb #8358e872
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -19,33 +19,11 @@ from torch import Tensor
 from analysis_lib.core.allocator import reusing_memory
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
-from analysis_lib.routing.hooks import RoutingCapture
-from analysis_lib.routing.layouts import RUNNERS, cut, run_pieces, token_slices
-from analysis_lib.routing.proofs import Enough, batching_holds, is_out_of_memory, pieces_hold
-from analysis_lib.routing.routers import Choice, find_routers, layer_numbers, text_decoder
-
-# %% ../../nbs/routing/engine.ipynb #5e5e6a80
-def _observe(model: Any, run: Callable[[], None], stop_early: bool, advance: Callable[[float], None]) -> Choice:
-    """Ids and gates during `run`, (token, layer, slot). `advance` hears of the tokens routed, layer by layer."""
-    routers = find_routers(model)
-    visits, visited = sum(len(layer_numbers(model, router)) for router in routers), 0
-
-    def count(hidden: Tensor, ids: Tensor, gates: Tensor) -> None:
-        nonlocal visited
-        visited += 1
-        advance(len(ids) / visits)
-        if stop_early and visited == visits:
-            raise Enough
-
-    with RoutingCapture(model) as capture, ExitStack() as hooks, suppress(Enough), torch.inference_mode():
-        for router in routers:
-            hooks.enter_context(router.watch(count))
-        run()
-    layers = capture.stop().values()
-    if len({layer["topk_ids"].shape for layer in layers}) > 1:
-        raise InputError("This model's layers choose different numbers of experts, which shards cannot hold.")
-    ids, gates = (torch.stack([layer[name] for layer in layers], dim=1) for name in ("topk_ids", "topk_gates"))
-    return ids, gates
+from analysis_lib.routing.layouts import cut, laid_out, run_pieces, token_slices
+from analysis_lib.routing.proofs import batching_holds, is_out_of_memory, pieces_hold
+from analysis_lib.routing.routers import Choice, text_decoder
+from analysis_lib.routing.streaming import LayerStream
+from analysis_lib.routing.watching import watch_runs
 
 # %% ../../nbs/routing/engine.ipynb #ce434121
 _NO_LIMIT = 2**62
@@ -83,33 +61,62 @@ def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Callable[[str]
         "when a record is run in pieces. Use a device with more memory, or set max_tokens."
     )
 
-# %% ../../nbs/routing/engine.ipynb #998619dc
+# %% ../../nbs/routing/engine.ipynb #6bd8150c
 def _ignore(news: object) -> None:
     """The listener for a caller who wants no news."""
 
 
-class CaptureEngine:
-    """Routes token sequences through `model`. `note` is told of each decision that affects speed."""
+def usual_batch_tokens(device: torch.device) -> int:
+    """The tokens in a batch, where memory allows. A CPU's matrix products gain nothing past a few thousand rows."""
+    return 4096 if device.type == "cpu" else 32768
 
-    def __init__(self, model: Any, batch_tokens: int | None = None, note: Callable[[str], None] = _ignore) -> None:
-        self.model, self._note = model, note
-        # A CPU's matrix products gain nothing past a few thousand rows.
-        self.batch_tokens = batch_tokens or (4096 if model.device.type == "cpu" else 32768)
+
+def _waves(batches: list[list[int]], sizes: list[int], most: int) -> Iterator[list[list[int]]]:
+    """`batches` in runs of up to `most` tokens. One of size -1 is alone."""
+    wave: list[list[int]] = []
+    held = 0
+    for batch, size in zip(batches, sizes, strict=True):
+        if wave and (size < 0 or held + size > most):
+            yield wave
+            wave, held = [], 0
+        wave.append(batch)
+        held += most + 1 if size < 0 else size
+    yield from filter(None, [wave])
+
+# %% ../../nbs/routing/engine.ipynb #90009001
+class CaptureEngine:
+    """Routes token sequences through `model`. `note` is told of each decision that affects speed.
+
+    `stream` reads the layers of a hollow model. A sequence of over `longest` tokens goes in pieces.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        batch_tokens: int | None = None,
+        note: Callable[[str], None] = _ignore,
+        stream: LayerStream | None = None,
+        longest: int | None = None,
+    ) -> None:
+        self.model, self._note, self.stream = model, note, stream
+        self.batch_tokens = batch_tokens or usual_batch_tokens(model.device)
+        self.wave_tokens = 0 if stream is None else stream.wave_tokens
         self.layout: str | None = None
-        self._piece_tokens = _NO_LIMIT
+        self._piece_tokens = longest or _NO_LIMIT
         self._rope_threshold = _rope_threshold(text_decoder(model).config)
 
     def route(
-        self, sequences: Sequence[Tensor], advance: Callable[[float], Any] = _ignore
+        self, sequences: Sequence[Tensor], advance: Callable[[float], Any] = _ignore, shards: Sequence[int] = ()
     ) -> Iterator[dict[int, Choice]]:
-        """For each batch, the ids and gates of its sequences by index, shaped (token, layer, slot)."""
+        """For each wave, the ids and gates of its sequences by index, shaped (token, layer, slot)."""
         waiting = dict(enumerate(sequences))
         while waiting:
-            batch: list[int] = []
+            wave: list[list[int]] = []
             try:
-                for batch in self._plan({index: len(sequence) for index, sequence in waiting.items()}):
-                    yield dict(zip(batch, self._run([waiting[index] for index in batch], advance), strict=True))
-                    for index in batch:
+                for wave in self._planned_waves(waiting, shards):
+                    found = self._run([[waiting[index] for index in batch] for batch in wave], advance)
+                    yield dict(zip(chain(*wave), found, strict=True))
+                    for index in chain(*wave):
                         del waiting[index]
                 continue
             except Exception as error:
@@ -118,7 +125,23 @@ class CaptureEngine:
             # Out here the traceback no longer holds the failed batch's tensors.
             gc.collect()
             torch.cuda.empty_cache()
-            self._shrink([len(waiting[index]) for index in batch])
+            self._shrink([[len(waiting[index]) for index in batch] for batch in wave])
+
+    def _planned_waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:
+        groups = groupby(waiting, lambda index: shards[index] if shards else 0)
+        batches = [
+            batch for _, group in groups for batch in self._plan({index: len(waiting[index]) for index in group})
+        ]
+        widths = [[len(waiting[index]) for index in batch] for batch in batches]
+        sizes = [
+            -1
+            if own[0] > min(self._piece_size(own[0]), self._rope_threshold)
+            else own[0] * len(own)
+            if self.layout == "padded"
+            else sum(own)
+            for own in widths
+        ]
+        return list(_waves(batches, sizes, self.wave_tokens))
 
     def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
         if self.layout is None:
@@ -133,20 +156,24 @@ class CaptureEngine:
     def _piece_size(self, length: int) -> int:
         return min(self._piece_tokens, max(1, _affordable_pairs(self.model) // length))
 
-    def _run(self, sequences: list[Tensor], advance: Callable[[float], Any]) -> list[Choice]:
+    def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Choice]:
         assert self.layout is not None
-        lengths = [len(sequence) for sequence in sequences]
-        piece = self._piece_size(lengths[0])
-        if in_pieces := lengths[0] > piece:
-            run = partial(run_pieces, self.model, _proven_pieces(self.model, sequences[0], piece, self._note))
-        else:
-            run = partial(RUNNERS[self.layout], self.model, sequences)
         with reusing_memory():
-            ids, gates = _observe(self.model, run, not in_pieces, advance)
-        return [(ids[tokens], gates[tokens]) for tokens in token_slices(self.layout, lengths)]
+            if len(first := wave[0][0]) > (piece := self._piece_size(len(first))):
+                run = partial(run_pieces, self.model, _proven_pieces(self.model, first, piece, self._note))
+                return watch_runs(self.model, [run], False, advance)
+            with laid_out(self.model, self.layout) as forward:
+                turns = [] if self.stream is None else [self.stream.together]
+                found = watch_runs(self.model, [partial(forward, batch) for batch in wave], True, advance, *turns)
+        places = [token_slices(self.layout, list(map(len, batch))) for batch in wave]
+        return [(ids[each], gates[each]) for (ids, gates), own in zip(found, places, strict=True) for each in own]
 
-    def _shrink(self, failed: list[int]) -> None:
-        if len(failed) == 1:
+    def _shrink(self, wave: list[list[int]]) -> None:
+        failed = list(chain(*wave))
+        if len(wave) > 1:
+            self.wave_tokens = sum(failed) // 2
+            self._note(f"Out of memory: a wave now holds up to {self.wave_tokens:,} tokens")
+        elif len(failed) == 1:
             self._piece_tokens = min(self._piece_size(failed[0]), failed[0]) // 2
             if self._piece_tokens == 0:
                 raise MemoryError("Out of memory even for one token at a time. Use a device with more memory.")

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/filling.ipynb #75a9769d
+# %% ../../nbs/routing/filling.ipynb #ed615d39
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from analysis_lib.core.runs import Run
 from analysis_lib.routing.encoding import Chain
 from analysis_lib.routing.engine import CaptureEngine
 from analysis_lib.routing.routers import Choice
-from analysis_lib.routing.shards import RecordRouting, shard_bytes, shard_name
+from analysis_lib.routing.shards import RecordRouting, Shard, shard_bytes, shard_name
 from analysis_lib.routing.survey import intact_shard
 
 # %% ../../nbs/routing/filling.ipynb #e7f3c161
@@ -32,40 +32,73 @@ def _stored(chain: Chain, choice: Choice, num_experts: int) -> RecordRouting:
         raise InputError(f"The model chose ids outside its {num_experts} experts: it is not supported.")
     return RecordRouting(chain.idx, ids, gates, torch.tensor(chain.token_ids), torch.tensor(chain.offsets), chain.text)
 
-# %% ../../nbs/routing/filling.ipynb #0061f269
+# %% ../../nbs/routing/filling.ipynb #0b446307
 _SAVE_EVERY_SECONDS = 120
 
 
-def fill_shard(
-    run: Run, number: int, chains: Sequence[Chain], engine: CaptureEngine, advance: Callable[[float], Any]
+class Filling:
+    """Shard `number`, which is to hold `chains` and has some of them in `stored`."""
+
+    def __init__(self, number: int, chains: Sequence[Chain], stored: Shard | None) -> None:
+        self.number, self._chains = number, chains
+        self.done = {key: stored.record(position) for position, key in enumerate(stored.keys)} if stored else {}
+        self.missing, self.saved = [chain for chain in chains if chain.key not in self.done], len(self.done)
+
+    def contents(self, num_experts: int) -> bytes:
+        """The file of what is done so far."""
+        keys = [chain.key for chain in self._chains if chain.key in self.done]
+        return shard_bytes([self.done[key] for key in keys], keys, num_experts)
+
+
+def fill(
+    fillings: Sequence[Filling], engine: CaptureEngine, details: dict[str, Any], advance: Callable[[float], Any]
+) -> Iterator[None]:
+    """Route what `fillings` lack, yielding after each wave. `details` keep count."""
+    missing = [(filling, chain) for filling in fillings for chain in filling.missing]
+    sequences, started = [torch.tensor(chain.prompt_ids + chain.token_ids) for _, chain in missing], time.perf_counter()
+    for wave in engine.route(sequences, advance, [filling.number for filling, _ in missing]):
+        routed = {i: _stored(missing[i][1], choice, details["num_experts"]) for i, choice in wave.items()}
+        details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
+        details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in wave)
+        details.update(layout=engine.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])
+        for i, record in routed.items():
+            missing[i][0].done[missing[i][1].key] = record
+        yield
+        started = time.perf_counter()
+
+
+def fill_shards(
+    run: Run, shards: Mapping[int, Sequence[Chain]], engine: CaptureEngine, advance: Callable[[float], Any]
 ) -> None:
-    """Make shard `number` of `run` hold all of `chains`, routing only those that it lacks."""
-    details, stored = run.manifest.details, intact_shard(run, number)
-    done = {key: stored.record(position) for position, key in enumerate(stored.keys)} if stored else {}
-    missing = [chain for chain in chains if chain.key not in done]
-    sequences = [torch.tensor(chain.prompt_ids + chain.token_ids) for chain in missing]
+    """Make each of the `shards` of `run` hold all of its chains, routing only those that it lacks."""
+    details, saved_at = run.manifest.details, time.perf_counter()
+    fillings = [Filling(number, chains, intact_shard(run, number)) for number, chains in shards.items()]
 
-    def save() -> int:
-        keys = [chain.key for chain in chains if chain.key in done]
-        data = shard_bytes([done[key] for key in keys], keys, details["num_experts"])
-        run.write(shard_name(number), data)
-        run.log.note(f"Wrote {shard_name(number)}: {counted(len(keys), 'record')}, {len(data):,} bytes")
-        return len(keys)
+    def save() -> None:
+        for filling in (each for each in fillings if len(each.done) > each.saved):
+            run.write(name := shard_name(filling.number), data := filling.contents(details["num_experts"]))
+            run.log.note(f"Wrote {name}: {counted(len(filling.done), 'record')}, {len(data):,} bytes")
+            filling.saved = len(filling.done)
 
-    saved, saved_at = len(done), time.perf_counter()
-    started = saved_at
     try:
-        for batch in engine.route(sequences, advance):
-            routed = {
-                missing[i].key: _stored(missing[i], choice, details["num_experts"]) for i, choice in batch.items()
-            }
-            details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
-            details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in batch)
-            details.update(layout=engine.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])
-            done.update(routed)
+        for _ in fill(fillings, engine, details, advance):
             if time.perf_counter() - saved_at > _SAVE_EVERY_SECONDS:
-                saved, saved_at = save(), time.perf_counter()
-            started = time.perf_counter()
+                save()
+                saved_at = time.perf_counter()
     finally:
-        if len(done) > saved:
-            save()
+        save()
+
+# %% ../../nbs/routing/filling.ipynb #74c7d67f
+def fill_in_turn(
+    run: Run, engine: CaptureEngine, shards: Iterable[tuple[int, list[Chain]]], advance: Callable[[float], Any]
+) -> None:
+    """Fill all of `shards`, by number."""
+    waiting: dict[int, list[Chain]] = {}
+    held = 0
+    for number, chains in shards:
+        tokens = sum(len(chain.prompt_ids) + len(chain.token_ids) for chain in chains)
+        if waiting and held + tokens > engine.wave_tokens:
+            fill_shards(run, waiting, engine, advance)
+            waiting, held = {}, 0
+        waiting[number], held = chains, held + tokens
+    fill_shards(run, waiting, engine, advance)

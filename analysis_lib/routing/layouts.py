@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/layouts.ipynb #e77cae9d
+# %% ../../nbs/routing/layouts.ipynb #33b5dfdd
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -21,18 +23,16 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from analysis_lib.routing.experts import switched, tuned_experts
 from analysis_lib.routing.routers import text_decoder
 
-# %% ../../nbs/routing/layouts.ipynb #607668f4
+# %% ../../nbs/routing/layouts.ipynb #a769f471
 def run_alone(model: Any, sequences: Sequence[Tensor]) -> None:
     """Run each of `sequences` by itself, with the model's own settings."""
     for sequence in sequences:
         text_decoder(model)(input_ids=sequence[None].to(model.device), use_cache=False)
 
 
-def run_padded(model: Any, sequences: Sequence[Tensor]) -> None:
-    """Run `sequences` as the rows of one batch."""
+def _forward_padded(model: Any, sequences: Sequence[Tensor]) -> None:
     rows = nn.utils.rnn.pad_sequence(list(sequences), batch_first=True)
-    with tuned_experts(model):
-        text_decoder(model)(input_ids=rows.to(model.device), use_cache=False)
+    text_decoder(model)(input_ids=rows.to(model.device), use_cache=False)
 
 
 def cut(sequence: Tensor, first: int, later: int) -> list[Tensor]:
@@ -51,7 +51,7 @@ def run_pieces(model: Any, pieces: Sequence[Tensor]) -> None:
             cache = decoder(input_ids=row, position_ids=positions, cache=cache, use_cache=True).cache
             start += len(piece)
 
-# %% ../../nbs/routing/layouts.ipynb #bfd1eeaa
+# %% ../../nbs/routing/layouts.ipynb #8d51ac5d
 # The lengths of the sequences in the row, and the name of the model's own attention.
 _ROW: ContextVar[tuple[list[int], str]] = ContextVar("row")
 
@@ -76,26 +76,36 @@ def _attend_each(
     return torch.cat(outputs, dim=1), None  # (1, token, head, width)
 
 
-def run_packed(model: Any, sequences: Sequence[Tensor]) -> None:
-    """Run `sequences` end to end in one row, each attending only to itself."""
+def _forward_packed(model: Any, sequences: Sequence[Tensor]) -> None:
     decoder, lengths = text_decoder(model), [len(sequence) for sequence in sequences]
     row = torch.cat(list(sequences))[None].to(model.device)
     positions = torch.cat([torch.arange(length) for length in lengths])[None].to(model.device)
-    # Registered at each use: running this notebook makes a second copy of the functions, with a `_ROW` of its own.
-    AttentionMaskInterface.register("workbench_packed", _mask_each)
-    AttentionInterface.register("workbench_packed", _attend_each)
-    previous = _ROW.set((lengths, decoder.config._attn_implementation))
-    try:
-        with tuned_experts(model), switched(model, "_attn_implementation", "workbench_packed"):
-            # With a mask of ones, transformers does not add its own packing rules to the mask function.
-            decoder(input_ids=row, position_ids=positions, attention_mask=torch.ones_like(row), use_cache=False)
-    finally:
-        _ROW.reset(previous)
+    _ROW.set((lengths, _ROW.get()[1]))
+    # With a mask of ones, transformers does not add its own packing rules to the mask function.
+    decoder(input_ids=row, position_ids=positions, attention_mask=torch.ones_like(row), use_cache=False)
 
-# %% ../../nbs/routing/layouts.ipynb #8bc5638c
-RUNNERS = {"packed": run_packed, "padded": run_padded, "alone": run_alone}
+# %% ../../nbs/routing/layouts.ipynb #a871bb87
+@contextmanager
+def laid_out(model: Any, layout: str) -> Iterator[Callable[[Sequence[Tensor]], None]]:
+    """Set `model` up for `layout`. Yields the function that runs a batch."""
+    with ExitStack() as stack:
+        if layout != "alone":
+            stack.enter_context(tuned_experts(model))
+        if layout == "packed":
+            # Registered at each use: running this notebook makes a second copy of the functions, with its own `_ROW`.
+            AttentionMaskInterface.register("workbench_packed", _mask_each)
+            AttentionInterface.register("workbench_packed", _attend_each)
+            stack.callback(_ROW.reset, _ROW.set(([], text_decoder(model).config._attn_implementation)))
+            stack.enter_context(switched(model, "_attn_implementation", "workbench_packed"))
+        yield partial({"packed": _forward_packed, "padded": _forward_padded, "alone": run_alone}[layout], model)
 
 
+def run_batch(model: Any, layout: str, sequences: Sequence[Tensor]) -> None:
+    """Run `sequences` in `layout`."""
+    with laid_out(model, layout) as forward:
+        forward(sequences)
+
+# %% ../../nbs/routing/layouts.ipynb #23dd3fd5
 def token_slices(layout: str, lengths: Sequence[int]) -> list[slice]:
     """Where on the flat token axis each sequence lies under `layout`."""
     widths = [max(lengths)] * len(lengths) if layout == "padded" else lengths

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/proofs.ipynb #dce3fbde
+# %% ../../nbs/routing/proofs.ipynb #e0c20645
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analysis_lib.routing.layouts import RUNNERS, cut, run_alone, run_pieces, token_slices
+from analysis_lib.routing.layouts import cut, run_alone, run_batch, run_pieces, token_slices
 from analysis_lib.routing.routers import find_routers, layer_numbers, text_decoder
 
 # %% ../../nbs/routing/proofs.ipynb #5f69113b
@@ -89,7 +89,7 @@ def _holds(check: Callable[[], bool]) -> bool:
             raise
         return False
 
-# %% ../../nbs/routing/proofs.ipynb #e3642d22
+# %% ../../nbs/routing/proofs.ipynb #4a214a69
 _PROBE_TOKENS = 48
 
 
@@ -112,7 +112,7 @@ def batching_holds(model: Any, layout: str, batch_tokens: int) -> bool:
 
     def check() -> bool:
         with model.get_input_embeddings().register_forward_hook(poison):
-            batched = _router_inputs(model, partial(RUNNERS[layout], model, sequences))
+            batched = _router_inputs(model, partial(run_batch, model, layout, sequences))
         alone = _router_inputs(model, partial(run_alone, model, [probe]))
         anywhere = _agree(batched[last], batched[first], 2e-5 if layout == "packed" else _tolerance(model, 2))
         return anywhere and _agree(batched[first], alone, _tolerance(model, 8))

@@ -37,10 +37,13 @@ class RoutingAnalysis:
         """The labelled routing, with any held-out groups. For a run, this opens its store and records again."""
         return self._join()
 
-# %% ../../nbs/routing/results.ipynb #fa8c2df0
-def analysis_of(labelled: LabelledRouting, min_effect: float = 0.05, probe_seed: int | None = None) -> RoutingAnalysis:
+# %% ../../nbs/routing/results.ipynb #08d08969
+def analysis_of(
+    labelled: LabelledRouting, min_effect: float = 0.05, probe_seed: int | None = None, cluster: Any = None
+) -> RoutingAnalysis:
     """The analysis of `labelled`, with a probe if it has a seed."""
-    tables = vars(expert_usage(labelled)) | vars(find_specialists(labelled, min_effect=min_effect))
+    tables = dict(vars(expert_usage(labelled, scheduler=cluster)))
+    tables |= vars(find_specialists(labelled, min_effect=min_effect, scheduler=cluster))
     if probe_seed is not None:
         tables["probe"] = probe_labels(labelled, seed=probe_seed)
     summary = {

@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['Specialisation', 'find_specialists']
 
-# %% ../../nbs/routing/specialists.ipynb #b9b925d6
+# %% ../../nbs/routing/specialists.ipynb #beadcdff
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
+from analysis_lib.core.cluster import open_cluster
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.jackknife import DISCOVERY
 from analysis_lib.routing.effects import Effects, effect_table, estimate_effects
@@ -77,7 +79,7 @@ def check_min_effect(min_effect: float) -> None:
     if isinstance(min_effect, bool) or not isinstance(min_effect, int | float) or not 0 <= min_effect <= 1:
         raise InputError(f"min_effect is a difference of rates from 0 to 1, such as 0.05, not {min_effect!r}.")
 
-# %% ../../nbs/routing/specialists.ipynb #5e236d3c
+# %% ../../nbs/routing/specialists.ipynb #440cc4d1
 @dataclass(frozen=True, eq=False, repr=False)
 class Specialisation:
     """What `find_specialists` found, as data frames."""
@@ -88,11 +90,12 @@ class Specialisation:
     verdicts: pl.DataFrame  # the rows of `specialists` that are at least preferred, with a `verdict`
 
 
-def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05) -> Specialisation:
+def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05, scheduler: Any = None) -> Specialisation:
     """Test every label of `labelled` against every expert, beside placebos."""
     check_min_effect(min_effect)
     placebos = choose_placebos(labelled) if labelled.labels else []
-    effects = estimate_effects(labelled, placebos)
+    with open_cluster(scheduler) as cluster:
+        effects = estimate_effects(labelled, placebos, cluster)
     specialists = effect_table(labelled, effects, labelled.labels)
     kinds = {placebo.name: placebo.kind for placebo in placebos}
     table = effect_table(labelled, effects, list(kinds), first=len(labelled.labels)).rename({"label": "placebo"})

@@ -118,7 +118,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
                     torch.save(pt_contents(records, self.layers), file)
         return paths
 
-# %% ../../nbs/routing/store.ipynb #6d24a321
+# %% ../../nbs/routing/store.ipynb #ce64f651
 def capture_manifest(store: RoutingStore) -> Manifest | None:
     """The manifest of `store`, if it is a capture."""
     return read_manifest(store.path, ROUTING_FORMAT) if _is_capture(store.path) else None
@@ -135,6 +135,11 @@ def checked_copy(store: RoutingStore) -> Path | None:
             "records, and run the capture again to restore its copy."
         )
     return copy
+
+
+def store_paths(store: RoutingStore) -> list[Path]:
+    """The first and the last shard of `store`, by which to tell that another machine has it."""
+    return [shard.path for shard in (*store._shards[:1], *store._shards[-1:])]
 
 
 def store_files(store: RoutingStore) -> dict[Path, str]:

@@ -5,21 +5,25 @@
 # %% auto #0
 __all__ = ['Usage', 'expert_usage']
 
-# %% ../../nbs/routing/usage.ipynb #51dd64f1
+# %% ../../nbs/routing/usage.ipynb #7057ea40
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from analysis_lib.core.cluster import Cluster, open_cluster
 from analysis_lib.core.errors import InputError
 from analysis_lib.routing.counting import add_choices, add_gates, add_pairs, checked_ids
 from analysis_lib.routing.exemplars import BestContexts, top_tokens
 from analysis_lib.routing.labelled import LabelledRouting, cell_columns, has_tokens, ids_of, passing, vocabulary_of
 from analysis_lib.routing.load import layer_evenness
+from analysis_lib.routing.remote_counts import Unit, counted_remotely
 from analysis_lib.routing.shards import RecordRouting
 
-# %% ../../nbs/routing/usage.ipynb #c70f4cb1
+# %% ../../nbs/routing/usage.ipynb #c1ed9c4b
 MAX_PAIRED_EXPERTS = 512
 _POSITION_BINS = 33
 
@@ -59,6 +63,31 @@ class UsageCounts:
         if self.within.size:
             add_pairs(ids, self.within, self.across)
         return add_gates(ids, routing.topk_gates.float().contiguous().numpy(), self.mass, self.repeats)
+
+    def absorb(self, other: "UsageCounts") -> None:
+        """Add the totals of `other`, whose vocabulary is a part of this one's."""
+        self.by_token[np.searchsorted(self.vocabulary, other.vocabulary)] += other.by_token
+        for name in ("by_position", "mass", "repeats", "at_end", "within", "across"):
+            getattr(self, name)[:] += getattr(other, name)
+
+
+def _count_some(labelled: LabelledRouting, units: list[Unit]) -> tuple[UsageCounts, list[tuple]]:
+    counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary_of(record for (record,) in units))
+    return counts, [counts.add(labelled.store[record.idx], ids_of(record)) for (record,) in units]
+
+
+def _count_all(labelled: LabelledRouting, counts: UsageCounts, cluster: Cluster | None) -> Iterator[tuple]:
+    """Add every record to `counts`, and yield each one's largest gates."""
+    if cluster is None:
+        yield from (
+            counts.add(labelled.store[each.idx], ids_of(each)) for each in passing(labelled.records, "Counting")
+        )
+        return
+    for part, largest in counted_remotely(
+        cluster, labelled, [[each] for each in labelled.records], _count_some, "Counting"
+    ):
+        counts.absorb(part)
+        yield from largest
 
 # %% ../../nbs/routing/usage.ipynb #ad3baa0c
 def _load(labelled: LabelledRouting, counts: UsageCounts, chosen: np.ndarray) -> pl.DataFrame:
@@ -104,7 +133,7 @@ def _positions(labelled: LabelledRouting, counts: UsageCounts) -> pl.DataFrame:
     rates = counts.by_position[bins] / tokens[bins, None]
     return pl.DataFrame(cell_columns(labelled, len(bins)) | columns | {"rate": rates.ravel()})
 
-# %% ../../nbs/routing/usage.ipynb #2fe950cf
+# %% ../../nbs/routing/usage.ipynb #584aff29
 @dataclass(frozen=True, eq=False, repr=False)
 class Usage:
     """How each expert is used, as data frames. Pairs that never occur have no row."""
@@ -119,13 +148,14 @@ class Usage:
     top_contexts: pl.DataFrame
 
 
-def expert_usage(labelled: LabelledRouting) -> Usage:
+def expert_usage(labelled: LabelledRouting, *, scheduler: Any = None) -> Usage:
     """Count how the experts are used over all the tokens of `labelled`, with or without a label."""
     vocabulary = vocabulary_of(labelled.records)
     counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary)
     contexts = BestContexts(len(counts.mass))
-    for number, record in enumerate(passing(labelled.records, "Counting")):
-        contexts.offer(number, *counts.add(labelled.store[record.idx], ids_of(record)))
+    with open_cluster(scheduler) as cluster:
+        for number, largest in enumerate(_count_all(labelled, counts, cluster)):
+            contexts.offer(number, *largest)
     chosen = counts.by_position.sum(axis=0, dtype=np.int64)
     load = _load(labelled, counts, chosen)
     tokens = top_tokens(labelled, vocabulary, counts.by_token)

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/runner/cli.ipynb #c1165d67
+# %% ../../nbs/runner/cli.ipynb #acdb4a27
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from analysis_lib import __version__
-from analysis_lib.core.errors import InputError, did_you_mean
+from analysis_lib.core.errors import InputError, RunFailed, did_you_mean
 from analysis_lib.core.files import expanded
+from analysis_lib.core.launch import launched_rank
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.in_kernel import plain_warnings
 from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
@@ -50,7 +52,18 @@ def _verify(arguments: Sequence[str]) -> int:
     print(verify_run(expanded(arguments[0])))
     return 0
 
-# %% ../../nbs/runner/cli.ipynb #e8564461
+# %% ../../nbs/runner/cli.ipynb #a5670c38
+def _follow() -> int:
+    """Under torchrun, rank 0 runs the notebook, and the others only train."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # no handler of Python's runs while it waits for rank 0
+    try:
+        import_module("analysis_lib.training.ranks").follow()
+    except RunFailed as failure:
+        print(f"workbench: {failure}", file=sys.stderr)
+        return 1
+    return 0  # even after a stop: at any other status torchrun would end rank 0 too
+
+
 def _run(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0].startswith("-"):
         raise InputError("run needs the name of a pipeline first; `workbench list` shows them.")
@@ -64,6 +77,8 @@ def _run(arguments: Sequence[str]) -> int:
     values = parse_arguments(pipeline, arguments[1:])
     out = values.pop("out", None if pipeline.chooses_out else pipeline.parameters["out"].default or default_out)
 
+    if "processes" in pipeline.parameters and pipeline.name in shipped_pipelines() and (launched_rank() or (0,))[0]:
+        return _follow()
     from analysis_lib.runner.kernel import Failed, Stopped, execute_notebook
     from analysis_lib.runner.reports import take_folder, write_reports
 

@@ -57,18 +57,13 @@ def row_measures(answers: Answers, temperature: float) -> dict[str, np.ndarray]:
         "hit": answers.sums(chosen * answers.targets),
     }
 
-# %% ../../nbs/scoring/calibration.ipynb #ddd3ee06
+# %% ../../nbs/scoring/calibration.ipynb #76ba4df3
 BINS = 15
 
 
 def bins_of(confidence: np.ndarray) -> np.ndarray:
     """The bin of each `confidence`. A bin includes its upper edge."""
     return np.clip(np.ceil(confidence * BINS - 1e-9).astype(np.int64) - 1, 0, BINS - 1)
-
-
-def calibration_error(confidence: np.ndarray, hits: np.ndarray) -> float:
-    """The ECE of rows with `confidence` and `hits`."""
-    return float(np.abs(np.bincount(bins_of(confidence), hits - confidence)).sum() / len(hits))
 
 # %% ../../nbs/scoring/calibration.ipynb #f7170d8f
 COLDEST, HOTTEST = 0.01, 100.0

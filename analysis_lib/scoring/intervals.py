@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/scoring/intervals.ipynb #7b6ab33f
+# %% ../../nbs/scoring/intervals.ipynb #97abdd97
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,6 @@ from analysis_lib.scoring.calibration import (
     HOTTEST,
     Answers,
     bins_of,
-    calibration_error,
     nll_slopes,
     row_measures,
 )
@@ -53,11 +52,15 @@ def _stages(sums: np.ndarray) -> dict[str, np.ndarray]:
     )
     return {"before": before, "after": after, "change": after - before}
 
-# %% ../../nbs/scoring/intervals.ipynb #a15585c3
-def _chance(answers: Answers, confidence: np.ndarray, seed: int) -> list[float]:
-    uniform, generator = row_measures(answers, np.inf), np.random.default_rng(seed)
-    floor = np.mean([calibration_error(confidence, generator.random(len(confidence)) < confidence) for _ in range(200)])
-    return [float(each) for each in (np.mean(1 / answers.sizes), uniform["nll"].mean(), uniform["brier"].mean(), floor)]
+# %% ../../nbs/scoring/intervals.ipynb #d7f383ce
+def _chance(answers: Answers, total: np.ndarray, resampled: np.ndarray | None) -> list[float | None]:
+    uniform = row_measures(answers, np.inf)
+    noise = (
+        None
+        if resampled is None
+        else float(np.abs(resampled[:, 4:] / resampled[:, :1] - total[4:] / total[0]).sum(1).mean())
+    )
+    return [float(np.mean(1 / answers.sizes)), float(uniform["nll"].mean()), float(uniform["brier"].mean()), noise]
 
 
 def measure_rows(rows: pl.DataFrame, temperature: float, resamples: int, seed: int) -> list[dict[str, Any]]:
@@ -67,7 +70,8 @@ def measure_rows(rows: pl.DataFrame, temperature: float, resamples: int, seed: i
     values = np.hstack([_columns(each) for each in measures.values()])
     found, sums = _stages(values.sum(0, keepdims=True)), resampled_sums(rows, values, resamples, seed)
     spread = None if sums is None else _stages(sums)
-    chance = {stage: _chance(answers, each["confidence"], seed) for stage, each in measures.items()}
+    halves = zip(np.split(values.sum(0), 2), [None, None] if sums is None else np.split(sums, 2, axis=1), strict=True)
+    chance = {stage: _chance(answers, *half) for stage, half in zip(measures, halves, strict=True)}
     return [
         {"measure": name, "stage": stage, "value": float(found[stage][0, at])}
         | dict(zip(("ci_low", "ci_high"), _middle(None if spread is None else spread[stage][:, at]), strict=True))

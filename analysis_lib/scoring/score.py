@@ -91,7 +91,7 @@ def _report(run: Run) -> dict[str, Any]:
     report |= {name: run.manifest.identity[name] for name in ("revision", "device", "dtype")}
     return report | {name: tables[name].to_dicts() for name in ("panels", "measures")}
 
-# %% ../../nbs/scoring/score.ipynb #3c4cdf47
+# %% ../../nbs/scoring/score.ipynb #611ef22c
 def score_folds(
     folds: StrPath | None = None,
     model: StrPath = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -133,7 +133,7 @@ def score_folds(
             "dtype": str(dtype),
         }
         run.manifest.details.setdefault("test_read", False)
-        if run.was_finished() and run.manifest.details["folds"] == names:
+        if run.was_finished() and set(names) <= set(run.manifest.details["folds"]):
             run.log.say("These folds have been scored already")
         else:
             loaded = cache(lambda: load_weights(checkpoint, config, precision, resolve_device(target)))
@@ -142,7 +142,10 @@ def score_folds(
                 run, built, names, lambda fold, rows: answer_rows(loaded(), prompter, fold, rows, batch_tokens)
             )
             fitted, tables = score_tables(answers, resamples, seed)
-            run.manifest.details |= fitted | {"folds": names, "name": built.manifest["name"]}
+            run.manifest.details |= fitted | {
+                "folds": names,
+                **{name: built.manifest[name] for name in ("name", "limit_per_file")},
+            }
             write_tables(run, tables | {"answers": answers}, as_csv=tuple(tables))
         run.finish(report := _report(run))
     return report

@@ -62,7 +62,7 @@ def score_tables(answers: pl.DataFrame, resamples: int, seed: int) -> tuple[dict
     frames = {name: pl.DataFrame(rows, infer_schema_length=None) for name, rows in tables.items()}
     return fitted, {name: frame.cast({pl.Null: pl.Float64}) for name, frame in frames.items()}
 
-# %% ../../nbs/scoring/score_tables.ipynb #b80adf46
+# %% ../../nbs/scoring/score_tables.ipynb #fed1f12a
 def with_interval(row: dict[str, Any], form: str = ".3f") -> str:
     """The `value` of `row`, and its interval if it has one."""
     value = f"{row['value']:{form}}"
@@ -87,8 +87,12 @@ def _fold_findings(sizes: dict[str, Any], measures: pl.DataFrame) -> Iterator[st
     }
     yield (
         f"There, the temperature takes NLL {moves['nll']}, a change of {with_interval(of['nll', 'change'], '+.3f')}; "
-        f"a uniform guess has {of['nll', 'after']['chance']:.3f}. ECE goes {moves['ece']}, where perfect calibration "
-        f"would show about {of['ece', 'after']['chance']:.3f}."
+        f"a uniform guess has {of['nll', 'after']['chance']:.3f}. ECE goes {moves['ece']}"
+        + (
+            "."
+            if (noise := of["ece", "after"]["chance"]) is None
+            else f", where noise alone would give about {noise:.3f}."
+        )
     )
 
 
@@ -120,4 +124,5 @@ def score_findings(details: dict[str, Any], tables: dict[str, pl.DataFrame]) -> 
         findings.append(
             f"For {counted(int(differing), 'row')}, this model's tokens are not those that the build counted."
         )
+    findings += ["The folds are a trial build, made with a limit."] * bool(details.get("limit_per_file"))
     return findings + ["The test fold was not read."] * (not details["test_read"])

@@ -21,7 +21,7 @@ from analysis_lib.training.history import TRAINING_FORMAT, run_metrics
 from analysis_lib.training.metrics import METRICS
 from analysis_lib.training.state import State, require_later_end
 
-# %% ../../nbs/training/folder.ipynb #315c4764
+# %% ../../nbs/training/folder.ipynb #ac92fb54
 def open_training(out: StrPath, resume: bool, overwrite: bool) -> AbstractContextManager[Run]:
     """Lock `out`. The workers of a killed run hold its lock for a moment longer, so this waits a little."""
     return open_run(out, TRAINING_FORMAT, resume=resume, overwrite=overwrite, wait=2)
@@ -46,15 +46,17 @@ def start_training(run: Run, state: State, outputs: Iterable[str]) -> None:
     run.manifest.versions = library_versions("torch", "numpy", "transformers")
     run.claim(METRICS)
     size, steps = counted(state.parameters, "parameter"), f"from step {state.position.step:,} to {state.total_steps:,}"
-    for line in (f"Training {size} on {state.machine['device']}, {steps}", *state.position.notes):
+    shared = f" in {state.updater.processes} processes" * (state.updater.processes > 1)
+    for line in (f"Training {size} on {state.machine['device']}{shared}, {steps}", *state.position.notes):
         run.log.say(line)
 
-# %% ../../nbs/training/folder.ipynb #d2e5e53e
+# %% ../../nbs/training/folder.ipynb #3ffd114e
 def _trained(run: Run, train: Callable[[StopRequest], dict[str, Any]], stop: StopRequest) -> dict[str, Any]:
     try:
         return train(stop)
     except RunFailed as error:
-        write_json(run.folder / "report.json", {"status": "diverged", "findings": [str(error)]})
+        status = "diverged" if str(error).startswith("Training diverged") else "interrupted"
+        write_json(run.folder / "report.json", {"status": status, "findings": [str(error)]})
         raise
 
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['learning_rate', 'run', 'train_gpt']
 
-# %% ../../nbs/training/gpt.ipynb #eff91af2
+# %% ../../nbs/training/gpt.ipynb #8bf58872
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.training.gpt_config import GptConfig, TrainingTable, read_config
 from analysis_lib.training.gpt_run import train_in_folder
+from analysis_lib.training.ranks import train_together
 from analysis_lib.training.settings import scheduled_rate
 
 # %% ../../nbs/training/gpt.ipynb #f3dfe3c4
@@ -27,8 +29,10 @@ def learning_rate(step: int, settings: Mapping[str, Any]) -> float:
 def _current_rate(step: int, settings: Mapping[str, Any]) -> float:
     return learning_rate(step, settings)
 
-# %% ../../nbs/training/gpt.ipynb #f712c7d0
-def run(config: Mapping[str, Any], resume: bool = False, *, overwrite: bool = False) -> dict[str, Any]:
+# %% ../../nbs/training/gpt.ipynb #7a4a5338
+def run(
+    config: Mapping[str, Any], resume: bool = False, *, overwrite: bool = False, processes: int = 1
+) -> dict[str, Any]:
     """Train as `config` says, and return `report.json`.
 
     On SIGINT or SIGTERM it finishes the update, saves, and returns with the `status` "interrupted".
@@ -37,7 +41,7 @@ def run(config: Mapping[str, Any], resume: bool = False, *, overwrite: bool = Fa
     for name, meaning in (("token_dir", "a token store"), ("output_dir", "the folder to write to")):
         if getattr(checked, name) is None:
             raise InputError(f"config: {name} is missing. Give {meaning}.")
-    return train_in_folder(checked, _current_rate, resume, overwrite)
+    return train_together(processes, partial(train_in_folder, checked, _current_rate, resume, overwrite))
 
 # %% ../../nbs/training/gpt.ipynb #2e85680d
 def pipeline_config(config: StrPath | None, out: StrPath | None, overrides: Mapping[str, Any]) -> GptConfig:
@@ -50,7 +54,7 @@ def pipeline_config(config: StrPath | None, out: StrPath | None, overrides: Mapp
     stored = {} if config is None else read_config(expanded(config))
     return validated(GptConfig, merged({"output_dir": "reports/train_gpt"} | stored, given), "train_gpt")
 
-# %% ../../nbs/training/gpt.ipynb #fd3ffd45
+# %% ../../nbs/training/gpt.ipynb #60737b84
 def train_gpt(
     config: StrPath | None = None,
     out: StrPath | None = None,
@@ -63,10 +67,12 @@ def train_gpt(
     verification: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
     training: Mapping[str, Any] | None = None,
+    processes: int = 1,
     resume: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """`run`, on the TOML file `config` with any of its settings replaced. `out` is another name for `output_dir`."""
     paths = {"token_dir": token_dir, "index_dir": index_dir, "output_dir": output_dir, "log_dir": log_dir}
     tables = {"architecture": architecture, "verification": verification, "model": model, "training": training}
-    return train_in_folder(pipeline_config(config, out, paths | tables), _current_rate, resume, overwrite)
+    checked = pipeline_config(config, out, paths | tables)
+    return train_together(processes, partial(train_in_folder, checked, _current_rate, resume, overwrite))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/gpt_run.ipynb #d7d03e71
+# %% ../../nbs/training/gpt_run.ipynb #584d411d
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -35,9 +35,9 @@ from analysis_lib.training.history import run_metrics, tokens_per_second
 from analysis_lib.training.keeping import Keeper, every_steps
 from analysis_lib.training.loop import Loop, validate_fully
 from analysis_lib.training.metrics import require_log_dir
+from analysis_lib.training.ranks import Team
 from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State
-from analysis_lib.training.updates import Updater
 
 # %% ../../nbs/training/gpt_run.ipynb #717b2235
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _remarks(plan: _Plan, total_steps: int, baselines: Mapping[str, Any]) -> lis
         remarks.append(f"The run ends with its {counted(settings.epochs, 'epoch')}, before max_steps.")
     return remarks + ["The store has no validation text, so nothing was validated."] * (not baselines)
 
-# %% ../../nbs/training/gpt_run.ipynb #31629e5b
+# %% ../../nbs/training/gpt_run.ipynb #b717ead8
 Rate = Callable[[int, Mapping[str, Any]], float]
 
 
@@ -122,12 +122,12 @@ def _finish(run: Run, plan: _Plan, keeper: Keeper, stop: StopRequest) -> dict[st
     return {"status": "complete", "full_validation": validation, "samples": samples}
 
 
-def _train(run: Run, plan: _Plan, rate: Rate, stop: StopRequest) -> dict[str, Any]:
+def _train(run: Run, plan: _Plan, rate: Rate, team: Team, stop: StopRequest) -> dict[str, Any]:
     settings, details = plan.config.training, run.manifest.details
     details["baselines"] = baselines = details.get("baselines") or count_baselines(plan.store)
     with repeatable(settings) as device, open_task(plan.blueprint, settings, plan.store, plan.index) as task:
         extras = {"blueprint": plan.blueprint, "tokenizer": tokenizer_files(plan.store)}
-        state = State(Updater(task, settings, device), run.manifest.identity, extras)
+        state = State(team.updater(task, settings, device, stop), run.manifest.identity, extras)
         state.position.totals = dict.fromkeys(("tokens", "windows", "dropped_tokens", "cropped_windows"), 0)
         start_training(run, state, (f"model/{name}" for name in MODEL_NAMES))
         keeper = Keeper(state, Checkpoints(run.folder, run.claim), every_steps(settings.keep_every))
@@ -144,7 +144,7 @@ def _train(run: Run, plan: _Plan, rate: Rate, stop: StopRequest) -> dict[str, An
     return report | {"findings": training_findings(report)}
 
 
-def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool) -> dict[str, Any]:
+def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool, team: Team) -> dict[str, Any]:
     """Bring the run that `config` describes to its end. With no `token_dir`, its store is made of the samples."""
     store = None if config.token_dir is None else open_store(config.token_dir)
     with open_training(str(config.output_dir), resume, overwrite) as run:
@@ -156,5 +156,5 @@ def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool
         before = run.manifest.details.get("report", {})
         unvalidated = bool(before.get("baselines")) and not before["full_validation"]
         return run_to_end(
-            run, partial(_train, run, plan, rate), again=unvalidated and config.training.validate_full_at_end
+            run, partial(_train, run, plan, rate, team), again=unvalidated and config.training.validate_full_at_end
         )

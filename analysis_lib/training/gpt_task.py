@@ -40,9 +40,11 @@ def new_model(blueprint: Mapping[str, Any]) -> Any:
     model.generation_config.pad_token_id = ids["pad"]
     return model
 
-# %% ../../nbs/training/gpt_task.ipynb #fefce274
+# %% ../../nbs/training/gpt_task.ipynb #0c26a4e7
 class GptTask(Task):
     """Get one from `open_task`."""
+
+    data_attributes = ("_loader", "_validation", "_sampler")
 
     def __init__(
         self, blueprint: Mapping[str, Any], loader: DataLoader, validation: SentenceWindowDataset | None

@@ -61,13 +61,14 @@ def _moved(step: int, before: int, now: int, settings: LoopSettings) -> str:
         effect = "The rate jumped to the new cosine, so the result is not that of a run planned so from the start"
     return f"At step {step:,} the end moved from step {before:,} to {now:,}. {effect}."
 
-# %% ../../nbs/training/state.ipynb #a5e37e40
+# %% ../../nbs/training/state.ipynb #41ecef13
 class State:
     """A run's state. `identity` may not change when it resumes, and `extras` are the task's, to store beside it."""
 
     def __init__(self, updater: Updater, identity: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
         self.updater, self.identity, self.extras, self.position = updater, dict(identity), dict(extras), Position()
         self.end, self.machine = updater.settings.end(updater.task.batches_per_epoch), environment(updater.device)
+        self.machine["processes"] = updater.processes
         self.first_end, self.total_steps = self.end, self.end["total_steps"]
         self.parameters = sum(weight.numel() for weight in updater.task.model.parameters())
 
@@ -101,7 +102,7 @@ class State:
         totals = {name.removeprefix("total_"): stored[name] for name in stored if name.startswith("total_")}
         values = {**stored, "totals": totals, "epoch_losses": [Losses(**epoch) for epoch in stored["epoch_losses"]]}
         self.position = Position(**{item.name: values[item.name] for item in fields(Position)})
-        self._note_changes(stored["end"]["total_steps"], stored["environment"])
+        self._note_changes(stored["end"]["total_steps"], {"processes": 1} | stored["environment"])
 
     def _note_changes(self, steps: int, machine: Mapping[str, Any]) -> None:
         step, notes, now = self.position.step, self.position.notes, self.machine

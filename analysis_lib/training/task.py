@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/task.ipynb #5652e944
+# %% ../../nbs/training/task.ipynb #b33979e3
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from analysis_lib.core.signals import leave_stops_to_parent
 
-# %% ../../nbs/training/task.ipynb #91f7cd89
+# %% ../../nbs/training/task.ipynb #5f5cedc8
 Batch = Mapping[str, Tensor]
 
 
@@ -27,6 +28,7 @@ class Task(ABC):
     model: nn.Module
     loss_weights: Mapping[str, float]  # the loss is the weighted sum of the parts' means
     batches_per_epoch: int
+    data_attributes: tuple[str, ...] = ()  # those that only the batches need
 
     @abstractmethod
     def train_batches(self, epoch: int, start: int) -> Iterable[Batch]:
@@ -47,6 +49,12 @@ class Task(ABC):
     @abstractmethod
     def amounts(self, batch: Batch) -> dict[str, int]:
         """What `batch` adds to the run's totals. Its `tokens` measure the speed."""
+
+    def without_data(self) -> "Task":
+        """A copy that can still give losses, and is small enough to send to another process."""
+        bare = copy.copy(self)
+        vars(bare).update(dict.fromkeys(self.data_attributes))
+        return bare
 
 # %% ../../nbs/training/task.ipynb #0bfce0ab
 @dataclass

@@ -31,7 +31,7 @@ def adamw(model: nn.Module, settings: LoopSettings) -> torch.optim.AdamW:
     ]
     return torch.optim.AdamW(groups, settings.learning_rate, (settings.beta1, settings.beta2), fused=True)
 
-# %% ../../nbs/training/updates.ipynb #6145e8e5
+# %% ../../nbs/training/updates.ipynb #8c250e4b
 @dataclass(frozen=True)
 class Update:
     """What one update saw and did."""
@@ -44,6 +44,8 @@ class Update:
 
 class Updater:
     """Moves a task's model to `device`, and runs it there."""
+
+    processes = 1
 
     def __init__(self, task: Task, settings: LoopSettings, device: torch.device) -> None:
         self.task, self.settings, self.device = task, settings, device

@@ -30,7 +30,7 @@ from analysis_lib.yamlbert.dataset import YamlDataset, collate_fn
 from analysis_lib.yamlbert.model import YamlBertModel, hidden_states
 from analysis_lib.yamlbert.vocabulary import Vocabularies
 
-# %% ../../nbs/yamlbert/task.ipynb #25373b6b
+# %% ../../nbs/yamlbert/task.ipynb #7b44ebff
 class _Shuffled:
     def __init__(self, count: int, size: int, seed: int) -> None:
         self.count, self.size, self.seed, self.epoch, self.start = count, size, seed, 0, 0
@@ -46,6 +46,7 @@ class YamlTask(Task):
 
     model: YamlBertModel
     loss_weights = {"simple": 1.0, "kind": 1.0}
+    data_attributes = ("_loader", "_validation", "_order")
 
     def __init__(self, model: YamlBertModel, loader: DataLoader, validation: YamlDataset | None) -> None:
         self.model, self._loader, self._validation = model, loader, validation or ()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_yaml']
 
-# %% ../../nbs/yamlbert/training.ipynb #1f998bb4
+# %% ../../nbs/yamlbert/training.ipynb #b6bc62f1
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -27,9 +27,9 @@ from analysis_lib.training.folder import open_training, plan_end, run_to_end, st
 from analysis_lib.training.history import run_metrics, tokens_per_second
 from analysis_lib.training.keeping import Keeper
 from analysis_lib.training.loop import Loop
+from analysis_lib.training.ranks import Team, train_together
 from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State
-from analysis_lib.training.updates import Updater
 from analysis_lib.yamlbert.config import YamlBertConfig, config_identity, loop_settings
 from analysis_lib.yamlbert.dataset import YamlDataset
 from analysis_lib.yamlbert.documents import Corpus, read_manifests, split_corpus
@@ -101,7 +101,7 @@ def _read(run: Run, inputs: Inputs, validation_inputs: Inputs | None, config: Ya
     }
     return _Data(train, YamlDataset(sides[1], train.vocabularies, **shape), skipped, figures)
 
-# %% ../../nbs/yamlbert/training.ipynb #224e9c79
+# %% ../../nbs/yamlbert/training.ipynb #09c65206
 def _measure(run: Run, model: YamlBertModel, data: _Data, stop: StopRequest) -> dict[str, Any]:
     def watched(what: str, most: int | None = None) -> Any:
         documents = data.validation.documents[:most]
@@ -121,14 +121,17 @@ def _measure(run: Run, model: YamlBertModel, data: _Data, stop: StopRequest) -> 
     return figures | {"status": "complete"}
 
 
-def _train(run: Run, data: _Data, config: YamlBertConfig, checkpoint_every: int, stop: StopRequest) -> dict[str, Any]:
+def _train(
+    run: Run, data: _Data, config: YamlBertConfig, checkpoint_every: int, team: Team, stop: StopRequest
+) -> dict[str, Any]:
     steps, epochs = -(-len(data.train) // config.batch_size), config.num_epochs
     every = max(1, min(1000, steps * epochs // 40))
     settings = loop_settings(config, eval_every=every, eval_batches=16, checkpoint_every=200, log_every=min(every, 50))
     with repeatable(settings) as device:
         model = YamlBertModel(config, data.train.vocabularies)
         with open_task(model, data.train, data.validation, settings, device) as task:
-            state = State(Updater(task, settings, device), run.manifest.identity, checkpoint_extras(config, data.train))
+            updater = team.updater(task, settings, device, stop)
+            state = State(updater, run.manifest.identity, checkpoint_extras(config, data.train))
             start_training(run, state, (name for t in _TABLES for name in (f"{t}.csv", f"tables/{t}.parquet")))
             keeper = Keeper(
                 state, Checkpoints(run.folder, run.claim), every_epochs(checkpoint_every, epochs, "checkpoints/")
@@ -151,7 +154,7 @@ def _train(run: Run, data: _Data, config: YamlBertConfig, checkpoint_every: int,
     }
     return report | {"findings": yaml_findings(report)}
 
-# %% ../../nbs/yamlbert/training.ipynb #386e149c
+# %% ../../nbs/yamlbert/training.ipynb #a498f630
 def train_yaml(
     inputs: Inputs | None = None,
     out: StrPath = "reports/train_yaml",
@@ -175,17 +178,22 @@ def train_yaml(
     cpu_threads: int = 0,
     num_workers: int | None = None,
     checkpoint_every: int = 20,
+    processes: int = 1,
     resume: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Train YAML-BERT on `inputs` (default: the samples), and measure it. Returns `report.json`."""
     config = YamlBertConfig(**{name: value for name, value in locals().items() if name in YamlBertConfig.model_fields})
     checkpoint_every = as_whole("checkpoint_every", checkpoint_every, 0)
-    with open_training(out, resume, overwrite) as run:
-        run.require_identity({"architecture": "yaml_bert"} | config_identity(config))
-        run.manifest.parameters |= config.model_dump() | {"checkpoint_every": checkpoint_every}
-        data = _read(run, sample_path("manifests") if inputs is None else inputs, validation_inputs, config)
-        if len(data.skipped):
-            run.log.say(f"{len(data.skipped):,} files or documents cannot be used; skipped.csv will list them")
-        plan_end(run, loop_settings(config).end(-(-len(data.train) // config.batch_size)))
-        return run_to_end(run, partial(_train, run, data, config, checkpoint_every))
+
+    def lead(team: Team) -> dict[str, Any]:
+        with open_training(out, resume, overwrite) as run:
+            run.require_identity({"architecture": "yaml_bert"} | config_identity(config))
+            run.manifest.parameters |= config.model_dump() | {"checkpoint_every": checkpoint_every}
+            data = _read(run, sample_path("manifests") if inputs is None else inputs, validation_inputs, config)
+            if len(data.skipped):
+                run.log.say(f"{len(data.skipped):,} files or documents cannot be used; skipped.csv will list them")
+            plan_end(run, loop_settings(config).end(-(-len(data.train) // config.batch_size)))
+            return run_to_end(run, partial(_train, run, data, config, checkpoint_every, team))
+
+    return train_together(processes, lead)

@@ -1,0 +1,182 @@
+"""Capture, analysis and folds on real Dask processes, over TCP on the loopback address."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from distributed import Client
+from helpers import samples, snapshot, wait_for, workbench, write_jsonl
+from recipes import row, write_recipe
+
+from analysis_lib.core import cluster_tasks
+from analysis_lib.core.cluster import Cluster, open_cluster
+from analysis_lib.core.cluster_tasks import Needs, software
+from analysis_lib.core.errors import InputError, RunFailed
+from analysis_lib.folds import blocks
+from analysis_lib.folds.build import build
+from analysis_lib.routing.analysis import analyse_routing
+from analysis_lib.routing.capture import capture
+from analysis_lib.routing.results import read_analysis
+from analysis_lib.runner.verifying import verify_run
+
+pytestmark = pytest.mark.slow
+DASK, LOOPBACK = (
+    Path(sys.executable).with_name("dask"),
+    ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+)
+
+
+@contextmanager
+def running(*command, **options):
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True, stderr=subprocess.DEVNULL, **options)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def scheduler_file(tmp_path_factory):
+    """A scheduler and two workers, started as on a cluster, in a folder of their own."""
+    path = (folder := tmp_path_factory.mktemp("cluster")) / "scheduler.json"
+    sizes = ["--nworkers", 2, "--nthreads", 1, "--memory-limit", 0]
+    with running(DASK, "scheduler", *LOOPBACK, "--port", 0, "--scheduler-file", path, cwd=folder):
+        wait_for(lambda: path.exists() and path.read_text().endswith("}"))
+        with running(DASK, "worker", *LOOPBACK, *sizes, "--scheduler-file", path, cwd=folder):
+            yield path
+
+
+@pytest.fixture
+def client(scheduler_file):
+    with Client(json.loads(scheduler_file.read_text())["address"], set_as_default=False) as client:
+        client.wait_for_workers(2, timeout=120)
+        yield client
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory, model_dir):
+    """Records for forty shards, and their shards from a local run."""
+    folder = tmp_path_factory.mktemp("many")
+    records = write_jsonl(folder / "records.jsonl", [each | {"idx": at} for at, each in enumerate(samples() * 10)])
+    capture(model_dir, records, folder / "run", shard_size=6, device="cpu")
+    return records, snapshot(folder / "run/shards")
+
+
+def committed(folder):
+    return len(list(folder.glob("shards/*.safetensors")))
+
+
+def test_shards_equal_a_local_runs_and_either_extends_the_other(client, model_dir, captured, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # which is not the workers' folder
+    model = os.path.relpath(model_dir)
+    for out, schedulers in {"a": (client, None), "b": (None, client)}.items():
+        for count, scheduler in zip((20, 24), schedulers, strict=True):
+            capture(model, write_jsonl(Path("in.jsonl"), samples(count)), out, shard_size=10, scheduler=scheduler)
+        assert snapshot(tmp_path / out / "shards") == snapshot(captured / "shards")
+        assert "matches its manifest" in verify_run(tmp_path / out)
+
+
+def test_a_worker_finishes_a_begun_shard_as_this_process_would(client, model_dir, tmp_path):
+    for name, scheduler in {"here": None, "there": client}.items():
+        capture(model_dir, write_jsonl(tmp_path / "in.jsonl", samples(3)), tmp_path / name, device="cpu")
+        capture(model_dir, write_jsonl(tmp_path / "in.jsonl", samples(5)), tmp_path / name, scheduler=scheduler)
+    assert snapshot(tmp_path / "here/shards") == snapshot(tmp_path / "there/shards")
+
+
+def test_a_worker_is_killed_in_a_shard(client, model_dir, many, tmp_path):
+    workers = client.run(os.getpid)
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(capture, model_dir, many[0], tmp_path, shard_size=6, scheduler=client)
+        wait_for(lambda: committed(tmp_path) >= 3 and all(client.processing().values()))
+        os.kill(min(workers.values()), signal.SIGKILL)
+        assert committed(tmp_path) < 40 and done.result()["records"] == 240
+    written = re.findall(r"Wrote (\S+), from \S+:(\d+)", (tmp_path / "run.log").read_text())
+    assert snapshot(tmp_path / "shards") == many[1] and len(written) == 40
+    assert not list(tmp_path.glob(".*-tmp"))
+
+
+@pytest.mark.parametrize("resumed_there", [False, True])
+def test_the_client_is_killed(client, scheduler_file, model_dir, many, tmp_path, resumed_there):
+    program = "import sys; from analysis_lib.routing.capture import capture; "
+    program += "capture(*sys.argv[1:4], shard_size=6, scheduler=sys.argv[4])"
+    with running(sys.executable, "-c", program, model_dir, many[0], tmp_path, scheduler_file):
+        wait_for(lambda: committed(tmp_path) >= 3)
+    kept = committed(tmp_path)
+    report = capture(model_dir, many[0], tmp_path, shard_size=6, scheduler=client if resumed_there else None)
+    assert report["shards_reused"] == kept < 40 and snapshot(tmp_path / "shards") == many[1]
+    assert not list(tmp_path.glob(".*-tmp")) and "matches its manifest" in verify_run(tmp_path)
+
+
+def test_an_analysis_equals_a_local_one(client, captured, tmp_path):
+    for name, scheduler in {"here": None, "there": client}.items():
+        analyse_routing(captured, out=tmp_path / name, group_field="topic", scheduler=scheduler)
+    here, there = (read_analysis(tmp_path / name).tables for name in ("here", "there"))
+    assert len(here) > 10 and [name for name in here if not here[name].equals(there[name])] == []
+
+
+def test_folds_equal_a_local_builds(client, model_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 9000)
+    rows = [
+        row(f"r{at}", f"one two three four {at % 700} {'and' * (at % 3)}", label=at % 11 > 0 or 0) for at in range(900)
+    ]
+    recipe = write_recipe(
+        tmp_path, {"test/a": rows[:99], "train/a": (rows[99:], {"cap": 500, "preselect_margin": 1.5})}
+    )
+    (path := tmp_path / "test-a.jsonl").write_text(path.read_text().replace('\n{"id": "r90"', '\n {"id": "r90"'))
+    here, there = (
+        build(recipe, tmp_path / name, model_dir, scheduler=scheduler)
+        for name, scheduler in {"a": None, "b": client}.items()
+    )
+    assert snapshot(tmp_path / "a", "*.jsonl") == snapshot(tmp_path / "b", "*.jsonl")
+    assert here["parts"] == there["parts"] and there["parts"]["train/a"]["selected_near_duplicates"]
+
+
+def test_a_worker_with_other_software_or_folders_is_refused(client, model_dir, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"has transformers 5\.\S+, not 4.0. Start"):
+        patch.setitem(cluster_tasks.software(), "transformers", "4.0")
+        capture(model_dir, out=tmp_path / "run", scheduler=client)
+    private = Path("/proc/self/cwd")  # a folder of its own in each process, as a node's scratch space is
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="does not share the folder"):
+        capture(model_dir, out=private / "run", scheduler=client)
+    with pytest.raises(
+        InputError, match="does not share the folder"
+    ):  # one that joins late is checked at its first task
+        list(Cluster(client, Needs(software(), {tmp_path / "absent": 0})).map(abs, [1]))
+    assert not committed(tmp_path / "run")
+
+
+def test_a_workers_refusal_reaches_the_client(client, model_dir, tmp_path):
+    folder = shutil.copytree(model_dir, tmp_path / "model")
+    with pytest.raises(InputError, match="Raise max_memory"):
+        capture(folder, out=tmp_path / "run", max_memory="10MB", scheduler=client)
+
+
+def test_local_workers_listen_on_loopback_alone_and_a_deadly_task_ends_the_run():
+    before = dict(os.environ)
+    with open_cluster("local:2") as cluster:
+        processes = [psutil.Process(each) for each in (os.getpid(), *cluster.client.run(os.getpid).values())]
+        assert {each.laddr.ip for process in processes for each in process.net_connections()} == {"127.0.0.1"}
+        with pytest.raises(RunFailed, match="Several workers died"):
+            list(cluster.map(os._exit, [1]))
+    assert dict(os.environ) == before
+
+
+def test_the_command_takes_a_scheduler(model_dir, captured, tmp_path):
+    command = ["run", "capture", "--model", model_dir, "--shard-size", 10, "--out", tmp_path, "--scheduler"]
+    for wrong in ("local:0", "scheduler.json"):
+        refused = workbench(*command, wrong)
+        assert (refused.returncode, "is not local:N" in refused.stderr) == (2, True)
+    assert workbench(*command, "local:2").returncode == 0
+    assert snapshot(tmp_path / "shards") == snapshot(captured / "shards")
