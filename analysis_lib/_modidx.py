@@ -3,6 +3,8 @@
 d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_url': '', 'lib_path': 'analysis_lib'},
   'syms': { 'analysis_lib.core.allocator': { 'analysis_lib.core.allocator._glibc': ( 'core/allocator.html#_glibc',
                                                                                      'analysis_lib/core/allocator.py'),
+                                             'analysis_lib.core.allocator.apart_from_heap': ( 'core/allocator.html#apart_from_heap',
+                                                                                              'analysis_lib/core/allocator.py'),
                                              'analysis_lib.core.allocator.release_memory': ( 'core/allocator.html#release_memory',
                                                                                              'analysis_lib/core/allocator.py'),
                                              'analysis_lib.core.allocator.reusing_memory': ( 'core/allocator.html#reusing_memory',

@@ -33,6 +33,7 @@ website:
           - guide/folds.ipynb
           - guide/scoring.ipynb
           - guide/models.ipynb
+          - guide/scale.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb

@@ -14,10 +14,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-# %% ../../nbs/core/allocator.ipynb #69b21444
+# %% ../../nbs/core/allocator.ipynb #b44cf93c
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _MEGABYTE = 1 << 20
 _USER_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+_reusing: list[bool] = []
 
 
 @cache
@@ -34,12 +35,27 @@ def reusing_memory() -> Iterator[None]:
     libc.mallopt(_MMAP_THRESHOLD, 32 * _MEGABYTE)  # older versions refuse the next line
     libc.mallopt(_MMAP_THRESHOLD, 256 * _MEGABYTE)
     libc.mallopt(_TRIM_THRESHOLD, 1024 * _MEGABYTE)
+    _reusing.append(True)
     try:
         yield
     finally:
+        _reusing.pop()
         libc.mallopt(_MMAP_THRESHOLD, 32 * _MEGABYTE)
         libc.mallopt(_TRIM_THRESHOLD, 64 * _MEGABYTE)
         libc.malloc_trim(0)
+
+# %% ../../nbs/core/allocator.ipynb #9b4038b7
+@contextmanager
+def apart_from_heap() -> Iterator[None]:
+    """Within `reusing_memory`, give what the block allocates pages of its own."""
+    libc = _glibc() if _reusing else None
+    if libc is not None:
+        libc.mallopt(_MMAP_THRESHOLD, _MEGABYTE // 8)
+    try:
+        yield
+    finally:
+        if libc is not None:
+            libc.mallopt(_MMAP_THRESHOLD, 256 * _MEGABYTE)
 
 # %% ../../nbs/core/allocator.ipynb #9a06b5ed
 def release_memory() -> None:

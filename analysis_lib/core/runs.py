@@ -78,7 +78,7 @@ class RunLog:
         with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(lines)
 
-# %% ../../nbs/core/runs.ipynb #d3f4303a
+# %% ../../nbs/core/runs.ipynb #d358fc22
 REPORTS = ("report.json", "report.html", "report.ipynb")
 
 
@@ -123,9 +123,9 @@ class _Outputs:
         with atomic_path(self.folder / name) as temporary:
             temporary.write_bytes(data)
 
-    def adopt(self, name: str, temporary: Path) -> None:
+    def adopt(self, name: str, temporary: Path, digest: str | None = None) -> None:
         """Make the finished scratch file `temporary` the output `name`, unless that is what it already holds."""
-        digest = sha256_file(temporary)
+        digest = digest or sha256_file(temporary)
         if self.manifest.outputs.get(name) != digest or not self.is_intact(name):
             self.require_free(name)
             self._list(name, digest)

@@ -108,7 +108,7 @@ def remote_arithmetic(cluster: Cluster, place: ModelPlace, device: str, dtype: s
     (found,) = cluster.map(resolved, [None])
     return found
 
-# %% ../../nbs/routing/remote_shards.ipynb #31645c4e
+# %% ../../nbs/routing/remote_shards.ipynb #cdeb4547
 @dataclass
 class _ShardJob:
     place: ModelPlace
@@ -166,7 +166,7 @@ def fill_remotely(
         )
         details |= {name: made[name] for name in ("layout", "top_k")}
         run.manifest.versions = made["versions"]
-        run.adopt(shard_name(made["number"]), path)
+        run.adopt(shard_name(made["number"]), path, made["sha256"])
         run.log.note(f"Wrote {shard_name(made['number'])}, from {made['worker']}")
         for note in (each for each in made["notes"] if each not in said):
             run.log.say(note)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/routing/streaming.ipynb #9e76e486
+# %% ../../nbs/routing/streaming.ipynb #02a7ea66
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from functools import partial
@@ -13,9 +13,10 @@ from functools import partial
 import torch
 from greenlet import getcurrent, greenlet
 
+from analysis_lib.core.allocator import apart_from_heap
 from analysis_lib.models.hollow import HollowModel
 
-# %% ../../nbs/routing/streaming.ipynb #ab4afe40
+# %% ../../nbs/routing/streaming.ipynb #aaae9fea
 class LayerStream:
     """Reads the layers of `hollow` onto `device` as they are reached. A wave may have `wave_tokens`."""
 
@@ -35,7 +36,8 @@ class LayerStream:
                 self._hollow.empty(self._held, self._device)
             self._held = None
             try:
-                self._hollow.fill(number, self._device)
+                with apart_from_heap():
+                    self._hollow.fill(number, self._device)
             except BaseException:
                 self._hollow.empty(number, self._device)
                 raise
