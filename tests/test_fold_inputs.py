@@ -138,6 +138,7 @@ def test_a_table_is_the_same_in_every_format(tmp_path):
         assert built.parts["test/a"]["invalid_reasons"] == {"label is not an option": 1}
 
 
+@pytest.mark.filterwarnings("ignore:.*look alike")
 def test_a_tables_options_are_the_whole_files_labels(tmp_path):
     (tmp_path / "t.csv").write_text("text,y,split\none,b,test\ntwo,007,train\nthree,B,train\nfour,,test\n")
     built = Built(
@@ -145,6 +146,12 @@ def test_a_tables_options_are_the_whole_files_labels(tmp_path):
     )
     assert [list(each["question"]["criteria"]) for each in built.read("test")] == [["007", "B", "b"]]
     assert built.dropped == {"t:4": ("invalid", None)}
+
+
+def test_labels_that_look_alike_are_warned_of(tmp_path):
+    (tmp_path / "t.csv").write_text("text,y\none,Late\ntwo,late.\n")
+    with pytest.warns(match="the labels 'Late', 'late.' look alike"):
+        Built(tmp_path, {"test/a": TABLE | {"question": {"type": "choice", "instructions": "?"}}})
 
 
 def test_an_adapter_of_ones_own(tmp_path):
@@ -183,7 +190,8 @@ NOUL = TABLE | {"question": {"type": "noul", "instructions": "So?"}}
         ({"adapter": "rows"}, "only for adapter"),
         ({"columns": {"state": "txt", "label": "y"}}, "t.csv, line 2: there is no column 'txt'.*Did you mean 'text'"),
         ({"where": {"y": ["yes", "nope"]}}, "no row has 'nope' in the column 'y'"),
-        ({"where": {"y": "YES"}}, "no row of t.csv has"),
+        ({"where": {"y": "YES"}}, "line 2: y is 'yes', and where has 'YES'"),
+        ({"where": {"y": "no"}}, "no row of t.csv has"),
         ({"question": {"type": "choice", "instructions": "?"}}, "The column 'y' has 1 labels"),
         ({"question": {"type": "score", "instructions": "?"}}, "score criteria are not"),
     ],

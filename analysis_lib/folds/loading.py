@@ -72,7 +72,7 @@ def _read(decoder: Decoder, spool: Spool, workers: Workers, stop_at: int | None)
     frames = [frame for file in sorted(found) for frame in found[file]]
     return pl.concat(frames or [_keys(decoder(Block(0, [])), spool)])
 
-# %% ../../nbs/folds/loading.ipynb #c24e2fe9
+# %% ../../nbs/folds/loading.ipynb #3609e034
 def _is_within(limit: int | None) -> pl.Expr:
     return pl.lit(True) if limit is None else pl.int_range(pl.len()).over("file") < limit
 
@@ -101,9 +101,7 @@ def load_part(
         keys = pl.concat([decoded, keys.join(wanted, on=["file", "number"], how="anti", maintain_order="left")])
         keys = keys.sort("file", "number", maintain_order=True)
     if part.where and keys.is_empty():
-        raise InputError(
-            f"{part.name}: no row of {files[0].name} has {part.where}. Mend where; its values keep their case."
-        )
+        raise InputError(f"{part.name}: no row of {files[0].name} has {part.where}. Mend where.")
     outcome = pl.lit(OUTCOMES.index("selected"))
     marks = {
         "invalid": pl.col("fault").is_not_null(),

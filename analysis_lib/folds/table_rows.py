@@ -5,20 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/table_rows.ipynb #13287360
+# %% ../../nbs/folds/table_rows.ipynb #64ec71e6
 import re
+import warnings
+from collections import Counter
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, did_you_mean, some
 from analysis_lib.core.tables import with_names
 from analysis_lib.folds.blocks import parsed_blocks
+from analysis_lib.folds.matching import normal_text
 from analysis_lib.folds.recipes import Part, Question
 from analysis_lib.folds.rows import Invalid, options_of
 
-# %% ../../nbs/folds/table_rows.ipynb #2f4dd9c4
+# %% ../../nbs/folds/table_rows.ipynb #5b6cc2b1
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "1.0": True, "0.0": False}
+
+
+_form = lru_cache(maxsize=1024)(normal_text)
 
 
 def cell_text(value: Any) -> str:
@@ -42,7 +49,7 @@ def rating_answer(text: str, first: int, count: int) -> tuple[Any, Any]:
     target[lower : lower + 2] = float(1 - upper_share), float(upper_share)
     return lower + (upper_share > 0.5), target
 
-# %% ../../nbs/folds/table_rows.ipynb #75fbab28
+# %% ../../nbs/folds/table_rows.ipynb #2b9b806e
 def _require_columns(values: dict[str, Any], wanted: tuple[str, ...]) -> None:
     for name in wanted:
         if name not in values:
@@ -65,14 +72,18 @@ def _labels(files: list[Path], column: str) -> list[str]:
 def _asked(question: Question, files: list[Path], column: str) -> dict[str, Any]:
     criteria = question.criteria
     if question.type == "choice":
-        criteria = _labels(files, column) if criteria is None else criteria
+        if criteria is None:
+            criteria = _labels(files, column)
+            if alike := [each for each, count in Counter(map(_form, criteria)).items() if count > 1]:
+                twins = some(repr(label) for label in criteria if _form(label) == alike[0])
+                warnings.warn(f"{files[0]}: the labels {twins} look alike, and are separate options.", stacklevel=2)
         if isinstance(criteria, list):
             criteria = dict.fromkeys(map(cell_text, criteria))
         elif isinstance(criteria, dict):
             criteria = {key: words or None for key, words in criteria.items()}
     return {"type": question.type, "instructions": question.instructions, "criteria": criteria}
 
-# %% ../../nbs/folds/table_rows.ipynb #e5f116c6
+# %% ../../nbs/folds/table_rows.ipynb #24329394
 class TableRows:
     """Turns a record of one of `files` into the rows of `part`: one, or none if `where` leaves it out."""
 
@@ -108,16 +119,16 @@ class TableRows:
             return rating_answer(text, self._first, self._count)
         return (_TRUTHS.get(text.lower(), text) if self._question["type"] == "noul" else text) if text else None, None
 
-    def _is_wanted(self, values: dict[str, Any]) -> bool:
-        texts = {name: cell_text(values[name]) for name in self._where}
-        return all(
-            text in self._where[name] or text.lower() in self._where[name] & {"true", "false"}
-            for name, text in texts.items()
-        )
+    def _is_wanted(self, name: str, text: str) -> bool:
+        if text in (wanted := self._where[name]) or text.lower() in wanted & {"true", "false"}:
+            return True
+        if near := [each for each in sorted(wanted) if _form(each) == _form(text)]:  # left out, it would claim nothing
+            raise InputError(f"{name} is {text!r}, and where has {near[0]!r}. Mend the cell, or list both in where.")
+        return False
 
     def __call__(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         _require_columns(values, self.columns)
-        if not self._is_wanted(values):
+        if not all(self._is_wanted(name, cell_text(values[name])) for name in self._where):
             return []
         row = {role: cell_text(values[name]) or None for role, name in self._columns.items() if role != "state"}
         label, target = self._answer(row["label"] or "")

@@ -29,7 +29,7 @@ def marked_pair(one: str, other: str) -> tuple[Markup, Markup]:
             )
     return Markup("".join(sides[0])), Markup("".join(sides[1]))
 
-# %% ../../nbs/widgets/fold_views.ipynb #08928ef4
+# %% ../../nbs/widgets/fold_views.ipynb #3314db3a
 PAGE = 8
 
 
@@ -41,7 +41,7 @@ def _side(state: Markup, row: dict[str, Any], prefix: str) -> Markup:
 
 def pair_cells(row: dict[str, Any]) -> list[Markup]:
     """A row of a build's `pairs` as three cells: why they match, and the two states."""
-    one, other = marked_pair(row["state"] or "", row["matched_state"] or "")
+    one, other = marked_pair((row["state"] or "").strip(), (row["matched_state"] or "").strip())
     why = row["kind"].replace("_", " ") + ("" if row["similarity"] is None else f", {row['similarity']:.2f}")
     return [Markup(why), _side(one, row, ""), _side(other, row, "matched_")]
 
@@ -85,7 +85,7 @@ class FoldViews:
                 [
                     label,
                     f"{rows:,}",
-                    Markup(f'<i class="wb-bar" style="width:{140 * rows / labels[0, "rows"]:.0f}px"></i>{share:.1%}'),
+                    Markup(f'<i class="wb-bar" style="width:{80 * rows / labels[0, "rows"]:.0f}px"></i>{share:.1%}'),
                 ]
             )
             for label, rows, share in labels.select("label", "rows", "share").head(10).iter_rows()
@@ -93,7 +93,8 @@ class FoldViews:
         left = table_html(dict.fromkeys(["Match", "With", "Rows"]), overlaps) if overlaps else "<p>None.</p>"
         right = table_html(dict.fromkeys(["Label", "Rows", "Share"]), bars) if bars else "<p>The part is empty.</p>"
         rest = f"<p>The commonest 10 of {len(labels):,}.</p>" * (len(labels) > 10)
-        return f'<div class="wb-beside"><div><b>Overlaps</b>{left}</div><div><b>Labels</b>{right}{rest}</div></div>'
+        right = f'<div class="wb-labels"><b>Labels</b>{right}{rest}</div>'
+        return f'<div class="wb-beside"><div><b>Overlaps</b>{left}</div>{right}</div>'
 
     def pairs_html(self) -> str:
         if (pairs := self.frame("pairs")).is_empty():

@@ -51,7 +51,7 @@ function render({ model, el }) {
 export default { render };
 """
 
-# %% ../../nbs/widgets/panel.ipynb #a332d63a
+# %% ../../nbs/widgets/panel.ipynb #3fec56c0
 _STYLE = """
 .wb-panel { color: var(--jp-ui-font-color1, #222); font: 13px/1.45 var(--jp-ui-font-family, sans-serif); width: 100% }
 .wb-panel p { margin: 4px 0 }
@@ -71,6 +71,8 @@ _STYLE = """
 .wb-sentences td { vertical-align: top; white-space: nowrap }
 .wb-sentences td:last-child { white-space: pre-wrap; overflow-wrap: anywhere }
 .wb-bar { display: inline-block; height: 10px; margin-right: 6px; background: #0072b2 }
+.wb-labels td { overflow-wrap: anywhere }
+.wb-labels td + td { white-space: nowrap }
 .wb-pairs { width: 100%; table-layout: fixed }
 .wb-pairs td { vertical-align: top; overflow-wrap: anywhere; border-bottom: 1px solid #9995; padding-block: 4px }
 .wb-map { padding: 0 14px 0 34px }
