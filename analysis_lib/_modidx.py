@@ -2947,6 +2947,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                         'analysis_lib/training/shared_updates.py'),
                                                       'analysis_lib.training.shared_updates.SharedUpdater.join': ( 'training/shared_updates.html#sharedupdater.join',
                                                                                                                    'analysis_lib/training/shared_updates.py'),
+                                                      'analysis_lib.training.shared_updates.SharedUpdater.leave': ( 'training/shared_updates.html#sharedupdater.leave',
+                                                                                                                    'analysis_lib/training/shared_updates.py'),
                                                       'analysis_lib.training.shared_updates._Objective': ( 'training/shared_updates.html#_objective',
                                                                                                            'analysis_lib/training/shared_updates.py'),
                                                       'analysis_lib.training.shared_updates._Objective.__init__': ( 'training/shared_updates.html#_objective.__init__',

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/core/signals.ipynb #31929183
+# %% ../../nbs/core/signals.ipynb #089adba8
 import ctypes
+import gc
 import signal
 import sys
 import threading
@@ -43,7 +44,7 @@ class StopRequest:
         elif number == signal.SIGINT and time.monotonic() - self._since > 2:
             raise KeyboardInterrupt
 
-# %% ../../nbs/core/signals.ipynb #e5795733
+# %% ../../nbs/core/signals.ipynb #260af85c
 def die_with_parent() -> None:
     """Have Linux kill this process when its parent dies."""
     if sys.platform == "linux":
@@ -52,6 +53,7 @@ def die_with_parent() -> None:
 
 def leave_stops_to_parent(worker: int = 0) -> None:
     """A DataLoader's `worker_init_fn`."""
+    gc.freeze()  # the parent's garbage is not this process's to finalise, and collecting would copy shared pages
     die_with_parent()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

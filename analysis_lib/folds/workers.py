@@ -20,7 +20,7 @@ from analysis_lib.core.cluster import Cluster, cores
 from analysis_lib.core.errors import RunFailed
 from analysis_lib.core.signals import leave_stops_to_parent
 
-# %% ../../nbs/folds/workers.ipynb #52121693
+# %% ../../nbs/folds/workers.ipynb #06bf5f70
 _job: Any = None
 
 
@@ -28,7 +28,6 @@ def _adopt(job: Callable) -> None:
     global _job
     _job = job
     leave_stops_to_parent()
-    gc.freeze()  # or collecting would copy every page that is shared with the parent
     gc.set_threshold(100_000)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 

@@ -116,7 +116,7 @@ def _start_followers(size: int, stack: ExitStack) -> None:
     _connect_by_file(folder, 0, size)
     stack.callback(distributed.destroy_process_group)
 
-# %% ../../nbs/training/ranks.ipynb #0cd1a2c3
+# %% ../../nbs/training/ranks.ipynb #08e1a5b1
 class Team:
     """The `size` processes of a run, as its leader sees them."""
 
@@ -142,6 +142,8 @@ class Team:
         if self.size > 1 and distributed.is_initialized() and not (self._leading and self._leading.busy):
             with suppress(RuntimeError):  # the work is saved, whoever is left to hear of it
                 exchange([news] * self.size)
+        if self._leading is not None:
+            self._leading.leave()
 
 
 def train_together(processes: int, train: Callable[[Team], dict[str, Any]]) -> dict[str, Any]:

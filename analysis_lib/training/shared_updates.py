@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/shared_updates.ipynb #d256c0ac
+# %% ../../nbs/training/shared_updates.ipynb #e0e2fa7a
 import copy
+import gc
 import hashlib
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -32,7 +33,7 @@ def dealt(batch: Batch, rank: int, size: int) -> tuple[dict[str, Any], bool]:
         name: rows[slice(rank, None, size) if counts else slice(1)].numpy().copy() for name, rows in batch.items()
     }, counts
 
-# %% ../../nbs/training/shared_updates.ipynb #73a942b6
+# %% ../../nbs/training/shared_updates.ipynb #d1642463
 class _Objective(nn.Module):
     def __init__(self, updater: Updater) -> None:
         super().__init__()
@@ -56,6 +57,11 @@ class SharedUpdater(Updater):
         self._objective = DistributedDataParallel(
             _Objective(self), process_group=group, find_unused_parameters=True, forward_sync_buffers=False
         )
+
+    def leave(self) -> None:
+        """Free the wrapper now. Left as garbage, it would abort a later run's forked loader that collected it."""
+        vars(self).pop("_objective", None)
+        gc.collect()
 
     def _accumulate(self, batches: Sequence[Batch]) -> Losses:
         counts, weights, size = self._order["counts"], self.task.loss_weights, distributed.get_world_size()
