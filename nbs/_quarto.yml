@@ -6,8 +6,6 @@ format:
     theme: cosmo
     toc: true
     grid: { body-width: 1050px } # room for 120 columns of code
-    keep-md: true # without it, rendering the Markdown copy of a page fails
-  commonmark: default
 
 website:
   title: LM Workbench

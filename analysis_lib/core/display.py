@@ -9,6 +9,8 @@ __all__ = []
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any
+from urllib.parse import quote
 
 # %% ../../nbs/core/display.ipynb #062f1c70
 @dataclass(frozen=True, repr=False)
@@ -23,19 +25,6 @@ class Html:
 
     def __repr__(self) -> str:
         return "<HTML>"
-
-
-FOLDER_TYPE = "application/x-workbench-folder"
-
-
-@dataclass(frozen=True)
-class RunFolder:
-    """Shown by a pipeline that chooses its own run folder, to tell the command where the reports go."""
-
-    path: str
-
-    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
-        return {FOLDER_TYPE: self.path}
 
 
 def bullets(sentences: Iterable[str]) -> Html:
@@ -53,6 +42,11 @@ def breakable(path: str) -> Html:
     return Html(escape(path).replace("/", "/<wbr>").replace(".", ".<wbr>"))
 
 
+def link(path: str, words: str) -> Html:
+    """`words` as a link to `path`, which starts from the report's folder."""
+    return Html(f'<a href="{quote(path)}">{escape(words)}</a>')
+
+
 def _cell(value: object) -> str:
     if isinstance(value, Html):
         return value.markup
@@ -67,3 +61,27 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], most: int = 3
     body = "".join("<tr>" + "".join(f"<td>{_cell(value)}</td>" for value in row) + "</tr>" for row in rows[:most])
     rest = f"<p>{len(rows) - most:,} more are not shown.</p>" if len(rows) > most else ""
     return Html(f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest}")
+
+# %% ../../nbs/core/display.ipynb #69fe4055
+FOLDER_TYPE = "application/x-workbench-folder"
+INNER_TYPE = "application/x-workbench-inner-runs+json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Shown by a pipeline that chooses its own run folder, to tell the command where the reports go."""
+
+    path: str
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return {FOLDER_TYPE: self.path}
+
+
+@dataclass(frozen=True, repr=False)
+class InnerRuns:
+    """Shown by a pipeline that called others' functions, so that each folder gets its report too."""
+
+    runs: Sequence[tuple[str, str, dict[str, Any]]]  # pipeline, folder, parameters
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
+        return {INNER_TYPE: list(self.runs), "text/plain": f"{len(self.runs)} run folders"}

@@ -55,9 +55,12 @@ def new_figure(data: pl.DataFrame, title: str, height: float = 3.2) -> tuple[Dat
     return figure, axes
 
 
-def name_rows(axes: Axes, names: list[str]) -> None:
-    """Name the rows of `axes` from the top down, with users' text."""
-    axes.set_yticks(range(len(names)), [drawable(name if len(name) <= 36 else name[:35] + "…") for name in names])
+def name_rows(axes: Axes, names: list[str], most: int | None = None) -> None:
+    """Name the rows of `axes` from the top down, with users' text. Beyond `most` rows, only some are named."""
+    rows = range(0, len(names), -(-len(names) // most) if most and names else 1)
+    # The ends of a long name are kept, since paths differ at theirs.
+    short = [name if len(name) <= 36 else f"{name[:20]}…{name[-15:]}" for name in names]
+    axes.set_yticks(rows, [drawable(short[row]) for row in rows])
     axes.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
 # %% ../../nbs/core/plots.ipynb #e87dbdb6

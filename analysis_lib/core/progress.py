@@ -32,7 +32,7 @@ def progress_bar(description: str, total: float | None, unit: str, **options: An
         desc=description,
         total=total,
         unit=f" {unit}",
-        unit_scale=True,
+        unit_scale=total is None or total >= 1000,
         mininterval=30 if _goes_to_a_log() else 0.5,
         miniters=0,
         smoothing=0.05,

@@ -32,6 +32,14 @@ def handling_stops(handler: Callable[[int, FrameType | None], None]) -> Iterator
             signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 # %% ../../nbs/core/signals.ipynb #9c1edeb1
+class Stopped(Exception):
+    """The work was stopped by the signal `number`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
 class StopRequest:
     """A handler for `handling_stops` that remembers the signal."""
 

@@ -19,7 +19,8 @@ from analysis_lib.runner.parameters import Parameter, Pipeline
 from analysis_lib.runner.values import convert, is_bool, read_parameter_file
 
 # %% ../../nbs/runner/arguments.ipynb #560292c8
-def _look_up(pipeline: Pipeline, name: str) -> tuple[Parameter, list[str]]:
+def look_up(pipeline: Pipeline, name: str) -> tuple[Parameter, list[str]]:
+    """The parameter that `name` sets, and the keys after its dots."""
     head, *keys = name.split(".")
     head = head.replace("-", "_")
     if head not in pipeline.parameters:
@@ -30,7 +31,7 @@ def _look_up(pipeline: Pipeline, name: str) -> tuple[Parameter, list[str]]:
     return pipeline.parameters[head], keys
 
 # %% ../../nbs/runner/arguments.ipynb #2c53d09d
-def _pairs(pipeline: Pipeline, arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
+def flag_pairs(pipeline: Pipeline, arguments: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each name and value in `arguments`. A parameter file has the name "-f"."""
     words = deque(arguments)
 
@@ -54,21 +55,22 @@ def _pairs(pipeline: Pipeline, arguments: Sequence[str]) -> Iterator[tuple[str, 
             yield name, value
         elif negated and negated.kind == "bool" and name.replace("-", "_") not in pipeline.parameters:
             yield negated.name, "false"
-        elif _look_up(pipeline, name)[0].kind == "bool":
+        elif look_up(pipeline, name)[0].kind == "bool":
             yield name, words.popleft() if words and is_bool(words[0]) else "true"
         else:
             yield name, value_for(word)
 
 # %% ../../nbs/runner/arguments.ipynb #2ce9d8ce
 def _assign(values: dict[str, Any], pipeline: Pipeline, name: str, raw: Any) -> None:
-    parameter, keys = _look_up(pipeline, name)
+    parameter, keys = look_up(pipeline, name)
     for key in reversed(keys):
         raw = {key: raw}
     values[parameter.name] = merged(values.get(parameter.name, parameter.default), convert(parameter, raw))
 
 
-def _spelled_out(pipeline: Pipeline, name: str) -> str:
-    parameter, keys = _look_up(pipeline, name)
+def spelled_out(pipeline: Pipeline, name: str) -> str:
+    """`name` with its parameter as the notebook spells it."""
+    parameter, keys = look_up(pipeline, name)
     return ".".join([parameter.name, *keys])
 
 
@@ -76,7 +78,7 @@ def _assign_file(values: dict[str, Any], pipeline: Pipeline, path: Path) -> None
     lines: dict[str, int] = {}
     for name, raw, line in read_parameter_file(path):
         try:
-            if lines.setdefault(_spelled_out(pipeline, name), line) != line:
+            if lines.setdefault(spelled_out(pipeline, name), line) != line:
                 raise InputError(f"{name} is given twice. Keep one.")
             _assign(values, pipeline, name, raw)
         except InputError as error:
@@ -87,22 +89,22 @@ def parse_arguments(pipeline: Pipeline, arguments: Sequence[str]) -> dict[str, A
     """The values that `arguments` give to parameters of `pipeline`."""
     values: dict[str, Any] = {}
     flags: dict[str, list[str]] = {}
-    for name, text in _pairs(pipeline, arguments):
+    for name, text in flag_pairs(pipeline, arguments):
         if name != "-f":
-            flags.setdefault(_spelled_out(pipeline, name), []).append(text)
+            flags.setdefault(spelled_out(pipeline, name), []).append(text)
         else:
             _assign_file(values, pipeline, expanded(text))
     for name, texts in flags.items():
-        if len(set(texts)) > 1 and _look_up(pipeline, name)[0].kind != "list":
+        if len(set(texts)) > 1 and look_up(pipeline, name)[0].kind != "list":
             raise InputError(f"{name} is given {len(texts)} times and takes one value. Keep one.")
-        _assign(values, pipeline, name, texts if _look_up(pipeline, name)[0].kind == "list" else texts[0])
+        _assign(values, pipeline, name, texts if look_up(pipeline, name)[0].kind == "list" else texts[0])
     return values
 
 # %% ../../nbs/runner/arguments.ipynb #e99208f1
-def pipeline_help(pipeline: Pipeline) -> str:
+def pipeline_help(pipeline: Pipeline, usage: str | None = None) -> str:
     """What `workbench run NAME --help` prints."""
-    lines = [f"usage: workbench run {pipeline.name} [--PARAM VALUE ...] [-p PARAM VALUE] [-f params.yaml]"]
-    lines += ["", pipeline.summary, ""]
+    usage = usage or f"run {pipeline.name} [--PARAM VALUE ...] [-p PARAM VALUE] [-f params.yaml]"
+    lines = [f"usage: workbench {usage}", "", pipeline.summary, ""]
     for parameter in pipeline.parameters.values():
         flag = parameter.flag + f", --no-{parameter.flag[2:]}" * (parameter.kind == "bool")
         lines.append(f"  {flag}  ({parameter.type_name}, default {parameter.default!r})")

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,21 +27,9 @@ from papermill.engines import NotebookExecutionManager
 from papermill.iorw import load_notebook_node
 from papermill.parameterize import parameterize_notebook
 
-from analysis_lib.core.errors import InputError, first_line
+from analysis_lib.core.errors import InputError, RunFailed, first_line
 from analysis_lib.core.progress import TO_LOG_VARIABLE
-from analysis_lib.core.signals import die_with_parent, handling_stops
-
-# %% ../../nbs/runner/kernel.ipynb #c53cb10c
-class Stopped(Exception):
-    """The run was stopped by the signal `number`."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(signal.Signals(number).name)
-        self.number = number
-
-
-class Failed(Exception):
-    """The run failed, for a reason other than bad input."""
+from analysis_lib.core.signals import Stopped, die_with_parent, handling_stops
 
 # %% ../../nbs/runner/kernel.ipynb #1b1e60f3
 _KERNEL_ARGUMENTS = [
@@ -52,7 +40,8 @@ _KERNEL_ARGUMENTS = [
 
 
 @contextmanager
-def _kernel_manager() -> Iterator[AsyncKernelManager]:
+def open_kernel() -> Iterator[AsyncKernelManager]:
+    """A kernel that starts with its first notebook, and ends with the block."""
     # A socket's path is limited to about 100 bytes, which a cluster's TMPDIR can pass.
     parent = None if len(os.fsencode(tempfile.gettempdir())) < 60 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="workbench-", dir=parent) as folder:
@@ -73,6 +62,7 @@ def _kernel_manager() -> Iterator[AsyncKernelManager]:
 # %% ../../nbs/runner/kernel.ipynb #4e464529
 class _Client(PapermillNotebookClient):
     stop_signal: int | None = None
+    quiet = False
     _stopped_at = 0.0
     _in_cell = False
 
@@ -107,7 +97,7 @@ class _Client(PapermillNotebookClient):
                 self._send(signal.SIGINT)
         elif message["msg_type"] == "stream":
             with suppress(OSError):  # a closed pipe must not end hours of work
-                print(content["text"], end="", file=getattr(sys, content["name"]), flush=True)
+                print("" if self.quiet else content["text"], end="", file=getattr(sys, content["name"]), flush=True)
             if content["name"] == "stderr":  # progress and warnings are for the terminal, not the report
                 return None
         return super().process_message(message, *arguments)
@@ -118,39 +108,47 @@ def _raise_cell_error(notebook: NotebookNode) -> None:
         if cell.metadata.papermill.get("exception"):
             error = next((output for output in cell.outputs if output.output_type == "error"), None)
             if error is None:
-                raise Failed("A cell failed and gave no reason.")
+                raise RunFailed("A cell failed and gave no reason.")
             if error.ename == "InputError":
                 raise InputError(error.evalue)
             if error.ename == "RunFailed":
-                raise Failed(error.evalue)
+                raise RunFailed(error.evalue)
             if error.ename == "KeyboardInterrupt":  # sent to the kernel itself
                 raise Stopped(signal.SIGINT)
             if error.ename == "OSError" and re.match(r"\[Errno (27|28|122)\]", error.evalue):
-                raise Failed(f"{error.evalue}. Free some space, and the same command will finish the run.")
+                raise RunFailed(f"{error.evalue}. Free some space, and the same command will finish the run.")
             if error.ename == "SystemExit":
-                raise Failed(f"A cell called sys.exit({error.evalue}), so the notebook did not run to its end.")
-            raise Failed(re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(["The pipeline failed.", *error.traceback])))
+                raise RunFailed(f"A cell called sys.exit({error.evalue}), so the notebook did not run to its end.")
+            raise RunFailed(re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(["The pipeline failed.", *error.traceback])))
 
 # %% ../../nbs/runner/kernel.ipynb #8981e537
-def execute_notebook(path: Path, parameters: Mapping[str, Any]) -> NotebookNode:
-    """Run the notebook `path` with `parameters`, in the current folder, and return it with its outputs."""
+def execute_notebook(
+    path: Path, parameters: Mapping[str, Any], kernel: AsyncKernelManager | None = None, quiet: bool = False
+) -> NotebookNode:
+    """Run the notebook `path` with `parameters`, in the current folder, and return it with its outputs.
+
+    Notebooks that share a `kernel` import their libraries once. A `quiet` one prints nothing.
+    """
     notebook = load_notebook_node(str(path))
     if parameters:
         notebook = parameterize_notebook(notebook, dict(parameters), kernel_name="python3", language="python")
     progress = NotebookExecutionManager(notebook, progress_bar=False, autosave_cell_every=0)
     environment = os.environ | {TO_LOG_VARIABLE: "0" if sys.stderr.isatty() else "1"}
     environment.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")  # other libraries' bars
-    with _kernel_manager() as manager:
+    environment.setdefault("TQDM_DELAY", "1")
+    with open_kernel() if kernel is None else nullcontext(kernel) as manager:
         client = _Client(progress, km=manager, timeout=None, startup_timeout=300, store_widget_state=False)
-        client.extra_arguments = list(_KERNEL_ARGUMENTS)
+        client.extra_arguments, client.quiet = list(_KERNEL_ARGUMENTS), quiet
         progress.notebook_start()
         try:
             with handling_stops(client.stop):
+                if manager.has_kernel:
+                    client.start_new_kernel_client()
                 client.execute(env=environment, preexec_fn=die_with_parent)
         except (DeadKernelError, RuntimeError) as error:
             if client.stop_signal is None:
                 cause = "It may have run out of memory. The same command resumes the run"
-                raise Failed(f"The kernel died ({first_line(error)}). {cause}.") from None
+                raise RunFailed(f"The kernel died ({first_line(error)}). {cause}.") from None
         finally:
             if client.kc is not None:
                 client.kc.stop_channels()

@@ -85,6 +85,7 @@ class Pipeline:
     summary: str
     parameters: dict[str, Parameter]
     chooses_out: bool = False  # with that tag on its parameters, it shows a `RunFolder` and is given no default
+    code: str = ""
 
 
 def read_pipeline(path: Path) -> Pipeline:
@@ -93,6 +94,7 @@ def read_pipeline(path: Path) -> Pipeline:
         cells = json.loads(path.read_bytes())["cells"]
         tagged = ["".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", ())]
         prose = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+        code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
         chooses_out = any("chooses-out" in cell["metadata"].get("tags", ()) for cell in cells)
         if len(tagged) != 1:
             raise InputError(f"it needs one cell tagged `parameters`, and has {len(tagged)}")
@@ -100,7 +102,7 @@ def read_pipeline(path: Path) -> Pipeline:
     except (OSError, ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise InputError(f"{path} is not a pipeline notebook: {first_line(error)}.") from None
     summary = re.search(r"^> (.+)", prose, re.MULTILINE)
-    return Pipeline(path.stem, path, summary[1] if summary else "", parameters, chooses_out)
+    return Pipeline(path.stem, path, summary[1] if summary else "", parameters, chooses_out, code)
 
 
 def shipped_pipelines() -> dict[str, Path]:

@@ -8,12 +8,12 @@ __all__ = []
 # %% ../../nbs/runner/reports.ipynb #cbc42ee2
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import nbformat
 from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
-from analysis_lib.core.display import FOLDER_TYPE
 from analysis_lib.core.files import atomic_path
 from analysis_lib.core.runs import locked
 
@@ -32,6 +32,7 @@ table { display: block; overflow-x: auto; overflow-wrap: break-word }
 table { border-collapse: collapse; font-size: 0.88rem; font-variant-numeric: tabular-nums }
 th, td { padding: 0.3rem 0.9rem 0.3rem 0; border-bottom: 1px solid #dde1e5; text-align: left; vertical-align: top }
 td:first-child { min-width: 6rem }
+a { color: #0b62a4 }
 .anchor-link, .prompt { display: none }
 """
 
@@ -48,13 +49,13 @@ def report_html(notebook: NotebookNode, title: str) -> str:
     )
 
 # %% ../../nbs/runner/reports.ipynb #1c4c23b0
-def take_folder(notebook: NotebookNode) -> str | None:
-    """The run folder that `notebook` chose, if it showed one. The output that says so is removed."""
+def take_output(notebook: NotebookNode, kind: str) -> Any:
+    """What `notebook` showed of the media type `kind`, or None. That output is removed."""
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
-            if FOLDER_TYPE in output.get("data", {}):
+            if kind in output.get("data", {}):
                 cell.outputs.remove(output)
-                return output.data[FOLDER_TYPE]
+                return output.data[kind]
     return None
 
 

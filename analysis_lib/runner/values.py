@@ -8,6 +8,9 @@ __all__ = []
 # %% ../../nbs/runner/values.ipynb #ecce80b5
 import json
 import math
+import os
+from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +61,19 @@ def _untyped(raw: Any) -> Any:
         return json.loads(raw.lower() if raw in ("True", "False") else raw, parse_constant=str)
     except (ValueError, RecursionError):
         return raw
+
+
+def as_written(value: Any) -> Any:
+    """A Python `value` as a parameter file would give it, ready for `convert`."""
+    if isinstance(value, Mapping):
+        return {str(key): as_written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [as_written(item) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return _Quoted(os.fspath(value))
+    if value is not None and not isinstance(value, Real):
+        raise InputError(f"A parameter is text, a number, a bool, None, a list or a dict, not {value!r:.60}.")
+    return None if value is None else str(value)
 
 
 def convert(parameter: Parameter, raw: Any) -> Any:

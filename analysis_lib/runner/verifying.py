@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, counted, some
-from analysis_lib.core.manifest import read_manifest, verify_files
+from analysis_lib.core.manifest import MANIFEST, Format, Manifest, check_format, read_manifest, verify_files
 
 # %% ../../nbs/runner/verifying.ipynb #27702f5a
 _VERIFIERS = {
@@ -27,6 +27,7 @@ _VERIFIERS = {
     "scores": "analysis_lib.scoring.score:verify_scores",
     "model_report": "analysis_lib.scoring.inspection:verify_model_report",
 }
+_NESTING = {"study": 1, "sweep": 1}  # these formats, up to these versions, have other runs' manifests as inputs
 _STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
 
 
@@ -40,6 +41,14 @@ def _is_token_store(folder: Path) -> bool:
     return any(folder.glob("*.offsets.bin"))
 
 
+def _inner_faults(folder: Path, manifest: Manifest, absent: list[str]) -> list[str]:
+    check_format(folder, manifest.format, Format(name=manifest.format.name, version=_NESTING[manifest.format.name]))
+    for name in manifest.inputs.keys() - absent:
+        if name.endswith(f"/{MANIFEST}") and ".." not in Path(name).parts and not Path(name).is_absolute():
+            verify_run((folder / name).parent)
+    return [f"{name} is missing" for name in absent]
+
+
 def verify_run(folder: Path) -> str:
     """Check the run in `folder`. Returns what was checked, or raises `InputError` with the faults."""
     if _is_token_store(folder):
@@ -48,7 +57,10 @@ def verify_run(folder: Path) -> str:
     manifest = read_manifest(folder)
     result = verify_files(folder, manifest)
     faults, notes = result.faults, []
-    if manifest.format.name not in _VERIFIERS:
+    if manifest.format.name in _NESTING:
+        faults = faults or _inner_faults(folder, manifest, result.absent_inputs)
+        notes.append("So does each run inside it.")
+    elif manifest.format.name not in _VERIFIERS:
         notes.append(f"This release does not know the format {manifest.format.name!r}, so it checked only hashes.")
     elif not faults:
         faults = _verifier(_VERIFIERS[manifest.format.name])(folder)

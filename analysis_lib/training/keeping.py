@@ -21,9 +21,14 @@ from analysis_lib.training.task import Batch, Losses
 Series = Callable[[Position], str | None]
 
 
+def numbered_checkpoint(step: int) -> str:
+    """Where a run folder keeps the checkpoint of `step`."""
+    return f"checkpoints/step_{step:07}.pt"
+
+
 def every_steps(every: int) -> Series:
     """The series with a checkpoint every `every` steps, or none if that is 0."""
-    return lambda now: f"checkpoints/step_{now.step:07}.pt" if every and now.step % every == 0 else None
+    return lambda now: numbered_checkpoint(now.step) if every and now.step % every == 0 else None
 
 # %% ../../nbs/training/keeping.ipynb #6c13ee40
 class Keeper:
