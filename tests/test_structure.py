@@ -8,25 +8,12 @@ from importlib import import_module
 
 import nbformat
 import pytest
-from helpers import ROOT
+from helpers import FUNCTIONS, ROOT
 
 from analysis_lib.runner.parameters import read_pipeline, shipped_pipelines
 
-ROWS = [["core"], ["folds", "corpus", "models"], ["training", "routing", "scoring"], ["yamlbert"], ["widgets"]]
+ROWS = [["core"], ["folds", "corpus", "models"], ["training", "routing", "scoring"], ["yamlbert", "study"], ["widgets"]]
 MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/*.py") if path.stem != "__init__")
-FUNCTIONS = {
-    "capture": "analysis_lib.routing.capture:capture",
-    "crops": "analysis_lib.corpus.audit:audit_crops",
-    "folds": "analysis_lib.folds.build:build_folds",
-    "load_model": "analysis_lib.scoring.inspection:inspect_model",
-    "routing": "analysis_lib.routing.analysis:analyse_routing",
-    "score": "analysis_lib.scoring.score:score_folds",
-    "steer": "analysis_lib.routing.experiment:steer_specialists",
-    "suggest": "analysis_lib.yamlbert.suggesting:suggest",
-    "tokenize": "analysis_lib.corpus.tokenizing:tokenize_text",
-    "train_gpt": "analysis_lib.training.gpt:train_gpt",
-    "train_yaml": "analysis_lib.yamlbert.training:train_yaml",
-}
 
 
 def module_name(path):

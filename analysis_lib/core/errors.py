@@ -19,6 +19,10 @@ class InputError(ValueError):
 class RunFailed(RuntimeError):
     """Work that cannot go on: the message says why, and what is kept."""
 
+
+class Diverged(RunFailed):
+    """Training whose numbers have stopped being finite."""
+
 # %% ../../nbs/core/errors.ipynb #bf754a9a
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append that suggests the nearest of `known`, or "" when none is close."""

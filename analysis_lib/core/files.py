@@ -6,8 +6,10 @@
 __all__ = ['atomic_path', 'sample_path']
 
 # %% ../../nbs/core/files.ipynb #60185e23
+import errno
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -61,6 +63,24 @@ def publish(temporary: Path, path: Path) -> None:
     temporary.replace(path)
     _sync(path.parent)
 
+# %% ../../nbs/core/files.ipynb #071896c3
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def plain_disk_errors(path: Path) -> Iterator[None]:
+    """Raise any failure of the block that came from a lack of room as an `OSError` with its `errno`."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            spelled = re.search(r"\(os error (\d+)\)", str(cause))
+            if (number := int(spelled[1]) if spelled else getattr(cause, "errno", None)) in _NO_ROOM:
+                raise OSError(number, os.strerror(number), str(path)) from error
+            cause = cause.__context__
+        raise
+
 # %% ../../nbs/core/files.ipynb #e930f41e
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
@@ -69,8 +89,9 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_beside(target)
     try:
-        yield temporary
-        publish(temporary, target)
+        with plain_disk_errors(target):
+            yield temporary
+            publish(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
 

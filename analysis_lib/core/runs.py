@@ -21,6 +21,7 @@ from analysis_lib.core.files import (
     StrPath,
     atomic_path,
     expanded,
+    plain_disk_errors,
     publish,
     sweep_temporaries,
     temporary_beside,
@@ -215,7 +216,8 @@ def open_run(
         for place in {folder} | {(folder / name).parent for name in (stored.outputs if stored else ())}:
             sweep_temporaries(place)
         try:
-            yield run
+            with plain_disk_errors(folder):
+                yield run
         except BaseException as error:
             with suppress(OSError):  # a full disk must not hide the first error
                 run.log.note(f"Stopped: {first_line(error)}")

@@ -111,7 +111,7 @@ def _raise_cell_error(notebook: NotebookNode) -> None:
                 raise RunFailed("A cell failed and gave no reason.")
             if error.ename == "InputError":
                 raise InputError(error.evalue)
-            if error.ename == "RunFailed":
+            if error.ename in ("RunFailed", "Diverged"):
                 raise RunFailed(error.evalue)
             if error.ename == "KeyboardInterrupt":  # sent to the kernel itself
                 raise Stopped(signal.SIGINT)

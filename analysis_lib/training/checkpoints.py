@@ -55,10 +55,7 @@ class Checkpoints:
         """Make `state` the last checkpoint."""
         self.claim(LAST)
         with atomic_path(self.folder / LAST) as temporary, temporary.open("wb") as file:
-            try:
-                torch.save({"format": CHECKPOINT_FORMAT.model_dump(), **state}, file)
-            except RuntimeError as error:  # torch hides a full disk behind its failure to close the archive
-                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+            torch.save({"format": CHECKPOINT_FORMAT.model_dump(), **state}, file)
 
     def copy_last(self, name: str) -> None:
         self.claim(name)

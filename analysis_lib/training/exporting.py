@@ -15,7 +15,7 @@ from tokenizers import processors
 from transformers.utils import logging as transformers_logging
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, expanded, publish, remove_temporary, temporary_beside
+from analysis_lib.core.files import StrPath, expanded, plain_disk_errors, publish, remove_temporary, temporary_beside
 from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.corpus.vocabulary import Vocabulary
@@ -45,7 +45,8 @@ def write_model(model: Any, tokenizer: Mapping[str, str], folder: Path) -> None:
     showing = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
-        model.save_pretrained(folder)
+        with plain_disk_errors(folder):
+            model.save_pretrained(folder)
     finally:
         if showing:
             transformers_logging.enable_progress_bar()

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError, RunFailed, counted
+from analysis_lib.core.errors import Diverged, InputError, RunFailed, counted
 from analysis_lib.core.files import StrPath, write_json
 from analysis_lib.core.manifest import library_versions, read_manifest
 from analysis_lib.core.runs import Run, open_run
@@ -55,7 +55,7 @@ def _trained(run: Run, train: Callable[[StopRequest], dict[str, Any]], stop: Sto
     try:
         return train(stop)
     except RunFailed as error:
-        status = "diverged" if str(error).startswith("Training diverged") else "interrupted"
+        status = "diverged" if isinstance(error, Diverged) else "interrupted"
         write_json(run.folder / "report.json", {"status": status, "findings": [str(error)]})
         raise
 

@@ -15,7 +15,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError, RunFailed, counted
+from analysis_lib.core.errors import Diverged, InputError, counted
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.signals import StopRequest
 from analysis_lib.training.keeping import Keeper
@@ -120,8 +120,8 @@ class Loop:
             self._saved = self.keeper.state.position.step
         return sound
 
-    def _diverged(self, sign: str) -> RunFailed:
-        return RunFailed(
+    def _diverged(self, sign: str) -> Diverged:
+        return Diverged(
             f"Training diverged: at step {self.keeper.state.position.step:,}, {sign}. The checkpoint of step "
             f"{self._saved:,} is kept. Start again with a lower learning_rate, a longer warm-up or a wider precision."
         )
