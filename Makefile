@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 INSTALLED := .venv/.installed
-STUDIES := nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
+STUDIES := nbs/guide/tutorial.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
 EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
-.PHONY: help demo test test-slow lint export docs bench lab
+.PHONY: help demo test test-slow lint export hooks docs bench lab
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -39,10 +39,13 @@ export: $(INSTALLED) ## Format and clean the notebooks, and export analysis_lib 
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-export
 
+hooks: $(INSTALLED) ## Install nbdev's hooks, which merge and diff notebooks by cell and clean them on saving
+	.venv/bin/nbdev-install-hooks
+
 docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ipynb
 	@command -v quarto >/dev/null || { echo "make docs needs quarto on PATH. Get it from https://quarto.org, or:"; \
 	  echo "  micromamba create -p .tools/quarto -c conda-forge quarto && micromamba run -p .tools/quarto make docs"; exit 2; }
-	.venv/bin/nbdev-docs
+	QUARTO="$$(command -v quarto)" PATH="$(CURDIR)/.ci/strict:$$PATH" .venv/bin/nbdev-docs
 	.venv/bin/python .ci/check_links.py
 	.venv/bin/nbdev-readme
 	sed -E -i.bak 's#\]\((guide|benchmarks)/#](nbs/\1/#g' README.md && rm README.md.bak

@@ -15,23 +15,33 @@ website:
     collapse-level: 1
     contents:
       - index.ipynb
-      - section: Manual
+      - guide/tutorial.ipynb
+      - section: How to
         contents:
           - guide/capture.ipynb
           - guide/labels.ipynb
           - guide/specialists.ipynb
           - guide/steering.ipynb
-          - guide/thought_anchors.ipynb
+          - guide/study.ipynb
           - guide/tokenize.ipynb
           - guide/crops.ipynb
           - guide/training.ipynb
-          - guide/crop_study.ipynb
           - guide/yamlbert.ipynb
-          - guide/yamlbert_study.ipynb
           - guide/folds.ipynb
           - guide/scoring.ipynb
           - guide/models.ipynb
+          - guide/sweeps.ipynb
+          - guide/resuming.ipynb
           - guide/scale.ipynb
+          - guide/own_pipeline.ipynb
+      - section: Studies
+        contents:
+          - guide/thought_anchors.ipynb
+          - guide/crop_study.ipynb
+          - guide/yamlbert_study.ipynb
+      - section: Reference
+        contents:
+          - guide/methods.ipynb
           - guide/command.ipynb
           - guide/library.ipynb
           - guide/families.ipynb
@@ -39,17 +49,20 @@ website:
           - guide/limits.ipynb
           - guide/contributing.ipynb
       - { section: Benchmarks, contents: benchmarks/* }
-      - { section: Pipelines, contents: pipelines/* }
-      - { section: Explorers, contents: explore/*.ipynb }
-      - { section: Widgets, contents: widgets/* }
-      - { section: Routing, contents: routing/* }
-      - { section: YAML-BERT, contents: yamlbert/* }
-      - { section: Training, contents: training/* }
-      - { section: Scoring, contents: scoring/* }
-      - { section: Folds, contents: folds/* }
-      - { section: Corpus, contents: corpus/* }
-      - { section: Models, contents: models/* }
-      - { section: Core, contents: core/* }
-      - { section: Runner, contents: runner/* }
+      - section: API and source
+        contents:
+          - { section: Pipelines, contents: pipelines/*.ipynb }
+          - { section: Explorers, contents: explore/*.ipynb }
+          - { section: Routing, contents: routing/*.ipynb }
+          - { section: Study, contents: study/*.ipynb }
+          - { section: Training, contents: training/*.ipynb }
+          - { section: Corpus, contents: corpus/*.ipynb }
+          - { section: Folds, contents: folds/*.ipynb }
+          - { section: Scoring, contents: scoring/*.ipynb }
+          - { section: Models, contents: models/*.ipynb }
+          - { section: YAML-BERT, contents: yamlbert/*.ipynb }
+          - { section: Widgets, contents: widgets/*.ipynb }
+          - { section: Core, contents: core/*.ipynb }
+          - { section: Runner, contents: runner/*.ipynb }
 
 metadata-files: [nbdev.yml]

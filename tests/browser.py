@@ -17,7 +17,7 @@ READY = {"routing": ".wb-expert", "crops": ".wb-totals", "training": ".wb-runs",
 
 
 @contextmanager
-def lab_page(folder, name, *arguments):
+def lab_page(folder, name, *arguments, program=WORKBENCH):
     """The page that `workbench lab NAME ARGUMENTS` opens from `folder`, once its explorer shows."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
     home, token = folder / ".jupyter", secrets.token_hex()
@@ -28,7 +28,7 @@ def lab_page(folder, name, *arguments):
     settings = os.environ | places | {"JUPYTER_TOKEN": token, "HF_HUB_OFFLINE": "1"}
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", *QUIET]
     with (folder / "lab.log").open("w") as log:
-        command = [WORKBENCH, "lab", name, *map(str, arguments), *options]
+        command = [program, "lab", name, *map(str, arguments), *options]
         server = subprocess.Popen(command, cwd=folder, env=settings, stdout=log, stderr=log)
     try:
         wait_for(lambda: "is running at" in (folder / "lab.log").read_text() or server.poll() is not None)

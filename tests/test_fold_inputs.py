@@ -2,14 +2,17 @@
 
 import gzip
 import json
+import shutil
 
 import polars as pl
 import pytest
 from recipes import YES_NO, Built, choice, row
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.files import sample_path
 from analysis_lib.folds import blocks
 from analysis_lib.folds.adapters import register_adapter
+from analysis_lib.folds.build import build
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is empty|no state)")
 SCALE = {"type": "score", "instructions": "How much?", "criteria": ["low", "middling", "high"]}
@@ -182,6 +185,7 @@ NOUL = TABLE | {"question": {"type": "noul", "instructions": "So?"}}
         ({"columns": {"state": "text", "lable": "y"}}, "no setting 'columns.lable'. Did you mean 'columns.label'"),
         ({"cap": True}, "cannot be true"),
         ({"cap": -1}, "cap must be"),
+        ({"panel": ""}, "panel is empty"),
         ({"source_caps": {"a": {"b": 1}}}, "in quotes"),
         ({"fold": "dev"}, "fold must be 'test', 'development'"),
         ({"exclude_sources": ["("]}, "no regular expression"),
@@ -207,3 +211,10 @@ def test_a_repeated_panel_is_refused_and_an_empty_part_is_reported(tmp_path):
         Built(tmp_path, {"test/a": [], "test/b": ([], {"panel": "a"})})
     with pytest.warns(match="train/a is empty: 1 loaded, and dropped: 1 contaminated. To split"):
         Built(tmp_path, {"test/a": [row("a")], "train/a": [row("a")]})
+
+
+def test_a_table_with_only_a_header_is_said_to_have_no_row(tmp_path):
+    shutil.copytree(sample_path("questions"), tmp_path / "questions")
+    (tmp_path / "questions/tickets.csv").write_text("text,team,split\n")
+    with pytest.raises(InputError, match="tickets.csv has no row with a 'team'"):
+        build(tmp_path / "questions/recipe.toml", tmp_path / "built")

@@ -449,3 +449,10 @@ def test_public_ratings_go_through_the_command_and_the_browser(public_data, tmp_
         page.get_by_role("button", name="Save figure and CSV").click()
         expect(page.locator(".wb-status")).to_contain_text("Saved")
     assert pl.read_csv(tmp_path / "figure.csv").equals(built.funnel)
+
+
+def test_an_exclusion_that_matches_nothing_is_warned_of(tmp_path):
+    rows = [row("a", suite="gsm8k"), row("b", suite="web")]
+    with pytest.warns(UserWarning, match="train/a: no suite matches 'gms8k', so"):
+        built = Built(tmp_path, {"train/a": (rows, {"exclude_sources": ["gms8k", "we", "eb"]})})
+    assert built.ids() == ["a"]

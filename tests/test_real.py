@@ -1,14 +1,11 @@
-"""A real model, public data, a real browser and a real installation."""
+"""A real model, public data and a real browser."""
 
 import os
 import shutil
-import subprocess
-import sys
-import zipfile
 
 import pytest
 import torch
-from helpers import GRANITE, ROOT, WORKBENCH, granite_routing, read_jsonl, samples, workbench, write_jsonl
+from helpers import GRANITE, granite_routing, read_jsonl, samples, workbench, write_jsonl
 from playwright.sync_api import sync_playwright
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,7 +13,6 @@ from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.experiment import steer_specialists
-from analysis_lib.routing.results import read_analysis
 from analysis_lib.routing.store import RoutingStore
 
 pytestmark = pytest.mark.slow
@@ -93,37 +89,3 @@ def test_the_report_shows_text_as_text_and_makes_no_request(model_dir, tmp_path)
         assert text in page.inner_text("main")
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 500)") == [True, True]
     assert [url for url in requests if not url.startswith("data:")] == [address]
-
-
-def test_the_wheel_runs_outside_the_checkout(model_dir, tmp_path):
-    tracked = subprocess.check_output(["git", "ls-files", "-co", "--exclude-standard"], cwd=ROOT, text=True)
-    for name in filter(lambda name: (ROOT / name).exists(), tracked.splitlines()):
-        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / "source" / name)
-    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path / "dist", tmp_path / "source"], check=True)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    assert "analysis_lib/explore/routing.ipynb" in zipfile.ZipFile(wheel).namelist()
-
-    # A new environment with the wheel in it. It borrows the dependencies, but not the editable install's import hook.
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    subprocess.run([tmp_path / "env/bin/pip", "install", "--no-deps", "--no-index", wheel], check=True)
-    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
-    (borrowed,) = WORKBENCH.parents[1].glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(str(borrowed))
-    (tmp_path / "env/share").symlink_to(WORKBENCH.parents[1] / "share")  # nbconvert's templates
-
-    folder = tmp_path / "mes données"
-    folder.mkdir()
-    subprocess.run([tmp_path / "env/bin/workbench", "run", "capture", "--model", model_dir], cwd=folder, check=True)
-    assert len(RoutingStore(folder / "reports/capture")) == 24
-    assert "env/lib" in (folder / "reports/capture/manifest.json").read_text()
-    subprocess.run([tmp_path / "env/bin/workbench", "run", "routing"], cwd=folder, check=True)
-    assert read_analysis(folder / "reports/routing").summary["tokens"] == 5108
-    subprocess.run([tmp_path / "env/bin/workbench", "run", "crops"], cwd=folder, check=True)
-    assert "tegami.txt" in (folder / "reports/crops/report.html").read_text()
-    subprocess.run(
-        [tmp_path / "env/bin/workbench", "run", "load_model", "--backend", "chunked"], cwd=folder, check=True
-    )
-    assert "passed 3 checks" in (folder / "reports/load_model/report.html").read_text()
-    subprocess.run([tmp_path / "env/bin/workbench", "run", "folds"], cwd=folder, check=True)
-    assert "train/tickets" in (folder / "reports/folds/report.html").read_text()

@@ -25,6 +25,7 @@ from typing import Any
 from analysis_lib.core.cluster_tasks import Needs, do_task, forget_job, software
 from analysis_lib.core.errors import InputError, RunFailed, first_line
 from analysis_lib.core.files import expanded, temporary_beside
+from analysis_lib.core.launch import cores, temporary_environment
 
 # %% ../../nbs/core/cluster.ipynb #cc6d899e
 @dataclass
@@ -104,20 +105,12 @@ class Cluster:
                 self.client.run(forget_job, name, on_error="ignore")
 
 # %% ../../nbs/core/cluster.ipynb #08201e04
-def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def _local_cluster(workers: int, stack: ExitStack) -> Any:
     import dask
     from distributed import LocalCluster
 
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), max(1, cores() // workers))
-    for name in (*threads, "PYTHONHASHSEED", "__DASK_PARENT_PID"):
-        stack.callback(
-            *(os.environ.__setitem__, name, os.environ[name]) if name in os.environ else (os.environ.pop, name, None)
-        )
+    stack.enter_context(temporary_environment(*threads, "PYTHONHASHSEED", "__DASK_PARENT_PID"))
     stack.enter_context(dask.config.set({"distributed.nanny.pre-spawn-environ": threads}))
     network = {
         "protocol": "tcp",
@@ -128,7 +121,7 @@ def _local_cluster(workers: int, stack: ExitStack) -> Any:
     sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
     return stack.enter_context(LocalCluster(**sizes, **network, silence_logs=logging.CRITICAL))
 
-
+# %% ../../nbs/core/cluster.ipynb #5b26e950
 def check_scheduler(scheduler: Any) -> None:
     """Refuse what names no scheduler."""
     if (
@@ -168,7 +161,7 @@ def _client(scheduler: Any, stack: ExitStack) -> Any:
             f"The scheduler at {scheduler} does not answer ({first_line(error)}). Is it running?"
         ) from None
 
-
+# %% ../../nbs/core/cluster.ipynb #6ab25efa
 @contextmanager
 def open_cluster(scheduler: Any, folder: Path | None = None) -> Iterator[Cluster | None]:
     """The cluster of `scheduler`, whose workers must share `folder`, or None for None. A caller's client stays open."""

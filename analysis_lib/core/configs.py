@@ -58,6 +58,10 @@ def _explain(table: type[Table], fault: Any) -> str:
         return f"{key} is missing."
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}.".removeprefix(": ")
+    if fault["type"] in ("string_too_short", "too_short") and not fault["input"]:
+        return f"{key} is empty."
+    if fault["type"] != "model_type" and not fault["msg"].startswith("Input should be "):
+        return f"{key or 'it'} is {fault['input']!r:.80}: {fault['msg']}."
     wanted = "a table of settings" if fault["type"] == "model_type" else fault["msg"].removeprefix("Input should be ")
     return f"{key or 'it'} must be {wanted.partition(', unable')[0]}, not {fault['input']!r:.80}."
 

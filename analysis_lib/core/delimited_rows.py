@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from analysis_lib.core.errors import InputError
+from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.json_rows import MAX_ROW_CHARACTERS
 from analysis_lib.core.text import open_text
 
@@ -125,7 +125,7 @@ def delimited_rows(path: Path, encoding: str, wanted: Collection[str]) -> Iterat
     for line, cells in rows:
         if len(cells) < named_width or any(cell.strip() for cell in cells[len(names) :]):
             raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cells and the header has {len(names)}. "
+                f"{path}, line {line}: the row has {counted(len(cells), 'cell')} and the header has {len(names)}. "
                 f"Fill in or remove the row, and put a cell that holds {layout.delimiter!r} in quotes."
             )
         if [cell.lstrip("\ufeff") for cell in cells] == header:

@@ -9,6 +9,7 @@ __all__ = []
 import codecs
 import gzip
 import io
+import os
 import re
 import warnings
 import zlib
@@ -24,8 +25,8 @@ from analysis_lib.core.files import StrPath, expanded
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The bytes of the user's file `path`, unzipped if it is gzipped."""
-    if not path.is_file():
-        cause = "is a folder or a pipe, not a file" if path.exists() else "does not exist"
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        cause = "is a folder or a pipe, not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
         raise InputError(f"{path} {cause}. Check the path.")
     try:
         opened = path.open("rb")

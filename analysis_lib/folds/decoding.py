@@ -41,19 +41,19 @@ _SET_HERE = ("dataset", "panel", "input_tokens", "merged_ids")  # of a row's sou
 
 @dataclass(frozen=True)
 class Decoded:
-    """The rows of a block: `columns` of keys, and their `lines` end to end."""
+    """The rows of a block: `columns` of keys, their `lines` end to end, and the `exclusions` that matched."""
 
     file: int
     columns: dict[str, Any]
     lines: bytes
+    exclusions: set[str]
 
 
-def _decoded(file: int, keys: list[tuple], lines: list[bytes]) -> Decoded:
+def _decoded(file: int, keys: list[tuple], lines: list[bytes], exclusions: set[str]) -> Decoded:
     names = [*NUMBERS, *TEXTS]
     columns: dict[str, Any] = dict(zip(names, zip(*keys, strict=True) if keys else [()] * len(names), strict=True))
-    return Decoded(
-        file, columns | {name: np.array(columns[name], kind) for name, kind in NUMBERS.items()}, b"".join(lines)
-    )
+    columns |= {name: np.array(columns[name], kind) for name, kind in NUMBERS.items()}
+    return Decoded(file, columns, b"".join(lines), exclusions)
 
 # %% ../../nbs/folds/decoding.ipynb #31fa0ee2
 def _name(value: Any, default: Any) -> Any:
@@ -108,6 +108,7 @@ class Decoder:
     def __call__(self, block: Block) -> Decoded:
         part, stem, keys, lines = self.part, self.files[block.file].name.split(".")[0], [], []
         panel, share, excluded = part.panel, part.share, list(map(re.compile, part.exclude_sources))
+        exclusions: set[str] = set()
         for number, line, place, row in self._rows(block):
             identity, suite, family, given = row.get("id"), row.get("suite"), row.get("family"), row.get("source")
             given = given if type(given) is dict else {} if given is None else {"origin": given}
@@ -116,7 +117,8 @@ class Decoder:
                 named = _are_names(identity, suite, family, dataset)
                 identity = _name(identity, f"{stem}:{number}" + f":{place}" * bool(place))
                 suite, family, dataset = _name(suite, panel), _name(family, None), str(dataset)
-            if excluded and any(pattern.search(suite) for pattern in excluded):
+            if excluded and (matched := [each.pattern for each in excluded if each.search(suite)]):
+                exclusions.update(matched)
                 continue
             state = NO_KEY if self.survey and family else state_key(row.get("state"))
             family = family or (f"state-{state:016x}" if state else None)
@@ -141,4 +143,4 @@ class Decoder:
                 (number, line, state, rank, question, xxh3_64_intdigest(text), len(text), identity, suite, fault)
             )
             lines.append(text)
-        return _decoded(block.file, keys, lines)
+        return _decoded(block.file, keys, lines, exclusions)

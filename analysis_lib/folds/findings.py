@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import polars as pl
+
 from analysis_lib.core.errors import counted, some
 from analysis_lib.folds.recipes import Recipe
 from analysis_lib.folds.rows import NO_STATE
@@ -45,6 +47,13 @@ def cautions(manifest: dict[str, Any], recipe: Recipe) -> Iterator[str]:
             yield f"{part.name} has {counted(rows, 'row')} with no state to keep out of lower folds. Check the adapter."
     if manifest["limit_per_file"] is not None:
         yield f"This is a trial: at most {counted(manifest['limit_per_file'], 'row')} of each file were loaded."
+
+# %% ../../nbs/folds/findings.ipynb #f525601d
+def funnel_cells(funnel: pl.DataFrame) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows of a build's `funnel`, as text."""
+    stages = ["loaded", *(stage for stage in STAGE_WORDS if funnel[stage].sum()), "selected"]
+    header = ["Part", *(STAGE_WORDS.get(stage, stage).capitalize() for stage in stages)]
+    return header, [[row["part"], *(f"{row[stage]:,}" for stage in stages)] for row in funnel.to_dicts()]
 
 # %% ../../nbs/folds/findings.ipynb #c2f564db
 def build_findings(manifest: dict[str, Any], recipe: Recipe) -> list[str]:

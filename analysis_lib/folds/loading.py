@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/folds/loading.ipynb #28ea2927
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from analysis_lib.core.errors import InputError
+from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.folds.adapters import adapter_for
 from analysis_lib.folds.blocks import Block, NotLines, line_blocks, parsed_blocks, starts_as_lines
@@ -49,6 +50,7 @@ def _blocks(decoder: Decoder, file: int) -> Iterator[Block]:
 def _read(decoder: Decoder, spool: Spool, workers: Workers, stop_at: int | None) -> pl.DataFrame:
     found: dict[int, list[pl.DataFrame]] = defaultdict(list)
     first = 0  # the files before it are done
+    idle = set(decoder.part.exclude_sources)
 
     def blocks() -> Iterator[Block]:
         for file in range(first, len(decoder.files)):
@@ -64,11 +66,15 @@ def _read(decoder: Decoder, spool: Spool, workers: Workers, stop_at: int | None)
                     decoder, blocks(), workers if stop_at is None and decoder.adapter.may_fork else 1
                 ):
                     found[decoded.file].append(_keys(decoded, spool))
+                    idle -= decoded.exclusions
                     bar.update(len(found[decoded.file][-1]))
                 break
             except NotLines as fault:
                 decoder.careful.add(first := fault.args[0])  # for a second pass too, which must number records alike
                 found[first].clear()
+    if idle and stop_at is None and decoder.numbers is None:  # all of it was read
+        patterns = some(map(repr, sorted(idle)))
+        warnings.warn(f"{decoder.part.name}: no suite matches {patterns}, so that excludes nothing.", stacklevel=2)
     frames = [frame for file in sorted(found) for frame in found[file]]
     return pl.concat(frames or [_keys(decoder(Block(0, [])), spool)])
 

@@ -94,6 +94,8 @@ class TableRows:
         try:
             self._count = len(options_of(self._question))
         except Invalid as fault:
+            if part.question.type == "choice" and part.question.criteria is None and not self._question["criteria"]:
+                raise InputError(f"{part.name}: {files[0].name} has no row with a {part.columns.label!r}.") from None
             found = (
                 f" The column {part.columns.label!r} has {len(self._question['criteria']):,} labels."
                 if part.question.criteria is None and part.question.type == "choice"

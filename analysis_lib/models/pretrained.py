@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/models/pretrained.ipynb #6f68f71d
 import copy
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ from transformers.utils import logging as transformers_logging
 
 from analysis_lib.core.allocator import release_memory
 from analysis_lib.core.errors import InputError, first_line, some
+from analysis_lib.core.launch import temporary_environment
 from analysis_lib.models import tiny_gpt  # noqa: F401  It registers its architecture.
 from analysis_lib.models.checkpoints import Checkpoint
 from analysis_lib.models.plans import Faults, Plan
@@ -102,22 +102,20 @@ _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # threads would read far ahead of t
 
 @contextmanager
 def quiet_loading(bars: bool) -> Iterator[None]:
-    verbosity, before = transformers_logging.get_verbosity(), os.environ.get(_ONE_AT_A_TIME)
+    verbosity = transformers_logging.get_verbosity()
     hook = (
         None
         if bars
         else transformers_logging.set_tqdm_hook(lambda make, given, named: make(*given, **named | {"disable": True}))
     )
     transformers_logging.set_verbosity_error()
-    os.environ[_ONE_AT_A_TIME] = "1"
     try:
-        yield
+        with temporary_environment(**{_ONE_AT_A_TIME: "1"}):
+            yield
     finally:
         transformers_logging.set_verbosity(verbosity)
         if not bars:
             transformers_logging.set_tqdm_hook(hook)
-        del os.environ[_ONE_AT_A_TIME]
-        os.environ.update({} if before is None else {_ONE_AT_A_TIME: before})
 
 
 def _rehearse(skeleton: Any, conversions: list[Any], tensors: list[StoredTensor], dtype: torch.dtype) -> Any:

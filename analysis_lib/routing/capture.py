@@ -29,7 +29,7 @@ from analysis_lib.models.loading import load_config
 from analysis_lib.models.pretrained import context_length, skeleton_of
 from analysis_lib.models.vocabularies import choose_tokenizer
 from analysis_lib.routing.encoding import Chain, Encoder, Skip
-from analysis_lib.routing.filling import fill_in_turn
+from analysis_lib.routing.filling import CAPTURE_LIBRARIES, fill_in_turn
 from analysis_lib.routing.findings import capture_report
 from analysis_lib.routing.load import count_load
 from analysis_lib.routing.placing import Placement, open_engine
@@ -66,7 +66,7 @@ def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[in
 
 
 def _fill_shards(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None]) -> None:
-    versions = library_versions("torch", "transformers", "tokenizers", "safetensors")
+    versions = library_versions(*CAPTURE_LIBRARIES)
     if run.previous is not None and run.previous.versions != versions:
         run.log.say(f"The folder was begun with other library versions ({run.previous.versions}): near ties may differ")
     run.manifest.versions = versions

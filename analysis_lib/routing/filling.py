@@ -21,6 +21,9 @@ from analysis_lib.routing.shards import RecordRouting, Shard, shard_bytes, shard
 from analysis_lib.routing.survey import intact_shard
 
 # %% ../../nbs/routing/filling.ipynb #e7f3c161
+CAPTURE_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors")  # whose versions can change a shard
+
+
 def _stored(chain: Chain, choice: Choice, num_experts: int) -> RecordRouting:
     ids, gates = (tensor[len(chain.prompt_ids) :].clone() for tensor in choice)
     if not gates.isfinite().all():

@@ -25,8 +25,6 @@ class RoutingCapture:
 
     def __init__(self, model: nn.Module) -> None:
         self._routers = [(router, layer_numbers(model, router)) for router in find_routers(model)]
-        if max(router.num_experts for router, _ in self._routers) > 2**15:
-            raise InputError("This model has more than 32,768 experts a layer, so its ids do not fit in int16.")
         self._layers = sorted(layer for _, layers in self._routers for layer in layers)
         self._handles: list[RemovableHandle] = []
         self._seen: dict[int, list[tuple[Tensor, Tensor]]] = {}

@@ -31,7 +31,7 @@ from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.models.devices import dtype_name, resolve_device
 from analysis_lib.models.loading import load_config, resolve_dtype
 from analysis_lib.routing.encoding import Chain
-from analysis_lib.routing.filling import Filling, fill
+from analysis_lib.routing.filling import CAPTURE_LIBRARIES, Filling, fill
 from analysis_lib.routing.placing import Placement, open_engine
 from analysis_lib.routing.shards import Shard, shard_name
 
@@ -135,7 +135,7 @@ class _ShardJob:
             file.write(data := filling.contents(self.num_experts))
             file.flush()
             os.fsync(file.fileno())
-        versions = library_versions("torch", "transformers", "tokenizers", "safetensors")
+        versions = library_versions(*CAPTURE_LIBRARIES)
         made = {"number": number, "file": path.name, "sha256": hashlib.sha256(data).hexdigest(), "versions": versions}
         return details | made | {"worker": f"{platform.node()}:{os.getpid()}", "notes": self.notes[:]}
 

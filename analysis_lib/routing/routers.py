@@ -132,6 +132,8 @@ def find_routers(model: nn.Module) -> list[Router]:
             if any(other.layer == router.layer for other in routers):
                 raise InputError(f"Layer {router.layer} has several sets of experts: this model is not supported.")
             routers.append(router)
+    if any(router.num_experts > 2**15 for router in routers):
+        raise InputError("This model has more than 32,768 experts a layer, so its ids do not fit in int16.")
     if not routers:
         raise InputError(
             f"{type(model).__name__} has no mixture-of-experts layer: a dense model has no routing to capture. "

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -37,6 +38,12 @@ def _script_shards(paths: list[Path], num_experts: int | None) -> list[PtShard]:
     return shards
 
 
+def _require_shape(folder: Path, details: dict[str, Any]) -> None:
+    layers = details["layers"] if isinstance(details.get("layers"), list) else [None]
+    if any(type(each) is not int for each in (*layers, *map(details.get, ("top_k", "num_experts", "records")))):
+        raise InputError(f"{folder / MANIFEST} is damaged: it lacks the sizes of the capture. Restore it.")
+
+
 def _is_capture(folder: Path) -> bool:
     # A script may keep a manifest.json of its own beside its .pt files.
     if not (folder / MANIFEST).exists():
@@ -57,6 +64,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
         if _is_capture(self.path):
             manifest = read_manifest(self.path, ROUTING_FORMAT)
             self._shards = _captured_shards(self.path, manifest)
+            _require_shape(self.path, manifest.details)
             self.layers, self.top_k = manifest.details["layers"], manifest.details["top_k"]
             if num_experts not in (None, recorded := manifest.details["num_experts"]):
                 raise InputError(f"{path} has {recorded} experts a layer, not {num_experts}. Leave num_experts out.")

@@ -52,8 +52,6 @@ def watch_runs(
 ) -> list[Choice]:
     """Ids and gates during each of `runs`, (token, layer, slot). `advance` hears of the tokens routed."""
     routers = find_routers(model)
-    if max(router.num_experts for router in routers) > 2**15:
-        raise InputError("This model has more than 32,768 experts a layer, so its ids do not fit in int16.")
     layers = [layer_numbers(model, router) for router in routers]
     visits, seen = sum(map(len, layers)), [defaultdict[int, list[Choice]](list) for _ in runs]
 

@@ -19,7 +19,7 @@ from analysis_lib.core.signals import Stopped
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.grids import parse_sweep_arguments, sweep_help
 from analysis_lib.runner.in_kernel import plain_warnings
-from analysis_lib.runner.parameters import Parameter, find_pipeline, read_pipeline, shipped_pipelines
+from analysis_lib.runner.parameters import Parameter, Pipeline, find_pipeline, read_pipeline, shipped_pipelines
 
 # %% ../../nbs/runner/cli.ipynb #1b6feb63
 _USAGE = """\
@@ -64,10 +64,14 @@ def _follow() -> int:
     return 0  # even after a stop: at any other status torchrun would end rank 0 too
 
 
-def _run(arguments: Sequence[str]) -> int:
+def _named_pipeline(command: str, arguments: Sequence[str]) -> Pipeline:
     if not arguments or arguments[0].startswith("-"):
-        raise InputError("run needs the name of a pipeline first; `workbench list` shows them.")
-    pipeline = find_pipeline(arguments[0])
+        raise InputError(f"{command} needs the name of a pipeline first; `workbench list` shows them.")
+    return find_pipeline(arguments[0])
+
+
+def _run(arguments: Sequence[str]) -> int:
+    pipeline = _named_pipeline("run", arguments)
     if _HELP.intersection(arguments):
         print(pipeline_help(pipeline))
         return 0
@@ -89,9 +93,7 @@ def _run(arguments: Sequence[str]) -> int:
 
 # %% ../../nbs/runner/cli.ipynb #b04f5a43
 def _sweep(arguments: Sequence[str]) -> int:
-    if not arguments or arguments[0].startswith("-"):
-        raise InputError("sweep needs the name of a pipeline first: workbench sweep NAME -f grid.yaml --out DIR.")
-    pipeline = find_pipeline(arguments[0])
+    pipeline = _named_pipeline("sweep", arguments)
     if _HELP.intersection(arguments):
         print(sweep_help(pipeline))
         return 0

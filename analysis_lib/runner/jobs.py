@@ -17,6 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from analysis_lib.core.launch import cores
 from analysis_lib.core.signals import Stopped, handling_stops
 
 # %% ../../nbs/runner/jobs.ipynb #8c68a059
@@ -56,8 +57,7 @@ class _Job:
 
 # %% ../../nbs/runner/jobs.ipynb #2d9f3f11
 def _environment(jobs: int) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return ({"OMP_NUM_THREADS": str(max(1, cores // jobs))} if jobs > 1 else {}) | dict(os.environ)
+    return ({"OMP_NUM_THREADS": str(max(1, cores() // jobs))} if jobs > 1 else {}) | dict(os.environ)
 
 
 def run_jobs(

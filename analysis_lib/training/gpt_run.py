@@ -89,9 +89,9 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     return _Plan(config, store, index, logs, blueprint, windows)
 
 # %% ../../nbs/training/gpt_run.ipynb #66d91335
-def _remarks(plan: _Plan, total_steps: int, baselines: Mapping[str, Any]) -> list[str]:
-    settings, remarks = plan.config.training, []
-    if plan.config.token_dir is None:
+def _remarks(config: GptConfig, total_steps: int, baselines: Mapping[str, Any]) -> list[str]:
+    settings, remarks = config.training, []
+    if config.token_dir is None:
         remarks.append("No token_dir was given, so the text is the shipped samples.")
     if settings.warmup_steps > total_steps:
         remarks.append(
@@ -140,10 +140,10 @@ def _train(run: Run, plan: _Plan, rate: Rate, team: Team, stop: StopRequest) -> 
     }
     report |= {"tokens_per_second": tokens_per_second(run_metrics(run.folder)), "baselines": baselines}
     report |= {"full_validation": None, "samples": []} | finish
-    report["notes"] += _remarks(plan, state.total_steps, baselines)
+    report["notes"] += _remarks(plan.config, state.total_steps, baselines)
     return report | {"findings": training_findings(report)}
 
-
+# %% ../../nbs/training/gpt_run.ipynb #aa4e7c5a
 def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool, team: Team) -> dict[str, Any]:
     """Bring the run that `config` describes to its end. With no `token_dir`, its store is made of the samples."""
     store = None if config.token_dir is None else open_store(config.token_dir)

@@ -26,8 +26,8 @@ _ALWAYS = {"step": pl.Int64, "tokens": pl.Int64, "total_tokens": pl.Int64, "seco
 
 def _is_row(line: bytes) -> bool:
     try:
-        return isinstance(json.loads(line), dict)
-    except (ValueError, RecursionError):
+        return all(value is None or abs(value) < 2**63 for value in json.loads(line).values())
+    except (ValueError, RecursionError, TypeError, AttributeError):
         return False
 
 
@@ -37,7 +37,10 @@ def run_metrics(folder: Path) -> pl.DataFrame:
     data = data[: data.rfind(b"\n") + 1]
     try:
         rows = pl.read_ndjson(data, infer_schema_length=None) if data else pl.DataFrame()
+        sound = all(kind.is_numeric() or kind in (pl.Boolean, pl.Null) for kind in rows.dtypes)
     except pl.exceptions.PolarsError:
+        sound = False
+    if not sound:
         warnings.warn(f"{folder / METRICS} has damaged lines, which are left out.", stacklevel=2)
         rows = pl.DataFrame([json.loads(line) for line in data.splitlines() if _is_row(line)], infer_schema_length=None)
     return pl.concat([pl.DataFrame(schema=_ALWAYS), rows], how="diagonal_relaxed").cast({pl.Null: pl.Float64})

@@ -21,7 +21,7 @@ import torch
 from torch import distributed
 
 from analysis_lib.core.errors import InputError, RunFailed, first_line, require_whole
-from analysis_lib.core.launch import launched_rank
+from analysis_lib.core.launch import launched_rank, temporary_environment
 from analysis_lib.core.signals import StopRequest, die_with_parent, handling_stops
 from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.settings import LoopSettings
@@ -76,16 +76,9 @@ def _connect_under_launcher() -> None:
 
 # %% ../../nbs/training/ranks.ipynb #f2da5751
 def _connect_by_file(folder: str, rank: int, size: int) -> None:
-    before, os.environ["GLOO_SOCKET_IFNAME"] = (
-        os.environ.get("GLOO_SOCKET_IFNAME"),
-        "lo0" if sys.platform == "darwin" else "lo",
-    )
-    try:
+    with temporary_environment(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"):
         store = distributed.FileStore(f"{folder}/store", size)
         distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-    finally:
-        del os.environ["GLOO_SOCKET_IFNAME"]
-        os.environ.update({} if before is None else {"GLOO_SOCKET_IFNAME": before})
 
 
 def follow_parent(folder: str, rank: str, size: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import polars as pl
 
-from analysis_lib.folds.findings import STAGE_WORDS
+from analysis_lib.folds.findings import funnel_cells
 from analysis_lib.folds.results import FoldBuild
 from analysis_lib.widgets.markup import Markup, pager_html, row_html, table_html
 
@@ -29,10 +29,7 @@ def marked_pair(one: str, other: str) -> tuple[Markup, Markup]:
             )
     return Markup("".join(sides[0])), Markup("".join(sides[1]))
 
-# %% ../../nbs/widgets/fold_views.ipynb #3314db3a
-PAGE = 8
-
-
+# %% ../../nbs/widgets/fold_views.ipynb #5f7a09bd
 def _side(state: Markup, row: dict[str, Any], prefix: str) -> Markup:
     names = [row[f"{prefix}part"], row[f"{prefix}id"], row[f"{prefix}label"] and f"label {row[f'{prefix}label']}"]
     shown = state if row[f"{prefix}state"] is not None else "<i>not decoded</i>"
@@ -44,6 +41,9 @@ def pair_cells(row: dict[str, Any]) -> list[Markup]:
     one, other = marked_pair((row["state"] or "").strip(), (row["matched_state"] or "").strip())
     why = row["kind"].replace("_", " ") + ("" if row["similarity"] is None else f", {row['similarity']:.2f}")
     return [Markup(why), _side(one, row, ""), _side(other, row, "matched_")]
+
+# %% ../../nbs/widgets/fold_views.ipynb #0e66aa75
+PAGE = 8
 
 
 class FoldViews:
@@ -63,16 +63,9 @@ class FoldViews:
         return pairs if self.kind == "all" else pairs.filter(kind=self.kind)
 
     def funnel_html(self) -> str:
-        funnel = self.built.funnel
-        stages = ["loaded", *(stage for stage in STAGE_WORDS if funnel[stage].sum()), "selected"]
-        rows = [
-            row_html(
-                [row["part"], *(f"{row[stage]:,}" for stage in stages)], {"part": row["part"]}, row["part"] == self.part
-            )
-            for row in funnel.to_dicts()
-        ]
-        header = dict.fromkeys(["Part", *(STAGE_WORDS.get(stage, stage).capitalize() for stage in stages)])
-        return f'<div class="wb-funnel">{table_html(header, rows)}</div>'
+        header, cells = funnel_cells(self.built.funnel)
+        rows = [row_html(row, {"part": row[0]}, row[0] == self.part) for row in cells]
+        return f'<div class="wb-funnel">{table_html(dict.fromkeys(header), rows)}</div>'
 
     def part_html(self) -> str:
         overlaps = [

@@ -6,12 +6,12 @@
 __all__ = ['YamlBertConfig']
 
 # %% ../../nbs/yamlbert/config.ipynb #8d863b9e
-import os
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from analysis_lib.core.configs import Table, validated
+from analysis_lib.core.launch import cores
 from analysis_lib.models.devices import parse_device
 from analysis_lib.training.settings import LoopSettings
 
@@ -54,8 +54,7 @@ MODEL_FIELDS = {"d_model", "num_layers", "num_heads", "tree_pos_variant", "tree_
 
 def loop_settings(config: YamlBertConfig, **more: Any) -> LoopSettings:
     """What `config` tells the common loop."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(4, cores // 4) if parse_device(config.device).type == "cpu" else min(8, cores - 1)
+    workers = min(4, cores() // 4) if parse_device(config.device).type == "cpu" else min(8, cores() - 1)
     same = config.model_dump(
         include={"schedule", "warmup_steps", "batch_size", "seed", "device", "precision", "cpu_threads"}
     )
