@@ -67,10 +67,10 @@ def folder(tmp_path_factory):
 def test_each_pipeline_runs_on_the_samples(program, folder, model_dir, name):
     shorter = {  # the default models of capture and score are run elsewhere
         "capture": ["--model", model_dir],
-        "steer": ["--controls", 2, "--max-tokens", 12, "--generations", 0, "--label", "restate"],
+        "steer": ["--controls", 3, "--max-tokens", 12, "--generations", 0, "--label", "restate"],
         "score": ["--model", model_dir],
         "study": ["--steps", 4, "--checkpoints", 2, "--model.n_layers", 1],
-        "suggest": ["--model", "reports/train_yaml"],
+        "suggest": ["--model", ROOT / "tests/fixtures/yamlbert_v1/run"],
         "train_gpt": ["--training.epochs", 1],
         "train_yaml": ["--num-epochs", 2],
     }
