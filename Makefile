@@ -42,13 +42,14 @@ export: $(INSTALLED) ## Format and clean the notebooks, and export analysis_lib 
 hooks: $(INSTALLED) ## Install nbdev's hooks, which merge and diff notebooks by cell and clean them on saving
 	.venv/bin/nbdev-install-hooks
 
+# One Quarto renders the whole site faster than several that are each given a list of pages.
 docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ipynb
 	@command -v quarto >/dev/null || { echo "make docs needs quarto on PATH. Get it from https://quarto.org, or:"; \
 	  echo "  micromamba create -p .tools/quarto -c conda-forge quarto && micromamba run -p .tools/quarto make docs"; exit 2; }
-	QUARTO="$$(command -v quarto)" PATH="$(CURDIR)/.ci/strict:$$PATH" .venv/bin/nbdev-docs
+	QUARTO="$$(command -v quarto)" PATH="$(CURDIR)/.ci/strict:$$PATH" .venv/bin/nbdev-docs --n-workers 1
 	.venv/bin/python .ci/check_links.py
 	.venv/bin/nbdev-readme
-	sed -E -i.bak 's#\]\((guide|benchmarks)/#](nbs/\1/#g' README.md && rm README.md.bak
+	sed -E -i.bak 's#(\]\(|src=")(guide|benchmarks)/#\1nbs/\2/#g; s#data-fig-alt#alt#' README.md && rm README.md.bak
 
 bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -5,6 +5,7 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
     grid: { body-width: 1050px } # room for 120 columns of code
 
 website:

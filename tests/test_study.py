@@ -35,9 +35,11 @@ def study(folder, **changes):
 
 
 def written(folder):
-    """When each stage last wrote anything, as the file system has it."""
+    """The time of each stage's oldest output."""
     stages = (folder / "study/stages").iterdir()
-    return {stage.name: max(p.stat().st_mtime_ns for p in stage.rglob("*.*") if p.name != ".lock") for stage in stages}
+    return {
+        stage.name: min((stage / name).stat().st_mtime_ns for name in read_manifest(stage).outputs) for stage in stages
+    }
 
 
 def stages_run(folder, **changes):
@@ -94,6 +96,10 @@ def test_each_model_is_that_step_of_a_plain_training(first, tmp_path):
         assert saved["step"] == step and torch.equal(exported["model.embed_tokens.weight"], embedding)
 
 
+def test_perplexity_is_not_measured_on_the_training_text(first):
+    assert set(pl.read_csv(first / "study/stages/load_model_6/passages.csv")["file"]) == {"chains.jsonl"}
+
+
 def test_a_moved_study_run_again_does_nothing(moved):
     assert stages_run(moved) == set()
     assert stages_run(moved, training={"warmup_steps": 1, "log_every": 1}) == set()
@@ -105,6 +111,7 @@ def test_a_moved_study_run_again_does_nothing(moved):
     [
         ({"resamples": 101}, {"score"}),
         ({"min_effect": 0.2}, {"routing_3", "routing_6"}),
+        ({"training": {"warmup_steps": 1, "eval_every": 2}}, {"train_gpt"}),
         ({"training": {"warmup_steps": 2}}, {"train_gpt", "score", *LOOKS}),
     ],
 )
@@ -120,6 +127,17 @@ def test_edited_text_is_a_change(moved):
     with (moved / "text/ferry.txt").open("a") as file:
         file.write("\nThe tide turned. Nobody saw the zebra go. It swam well.\n")
     assert stages_run(moved) == {"tokenize", "crops", "train_gpt", "score", *LOOKS}
+
+
+def test_a_stages_edited_report_is_not_quoted(moved):
+    before = json.loads((moved / "study/report.json").read_bytes())
+    (moved / "study/stages/score/report.json").write_text('{"measures": [')
+    (moved / "study/stages/train_gpt/report.json").unlink()
+    assert study(moved)["findings"] == before["findings"]
+
+
+def test_tokens_beyond_the_context_are_a_finding(moved):
+    assert any("beyond the context" in each for each in study(moved, model=MODEL | {"context_length": 128})["findings"])
 
 
 def test_a_damaged_stage_is_found_kept_and_made_again(moved):
@@ -141,6 +159,7 @@ def test_a_damaged_stage_is_found_kept_and_made_again(moved):
         ({"model": {"n_expert": 3}}, "n_experts"),
         ({"records": "absent.jsonl"}, "absent.jsonl"),
         ({"recipe": "absent.toml"}, "absent.toml"),
+        ({"group_field": "topik"}, "Did you mean 'topic'"),
         ({"inputs": []}, "inputs is empty"),
     ],
 )

@@ -14,7 +14,8 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.run_tables import read_tables
-from analysis_lib.runner.comparing import plot_sweep
+from analysis_lib.runner.comparing import plot_sweep, sweep_findings, sweep_table
+from analysis_lib.runner.figures import report_figures
 from analysis_lib.runner.grids import combinations
 from analysis_lib.runner.parameters import find_pipeline
 from analysis_lib.runner.sweeps import run_sweep
@@ -78,6 +79,28 @@ def test_no_figure_outlives_what_made_it(folder):
     assert letters("abc") == 3
     (folder / "own.ipynb").write_text((folder / "own.ipynb").read_text().replace("len(word)", "-len(word)"))
     assert letters("abc") == -3
+    (folder / "abc").write_text("a file that the parameter names")
+    assert letters("abc") == -3 and len(starts(folder)) == 5
+
+
+def test_a_diverged_seed_is_not_left_out_in_silence():
+    runs = [
+        {"point": {"lr": lr, "seed": seed}, "status": "complete", "folder": "", "error": None}
+        for lr in (1, 9)
+        for seed in (1, 2)
+    ]
+    table = sweep_table(runs, [report_figures({"loss": loss}) for loss in (2.4, 2.5, 1.5, float("nan"))])
+    assert "Runs at '9' failed or have no finite loss" in sweep_findings(table, ["loss"])[1]
+    assert [name.get_text() for name in plot_sweep(table, "loss").axes[0].get_yticklabels()] == ["1", "9 (1 of 2)"]
+
+
+@pytest.mark.slow
+def test_an_extended_run_is_not_taken_for_a_planned_one(tmp_path):
+    def findings(steps):
+        return run_sweep("train_gpt", {"training.seed": [1], "training.max_steps": steps}, tmp_path)["findings"]
+
+    assert "began with" not in findings(2)[0]
+    assert "1 run began with another training.max_steps" in findings(4)[0]
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])

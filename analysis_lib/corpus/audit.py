@@ -80,7 +80,7 @@ def _findings(epochs: pl.DataFrame, settings: CropSettings, checks: list[dict[st
         ]
     findings.append(
         f"In batches of {settings.batch_size:,}, padding takes {mean['padding_bucketed']:.1%} of the slots with pools "
-        f"of {settings.bucket_multiplier:,} batches, and {mean['padding_unbucketed']:.1%} without buckets."
+        f"of {settings.bucket_multiplier:,}, and {mean['padding_unbucketed']:.1%} without buckets."
     )
     if total["inside_character"]:
         findings.append(

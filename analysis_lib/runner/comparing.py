@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.errors import counted, require_among
+from analysis_lib.core.errors import counted, require_among, some
 from analysis_lib.core.glyphs import with_glyphs
 from analysis_lib.core.plots import BASELINE, name_rows, new_figure
 from analysis_lib.runner.grids import value_text
@@ -84,8 +84,15 @@ def sweep_findings(table: pl.DataFrame, measures: Sequence[str]) -> list[str]:
     failed = len(table.filter(status="failed"))
     axes = table.columns[: table.columns.index("status")]
     sentences = [f"{failed:,} of {counted(len(table), 'run')} failed, and are in no figure."] * bool(failed)
-    sentences += [_range_sentence(table, measure) for measure in measures]
-    if measures and all(axis.rpartition(".")[2] != "seed" for axis in axes):
+    for measure in measures:
+        sentences.append(_range_sentence(table, measure))
+        settings, _ = _by_setting(table, measure)
+        if short := [name for name, values in settings.items() if len(values) < len(table) // len(settings)]:
+            sentences.append(
+                f"Runs at {some(map(repr, short))} failed or have no finite {measure}. "
+                "Leaving them out may flatter those settings."
+            )
+    if measures and all(axis.rpartition(".")[2] != "seed" or table[axis].n_unique() == 1 for axis in axes):
         sentences.append(
             "Each setting ran once. If the pipeline has a seed, add it to the grid to see what chance gives."
         )
@@ -109,7 +116,9 @@ def plot_sweep(table: pl.DataFrame, measure: str) -> Figure:
         axes.scatter(list(means.values()), list(means), marker="|", s=170, color="black", zorder=4)
     if 0 in means:
         axes.axvline(means[0], color=BASELINE, linestyle="--", linewidth=1)
-    name_rows(axes, [name + " (none)" * (not values) for name, values in settings.items()], most=40)
+    each = len(table) // len(settings)
+    names = [name + f" ({len(values)} of {each})" * (len(values) < each) for name, values in settings.items()]
+    name_rows(axes, names, most=40)
     axes.grid(axis="y", color="0.92")
     axes.set_xlabel(with_glyphs(f"{measure} (dashed: the first setting)"), parse_math=False)
     axes.set_ylabel(with_glyphs(",\n".join(axis.rpartition(".")[2] for axis in axes_named)), parse_math=False)

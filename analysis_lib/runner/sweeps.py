@@ -7,14 +7,16 @@ __all__ = ['run_sweep']
 
 # %% ../../nbs/runner/sweeps.ipynb #58bed457
 import json
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from analysis_lib.core.configs import dotted
 from analysis_lib.core.errors import InputError, counted, require_whole, some
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import (
     MANIFEST,
@@ -38,14 +40,22 @@ SWEEP_FORMAT = Format(name="sweep", version=1)
 REPORT_NOTEBOOK = Path(str(files("analysis_lib.pipelines"))) / "sweep/report.ipynb"
 
 
+def _named_files(parameters: Mapping[str, Any]) -> list[Path]:
+    """The files that `parameters` name. A run folder stands for its manifest."""
+    values = [each for value in dotted(parameters).values() for each in (value if isinstance(value, list) else [value])]
+    places = [expanded(value) for value in values if value and isinstance(value, str)]
+    return [path for place in places for path in (place, place / MANIFEST) if os.path.isfile(path)]  # noqa: PTH113
+
+
 def _key(pipeline: Pipeline, combination: Combination, folder: Path) -> str | None:
     """A hash of what the run in `folder` was asked and what it reported, or None if it is not sound."""
     with suppress(InputError, OSError):
         if (folder / MANIFEST).exists() and verify_files(folder, read_manifest(folder)).faults:
             return None
         code = None if pipeline.path in shipped_pipelines().values() else pipeline.code
-        named = [value for value in combination.parameters.values() if isinstance(value, str)]
-        given = [sha256_file(path) for path in map(Path, named) if path.suffix == ".toml" and path.is_file()]
+        values = {name: each.default for name, each in pipeline.parameters.items() if name != "out"}
+        paths = _named_files(values | combination.parameters)
+        given = [sha256_file(path) for path in paths if code is not None or path.suffix == ".toml"]
         return sha256_value([code, combination.parameters, given, sha256_file(folder / "report.json")])
     return None
 
@@ -75,6 +85,8 @@ def _run_all(run: Run, pipeline: Pipeline, runs: dict[str, Combination], jobs: i
         return faults
     for name in queue:
         keys.pop(name, None)
+        if afresh or not (run.folder / name / MANIFEST).exists():
+            run.manifest.details.setdefault("begun_with", {})[name] = dotted(runs[name].parameters)
     run.start()
     for name in (name for name in queue if not (run.folder / name / MANIFEST).exists()):
         (run.folder / name / "report.json").unlink(missing_ok=True)
@@ -105,6 +117,19 @@ def _cautions(folders: list[Path], axes: Sequence[str]) -> list[str]:
     ]
 
 
+def _went_on_otherwise(run: Run, runs: dict[str, Combination]) -> list[str]:
+    begun, changed = run.manifest.details.get("begun_with", {}), {}
+    for name in runs.keys() & begun.keys():
+        now = dotted(runs[name].parameters)
+        if keys := {key for key in now.keys() | begun[name].keys() if now.get(key) != begun[name].get(key)}:
+            changed[name] = keys
+    named = some(sorted(set().union(*changed.values())))
+    return [
+        f"{counted(len(changed), 'run')} began with another {named} and then went on, "
+        "which can differ from a run that was planned so. To compare like with like, use --overwrite."
+    ] * bool(changed)
+
+
 def _compare(
     run: Run, pipeline: str, runs: dict[str, Combination], faults: dict[str, str], asked: Sequence[str] | None
 ) -> dict[str, Any]:
@@ -122,7 +147,8 @@ def _compare(
     run.manifest.inputs = {name: sha256_file(run.folder / name) for name in inputs if (run.folder / name).exists()}
     write_tables(run, {"sweep": table}, as_csv=("sweep",))
     columns = [figure_column(measure, axes) for measure in measures]
-    findings = sweep_findings(table, columns) + _cautions([run.folder / name for name in reports], axes)
+    findings = _went_on_otherwise(run, {name: runs[name] for name in reports if pipeline != "study"})
+    findings += sweep_findings(table, columns) + _cautions([run.folder / name for name in reports], axes)
     listed = [
         row | {"figures": {name: found[name] for name in measures}} for row, found in zip(rows, shown, strict=True)
     ]

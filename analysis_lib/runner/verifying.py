@@ -59,7 +59,7 @@ def verify_run(folder: Path) -> str:
     faults, notes = result.faults, []
     if manifest.format.name in _NESTING:
         faults = faults or _inner_faults(folder, manifest, result.absent_inputs)
-        notes.append("So does each run inside it.")
+        notes += ["So does each run inside it."] * any(name.endswith(f"/{MANIFEST}") for name in manifest.inputs)
     elif manifest.format.name not in _VERIFIERS:
         notes.append(f"This release does not know the format {manifest.format.name!r}, so it checked only hashes.")
     elif not faults:

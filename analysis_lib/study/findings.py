@@ -11,6 +11,7 @@ from typing import Any
 
 import polars as pl
 
+from analysis_lib.routing.survey import beyond_training
 from analysis_lib.study.formation import formation_findings, formation_summary
 from analysis_lib.study.stages import Stage
 
@@ -38,10 +39,11 @@ def study_report(stages: Mapping[str, Stage], steps: list[int], tables: Mapping[
         *formation_findings(summary),
         f"That is over {routing['tokens']:,} tokens in {routing['groups']:,} groups of chains, and from one seed.",
         *capture["left_out"],
+        *(f"{each.partition('. Lower')[0]}. Raise model.context_length." for each in beyond_training(capture)),
         *routing["notes"],
         *training["findings"][: 1 + bool(training["full_validation"])],
         *length_caution(training, capture),
-        *(each for each in score["findings"] if each.startswith(("Left out", "On development"))),
+        *(f"The score: {each}" for each in score["findings"] if each.startswith(("Left out", "On development"))),
     ]
     return {
         "status": "complete",

@@ -10,7 +10,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from analysis_lib.core.errors import InputError
+from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.text import open_bytes
@@ -35,11 +35,14 @@ def text_input(inputs: StrPath | Sequence[StrPath] | None, text_field: str | Non
     return Input(named, {file.name: _digest(file.path) for file in files})
 
 # %% ../../nbs/study/inputs.ipynb #243ee849
-def records_input(records: StrPath | None) -> Input:
-    """The `records` of `capture`."""
+def records_input(records: StrPath | None, **fields: str | None) -> Input:
+    """The `records` of `capture`, some of which must have each of `fields`."""
     path = sample_path("chains.jsonl") if records is None else expanded(records)
-    for _ in read_records(path):
-        pass
+    wanted = [name for name in fields.values() if name]
+    names = {name for record in read_records(path, fields=wanted) for name in record.values}
+    for parameter, name in fields.items():
+        if name and name not in names:
+            raise InputError(f"{parameter}: no record of {path} has {name!r}.{did_you_mean(name, names)}")
     return Input(records and os.fspath(records), _digest(path))
 
 

@@ -7,11 +7,10 @@ __all__ = ['run_study']
 
 # %% ../../nbs/study/pipeline.ipynb #97c808ab
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import require_whole
-from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import MANIFEST, Format, library_versions, recorded_name
 from analysis_lib.core.run_tables import read_table, write_tables
@@ -37,6 +36,9 @@ from analysis_lib.training.gpt import train_gpt
 from analysis_lib.training.gpt_config import GptConfig
 
 # %% ../../nbs/study/pipeline.ipynb #22dc96c3
+_EVALUATION = ("eval_every", "eval_batches", "validate_full_at_end")  # these change its report, though no weight
+
+
 def _train(stages: Stages, tokens: Input, config: GptConfig) -> Stage:
     settings = config.training
     stages.run(
@@ -49,7 +51,7 @@ def _train(stages: Stages, tokens: Input, config: GptConfig) -> Stage:
         min_remaining_tokens=settings.prefix_crop_min_remaining_tokens,
         **settings.model_dump(include={"batch_size", "bucket_multiplier", "seed"}),
     )
-    deciding = settings.identity() | settings.model_dump(include={"max_steps", "keep_every", "device"})
+    deciding = settings.identity() | settings.model_dump(include={"max_steps", "keep_every", "device", *_EVALUATION})
     return stages.run(
         "train_gpt",
         "train_gpt",
@@ -64,7 +66,9 @@ def _train(stages: Stages, tokens: Input, config: GptConfig) -> Stage:
 def _look_inside(
     stages: Stages, step: int, model: Input, records: Input, arithmetic: dict[str, str], labelling: dict[str, Any]
 ) -> None:
-    stages.run(f"load_model_{step}", "load_model", inspect_model, model=model, **arithmetic)
+    chains = sample_path("chains.jsonl")  # its usual text is among the samples that a study trains on
+    unseen = {"texts": Input([str(chains)], sha256_file(chains)), "text_field": "cot"}
+    stages.run(f"load_model_{step}", "load_model", inspect_model, model=model, **unseen, **arithmetic)
     captured = stages.run(f"capture_{step}", "capture", capture, model=model, records=records, **arithmetic)
     stages.run(f"routing_{step}", "routing", analyse_routing, store=captured.as_input(), **labelling)
 
@@ -117,11 +121,8 @@ def run_study(
     check_min_effect(min_effect)
     require_whole("resamples", resamples, 100)
     folder = expanded(out)
-    text, chains, questions = (
-        text_input(inputs, text_field, folder),
-        records_input(records),
-        recipe_input(recipe, folder),
-    )
+    text, questions = text_input(inputs, text_field, folder), recipe_input(recipe, folder)
+    chains = records_input(records, label_field=label_field, group_field=group_field)
     reading = {"text_field": text_field, "vocab_size": vocab_size}
     labelling = {"label_field": label_field, "group_field": group_field, "min_effect": min_effect}
     arithmetic = {"device": device, "dtype": "float32"}

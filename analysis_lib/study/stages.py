@@ -16,7 +16,7 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sweep_temporaries, write_json
-from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import read_manifest, verify_files
 from analysis_lib.core.runs import Run, locked
 
@@ -56,6 +56,11 @@ def _mark(folder: Path) -> dict[str, Any]:
     return {}
 
 
+def _reported(folder: Path, parameters: Mapping[str, Any]) -> str:
+    report = (folder / "report.json").is_file() and sha256_file(folder / "report.json")
+    return sha256_value([report, str(folder.resolve()), str(Path.cwd()), parameters])
+
+
 def _result(folder: Path) -> str | None:
     with suppress(InputError):
         manifest = read_manifest(folder)
@@ -79,13 +84,15 @@ class Stages:
         key = sha256_value([pipeline, contents])[:12]
         result = self._put_in_place(folder, key)
         afresh = self._overwrite and pipeline != "folds"  # a finished build is never overwritten
-        if ran := afresh or result is None or not (folder / "report.json").exists():
+        if ran := afresh or result is None:
             self._run.start()
             self._run.log.say(f"Stage {name}")
             write_json(folder / _MARK, {"key": key})
+        if ran or _mark(folder).get("report") != _reported(folder, parameters):  # a finished run only reports again
             if function(**parameters, out=folder, overwrite=afresh)["status"] == "interrupted":
                 raise KeyboardInterrupt
-            write_json(folder / _MARK, {"key": key, "result": (result := _result(folder))})
+            result = _result(folder)
+            write_json(folder / _MARK, {"key": key, "result": result, "report": _reported(folder, parameters)})
         self.done[name] = Stage(pipeline, folder, parameters, str(result), ran)
         return self.done[name]
 
