@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
-INSTALLED := .venv/.installed
+# Named by what these files hold, and not by their times: nbdev rewrites pyproject.toml at every export.
+INSTALLED := .venv/.installed-$(firstword $(shell cat settings.ini setup.py pyproject.toml constraints.txt | cksum))
 STUDIES := nbs/guide/tutorial.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
 EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
@@ -11,10 +12,11 @@ EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
 
-$(INSTALLED): settings.ini setup.py pyproject.toml constraints.txt
+$(INSTALLED):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	rm -f .venv/.installed-*
 	touch $@
 
 demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and find what its experts specialise in
