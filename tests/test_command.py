@@ -165,6 +165,7 @@ def test_a_run_from_start_to_verify(model_dir, tmp_path):
     assert changed.returncode == 2 and 'chains}".jsonl has changed' in changed.stderr
 
 
+@pytest.mark.slow
 def test_a_capture_stopped_three_ways_ends_like_an_unbroken_one(model_dir, tmp_path):
     records = write_jsonl(tmp_path / "in.jsonl", [{"cot": f"{n} is next. " * 20} for n in range(150)])
     out = tmp_path / "run"

@@ -146,6 +146,7 @@ def test_a_used_folder_is_extended_or_refused(store, tmp_path, monkeypatch):
     assert snapshot(out) == before
 
 
+@pytest.mark.slow
 def test_the_command_runs_on_the_samples_and_refuses_a_bad_store(store, tmp_path):
     assert workbench("run", "crops", cwd=tmp_path).returncode == 0
     report = json.loads((tmp_path / "reports/crops/report.json").read_text())

@@ -393,6 +393,7 @@ def test_a_build_of_version_1_opens_verifies_and_is_built_alike(tmp_path):
     assert snapshot(tmp_path / "again", "*.jsonl") == snapshot(folder / "folds", "*.jsonl")
 
 
+@pytest.mark.slow
 def test_the_command_reports_and_shows_text_as_text(tmp_path):
     text = {"state": "<script>$x$</script>", "question": choice(["$a$", "<b>"]), "label": "$a$"}
     recipe = write_recipe(tmp_path, {"test/$<i>$": [row("t") | text], "train/a": [row("<u>") | text, row("b")]})

@@ -149,6 +149,7 @@ def test_every_passage_is_as_likely_to_be_drawn():
     assert (torch.tensor(drawn).bincount()[1:] / 400).tolist() == pytest.approx([2 / 6] * 6, abs=0.07)
 
 
+@pytest.mark.slow
 def test_the_command_runs_on_its_defaults_and_shows_text_as_text(tmp_path):
     assert workbench("run", "load_model", "--prompt", "<i>$x$</i>", "--out", tmp_path).returncode == 0
     page, report = (tmp_path / "report.html").read_text(), json.loads((tmp_path / "report.json").read_text())

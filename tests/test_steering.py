@@ -209,6 +209,7 @@ def test_only_the_captured_model_is_steered(run, captured, model_dir, tmp_path):
             steer_specialists(tmp_path / "routing", tmp_path / "b", model=model, **SETTINGS)
 
 
+@pytest.mark.slow
 def test_the_command_reports_too_few_groups_as_that(captured, tmp_path):
     analyse_routing(captured, out=tmp_path / "routing", holdout=0.1)
     result = workbench(

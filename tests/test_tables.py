@@ -104,7 +104,7 @@ def test_what_is_inferred_is_said(read, data, warning):
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged gzip"),
         ("a.csv", "idx,cot\n1,привет мир\n".encode("cp1251"), "not UTF-8"),
         ("a.csv", 'idx,cot\n1,"open\n2,b\n', "line 2: a quote is unclosed"),
-        ("a.csv", "idx,cot\n1,a\n2\n", "line 3: the row has 1 cells"),
+        ("a.csv", "idx,cot\n1,a\n2\n", "line 3: the row has 1 cell"),
         ("a.csv", "cot\nadd, then check\n", "line 2: the row has 2 cells"),
         ("a.csv", "idx,cot,cot\n1,a,b\n", "two columns are named 'cot'"),
         ("a.csv", "idx,cot\n1,a\nidx,cot\n2,b\n", "line 3: the header appears again"),

@@ -289,6 +289,7 @@ def test_a_full_disk_at_any_write_leaves_no_false_store_and_can_be_finished(tmp_
         assert snapshot(out / "tokens") == stores[0]
 
 
+@pytest.mark.slow
 def test_the_command_finishes_a_killed_run(tmp_path):
     path = written(tmp_path / "a.txt", "\n".join(f"Sentence {n} of many." for n in range(60_000)))
     arguments = ["run", "tokenize", "--inputs", path, "--vocab-size", "400", "--out", tmp_path / "out"]

@@ -279,6 +279,7 @@ def logged(folder):
     return (folder / "metrics.jsonl").read_bytes().count(b"\n") if (folder / "metrics.jsonl").exists() else 0
 
 
+@pytest.mark.slow
 def test_the_command_survives_every_signal(store, tmp_path):
     config = config_of(str(store), "run", epochs=40, checkpoint_every=7, eval_every=50)
     lines = [f"{name} = {json.dumps(value)}" for name, value in config.items() if not isinstance(value, dict)]

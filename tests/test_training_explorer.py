@@ -10,10 +10,12 @@ from playwright.sync_api import expect
 from trainings import MOE, TRAIN, config_of, run_until, small_store
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.files import sample_path
 from analysis_lib.training.gpt import run
 from analysis_lib.training.history import read_metrics
 from analysis_lib.training.plots import AXES, measures, plot_training
 from analysis_lib.widgets import TrainingExplorer
+from analysis_lib.yamlbert.training import train_yaml
 
 AWKWARD = "_<b>$a$"
 
@@ -70,6 +72,14 @@ def test_other_data_and_other_folders(runs, tmp_path):
     with pytest.raises(InputError, match="holds no training run"):
         read_metrics(tmp_path)
     assert workbench("lab", "training", runs, tmp_path / "typo").returncode == 2
+
+
+def test_yaml_runs_on_other_manifests_are_not_taken_for_comparable(tmp_path):
+    small = {"d_model": 8, "num_layers": 1, "num_epochs": 1}
+    for name, source, seed in (("a", "ferry", 1), ("b", "ferry", 2), ("c", "orchard", 1)):
+        train_yaml(sample_path(f"manifests/{source}.yaml"), tmp_path / name, seed=seed, **small)
+    assert "different data" not in TrainingExplorer(tmp_path / "a", tmp_path / "b")._board.runs.html
+    assert "different data" in TrainingExplorer(tmp_path)._board.runs.html
 
 
 @pytest.mark.slow

@@ -117,3 +117,9 @@ def sample_path(name: str) -> Path:
         hint = did_you_mean(name, (path.name for path in samples.iterdir()))
         raise InputError(f"There is no shipped sample named {name!r}.{hint}")
     return samples / name
+
+# %% ../../nbs/core/files.ipynb #45c76c7a
+def file_stamp(path: Path) -> tuple[int, int]:
+    """The size of `path`, and when it was last written."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.text import open_bytes
 
 # %% ../../nbs/core/hashing.ipynb #c996699c
 def sha256_file(path: StrPath) -> str:
@@ -23,3 +24,9 @@ def sha256_file(path: StrPath) -> str:
 def sha256_value(value: Any) -> str:
     """The SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+# %% ../../nbs/core/hashing.ipynb #1fc05434
+def sha256_input(path: Path) -> str:
+    """`sha256_file`, or an `InputError` that says why the user's file `path` cannot be read."""
+    with open_bytes(path):
+        return sha256_file(path)

@@ -47,9 +47,14 @@ def resident_memory() -> int:
     return 0
 
 
+def total_memory() -> int:
+    """The bytes that this machine has."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def available_memory() -> int:
     """The bytes that this process may still take."""
-    rooms = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    rooms = [total_memory()]
     with suppress(OSError, IndexError):
         rooms.append(_field(Path("/proc/meminfo"), "MemAvailable"))
         if (limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:

@@ -26,7 +26,7 @@ def _goes_to_a_log() -> bool:
     return not (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
-def progress_bar(description: str, total: float | None, unit: str, **options: Any) -> tqdm:
+def progress_bar(description: str, total: float | None, unit: str, delay: float = 0, **options: Any) -> tqdm:
     """A tqdm bar. With `delay` seconds, work that is over sooner shows nothing."""
     return tqdm(
         desc=description,
@@ -36,6 +36,7 @@ def progress_bar(description: str, total: float | None, unit: str, **options: An
         mininterval=30 if _goes_to_a_log() else 0.5,
         miniters=0,
         smoothing=0.05,
+        delay=delay,
         **options,
     )
 

@@ -60,14 +60,18 @@ def parquet_rows(
         first += len(rows)
 
 # %% ../../nbs/core/tables.ipynb #1a68ad3f
+def plain_suffix(path: Path) -> str:
+    """The suffix of `path` in lower case, before any .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     """The rows of the table `path`, which is not Parquet, each with the line where it starts."""
     encoding = detect_encoding(path)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with open_text(path, encoding) as text:
         start = "".join(text.read(4096).split())
         text.seek(0)
-        if suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
+        if plain_suffix(path) in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
             yield from json_rows(text, path)
         else:
             yield from delimited_rows(path, encoding, wanted)

@@ -14,13 +14,10 @@ from pathlib import Path
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.tables import plain_suffix
 
 # %% ../../nbs/corpus/inputs.ipynb #6cfe9ca1
 _TEXT, _TABLES = (".txt", ".text"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _unreadable(error: OSError) -> None:
@@ -65,7 +62,7 @@ def _described(paths: list[Path], text_field: str | None) -> list[TextFile]:
         sources = [name.partition("/")[0] if "/" in name else top.name for name in names]
     if len(set(sources)) > 256:
         sources = [top.name] * len(names)
-    tables = [text_field is not None and _suffix(path) not in (*_TEXT, ".md") for path in paths]
+    tables = [text_field is not None and plain_suffix(path) not in (*_TEXT, ".md") for path in paths]
     return [TextFile(*fields) for fields in zip(paths, names, sources, tables, strict=True)]
 
 
@@ -78,7 +75,7 @@ def find_files(inputs: Sequence[StrPath], text_field: str | None, out: Path) -> 
         files = []
         for path in named_paths(entry, out):
             inside = list(files_under(path, out)) if path.is_dir() else []
-            files += [file for file in inside if _suffix(file) in wanted] if path.is_dir() else [path]
+            files += [file for file in inside if plain_suffix(file) in wanted] if path.is_dir() else [path]
             others.update(inside)
         if not files:
             mend = "Name other files with a glob" + ", or give text_field for tables" * (text_field is None)
@@ -86,6 +83,6 @@ def find_files(inputs: Sequence[StrPath], text_field: str | None, out: Path) -> 
         for file in files:
             taken.setdefault(file.resolve(), file)
     paths = sorted(taken.values())
-    if text_field is None and (tables := [path for path in paths if _suffix(path) in _TABLES]):
+    if text_field is None and (tables := [path for path in paths if plain_suffix(path) in _TABLES]):
         raise InputError(f"{tables[0]} is a table. Give text_field, the column that holds its text.")
     return _described(paths, text_field), sorted(path for path in others if path.resolve() not in taken)

@@ -14,12 +14,11 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError, as_share, as_whole, counted, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
-from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.hashing import sha256_input, sha256_value
 from analysis_lib.core.manifest import library_versions, recorded_name, relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.text import open_bytes
 from analysis_lib.corpus.checking import verify_store
 from analysis_lib.corpus.inputs import TextFile, find_files
 from analysis_lib.corpus.reading import SentenceReader
@@ -32,10 +31,8 @@ from analysis_lib.corpus.writing import StoreWriter
 
 # %% ../../nbs/corpus/tokenizing.ipynb #27c7e1be
 def _require_same_text(run: Run, files: Sequence[TextFile]) -> None:
-    hashes = {}
-    for file in progress_bar("Hashing", len(files), "files", iterable=files, delay=3):
-        with open_bytes(file.path):  # for its messages
-            hashes[file] = sha256_file(file.path)
+    shown = progress_bar("Hashing", len(files), "files", iterable=files, delay=3)
+    hashes = {file: sha256_input(file.path) for file in shown}
     identity = f"sha256:{sha256_value({file.name: digest for file, digest in hashes.items()})}"
     if run.previous is not None and run.previous.identity.get("inputs") != identity:
         before = {(Path(name).name, digest) for name, digest in run.previous.inputs.items()}

@@ -36,13 +36,8 @@ from analysis_lib.folds.workers import Workers, default_workers
 def _require_same(run: Run, identity: dict[str, Any], overwrite: bool) -> None:
     changed = [name for name, value in identity.items() if run.manifest.identity.get(name) != value]
     if overwrite or changed or not run.was_finished():
-        cause = (
-            " --overwrite does not apply."
-            if overwrite
-            else f" It differs in: {some(changed)}."
-            if changed
-            else " Its files have changed since."
-        )
+        cause = f" It differs in: {some(changed)}." if changed else " Its files have changed since."
+        cause = " --overwrite does not apply." if overwrite else cause
         raise InputError(f"{run.folder} holds a finished build, which is never overwritten.{cause} Use another --out.")
 
 

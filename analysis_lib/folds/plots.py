@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.core.plots import PALETTE, name_rows, new_figure
+from analysis_lib.core.plots import BASELINE, PALETTE, name_rows, new_figure
 from analysis_lib.folds.findings import STAGE_WORDS
 from analysis_lib.folds.rows import FOLDS
 
@@ -67,7 +67,7 @@ def plot_labels(labels: pl.DataFrame, panel: str, most: int = 20) -> Figure:
                 label=fold,
                 clip_on=False,
             )
-    axes.axvline(1 / len(totals), color="#555555", linestyle="--", linewidth=1, label="even")
+    axes.axvline(1 / len(totals), color=BASELINE, linestyle="--", linewidth=1, label="even")
     name_rows(axes, names)
     rest = f" (the {most} commonest of {len(totals):,} labels)" * (len(totals) > most)
     axes.set(xlim=(0, None), xlabel=f"Share of the fold's rows{rest}")

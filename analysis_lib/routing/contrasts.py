@@ -82,9 +82,11 @@ def _verdict(on_label: Mapping[str, Any], difference: Mapping[str, Any]) -> str:
     sign, side = ("higher", "ci_low") if on_label["ci_low"] > 0 else ("lower", "ci_high")
     particular = difference["n_groups"] >= MIN_GROUPS and difference[side] * on_label[side] > 0
     scope = "That is particular to the label" if particular else "That is not shown to be particular to the label"
+    scope += f": less the excess on the rest, it is {with_interval(difference, 'loss_change', digits=3)}"
+    if difference["loss_change"] is None:
+        scope = "Every held-out token has the label, so nothing shows whether that is particular to it"
     return (
-        f"The label's loss is {sign} with these experts steered than with random ones of similar load: {size}. "
-        f"{scope}: less the excess on the rest, it is {with_interval(difference, 'loss_change', digits=3)}."
+        f"The label's loss is {sign} with these experts steered than with random ones of similar load: {size}. {scope}."
     )
 
 
@@ -94,13 +96,17 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> list
     text = {key: with_interval(row, "loss_change", digits=3) for key, row in rows.items()}
     action = "Ablating" if summary["factor"] == 0 else f"Multiplying by {summary['factor']:g} the gates of"
     lighter = "Their layers have few experts as busy, so the random sets are lighter, which inflates the excess."
+    own_rest, random_rest = "", ""
+    if summary["rest_tokens"]:
+        own_rest = f", and by {text['specialists', 'rest']} on the other {summary['rest_tokens']:,}"
+        random_rest = f" and {text['random', 'rest']}"
     return [
         _verdict(rows["excess", "label"], rows["excess", "difference"]),
         f"{action} the top {counted(summary['top'], 'expert')} for “{summary['label']}” changes the loss by "
         f"{text['specialists', 'label']} nats a token on its {counted(summary['label_tokens'], 'token')}, from "
-        f"{summary['label_loss']:.3f}, and by {text['specialists', 'rest']} on the other {summary['rest_tokens']:,}.",
-        f"The same for {summary['controls']} random sets changes it by {text['random', 'label']} and "
-        f"{text['random', 'rest']}. Their experts are chosen on {summary['control_rate']:.1%} of tokens, and the "
+        f"{summary['label_loss']:.3f}{own_rest}.",
+        f"The same for {summary['controls']} random sets changes it by {text['random', 'label']}{random_rest}. "
+        f"Their experts are chosen on {summary['control_rate']:.1%} of tokens, and the "
         f"specialists on {summary['specialist_rate']:.1%}.",
         *[lighter] * (summary["control_rate"] < 0.9 * summary["specialist_rate"]),
         f"This rests on {counted(summary['records'], 'record')} in {counted(summary['groups'], 'group')} that had no "

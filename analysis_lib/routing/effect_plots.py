@@ -45,14 +45,9 @@ def plot_placebos(analysis: RoutingAnalysis) -> Figure:
     """Every expert's within-token difference for each label, and for its strongest placebo of each kind."""
     data = _beside_placebos(analysis)
     labels, standing = data["label"].unique(maintain_order=True).to_list(), data.filter(verdict="stands out")
-    title = f"{len(standing):,} of these effects stand{'s' * (len(standing) == 1)} out from the placebos"
-    title = (
-        title
-        if len(standing)
-        else "No effect stands out from the placebos"
-        if labels
-        else "No label can be tested within token"
-    )
+    title = "No effect stands out from the placebos" if labels else "No label can be tested within token"
+    if len(standing):
+        title = f"{len(standing):,} of these effects stand{'s' * (len(standing) == 1)} out from the placebos"
     figure, axes = new_figure(data, title, height=1.9 + 0.55 * len(labels))
     rows = pl.col("label").replace_strict({label: row for row, label in enumerate(labels)}, return_dtype=pl.Float64)
     for (kind, colour), shift in zip(_KINDS.items(), (-0.24, 0, 0.24), strict=True):

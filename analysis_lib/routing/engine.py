@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/routing/engine.ipynb #8358e872
 import gc
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
@@ -19,6 +18,7 @@ from torch import Tensor
 from analysis_lib.core.allocator import reusing_memory
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.memory import total_memory
 from analysis_lib.routing.layouts import cut, laid_out, run_pieces, token_slices
 from analysis_lib.routing.proofs import batching_holds, is_out_of_memory, pieces_hold
 from analysis_lib.routing.routers import Choice, text_decoder
@@ -45,8 +45,7 @@ def _affordable_pairs(model: Any) -> int:
     config = text_decoder(model).config
     if model.device.type != "cpu" or config._attn_implementation != "eager":
         return _NO_LIMIT
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return memory // 2 // (config.num_attention_heads * 16)  # about four float32 copies of the scores
+    return total_memory() // 2 // (config.num_attention_heads * 16)  # about four float32 copies of the scores
 
 # %% ../../nbs/routing/engine.ipynb #fee00f4c
 def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Callable[[str], None]) -> list[Tensor]:
@@ -132,16 +131,14 @@ class CaptureEngine:
         batches = [
             batch for _, group in groups for batch in self._plan({index: len(waiting[index]) for index in group})
         ]
-        widths = [[len(waiting[index]) for index in batch] for batch in batches]
-        sizes = [
-            -1
-            if own[0] > min(self._piece_size(own[0]), self._rope_threshold)
-            else own[0] * len(own)
-            if self.layout == "padded"
-            else sum(own)
-            for own in widths
-        ]
+        sizes = [self._slots([len(waiting[index]) for index in batch]) for batch in batches]
         return list(_waves(batches, sizes, self.wave_tokens))
+
+    def _slots(self, lengths: list[int]) -> int:
+        """The size of a batch whose longest sequence is first, or -1 if it must be a wave by itself."""
+        if lengths[0] > min(self._piece_size(lengths[0]), self._rope_threshold):
+            return -1
+        return lengths[0] * len(lengths) if self.layout == "padded" else sum(lengths)
 
     def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
         if self.layout is None:

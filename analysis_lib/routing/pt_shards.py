@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from analysis_lib.core.errors import InputError, first_line, some
+from analysis_lib.core.files import file_stamp
 from analysis_lib.routing.records import SampleId, is_sample_id
 from analysis_lib.routing.shards import RecordRouting
 
@@ -94,8 +95,7 @@ class PtShard:
 
     def __init__(self, path: Path, num_experts: int | None = None) -> None:
         self.path, self._limit = path, min(num_experts or 2**15, 2**15)
-        status = path.stat()
-        self._stamp = status.st_size, status.st_mtime_ns
+        self._stamp = file_stamp(path)
         contents = _load(path, self._stamp)
         self.sample_ids: list[SampleId] = contents["sample_ids"]
         self.layers: list[int] = sorted(contents["topk_ids"])
@@ -104,8 +104,7 @@ class PtShard:
 
     def record(self, position: int) -> RecordRouting:
         """The record at `position` in this shard."""
-        status = self.path.stat()
-        if (status.st_size, status.st_mtime_ns) != self._stamp:
+        if file_stamp(self.path) != self._stamp:
             raise InputError(f"{self.path} has changed since the store was opened. Open it again.")
         contents, idx = _load(self.path, self._stamp), self.sample_ids[position]
         tokens = slice(*self._starts[position : position + 2])

@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 
 from analysis_lib.core.cluster import Cluster
 from analysis_lib.core.errors import InputError, RunFailed
-from analysis_lib.core.files import temporary_beside
+from analysis_lib.core.files import file_stamp, temporary_beside
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions
 from analysis_lib.core.runs import Run
@@ -36,10 +36,6 @@ from analysis_lib.routing.placing import Placement, open_engine
 from analysis_lib.routing.shards import Shard, shard_name
 
 # %% ../../nbs/routing/remote_shards.ipynb #f261236e
-def _stamp(path: Path) -> tuple[int, int]:
-    return path.stat().st_size, path.stat().st_mtime_ns
-
-
 @dataclass(frozen=True)
 class ModelPlace:
     """Where a worker finds the client's checkpoint. `files` has the stamp and the SHA-256 of a folder's."""
@@ -63,12 +59,12 @@ class ModelPlace:
         return cls(
             str(checkpoint.folder.resolve() / (checkpoint.file or "")),
             None,
-            {path: (_stamp(path), own[path]) for path in own},
+            {path: (file_stamp(path), own[path]) for path in own},
         )
 
     def open(self) -> Checkpoint:
         for path, (stamp, digest) in self.files.items():
-            if not path.is_file() or (_stamp(path) != stamp and sha256_file(path) != digest):
+            if not path.is_file() or (file_stamp(path) != stamp and sha256_file(path) != digest):
                 raise InputError(
                     f"A worker on {platform.node()} does not have the client's {path}. Use a shared folder."
                 )

@@ -21,6 +21,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from analysis_lib.core.errors import InputError, first_line
+from analysis_lib.core.files import file_stamp
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import Format
 from analysis_lib.routing.records import SampleId
@@ -83,14 +84,14 @@ class Shard:
             self.keys: list[str] = header["keys"]
             self._token_starts = [0, *accumulate(header["sample_lengths"])]
             self._text_starts = [0, *accumulate(header["text_bytes"])]
-        self._stamp = self._stamp_now()
+        self._stamp = file_stamp(self.path)
 
     def record(self, position: int) -> RecordRouting:
         """The record at `position` in this shard."""
         tokens = slice(*self._token_starts[position : position + 2])
         text = slice(*self._text_starts[position : position + 2])
         with self._open() as file:
-            if self._stamp_now() != self._stamp:
+            if file_stamp(self.path) != self._stamp:
                 raise ValueError("it has changed since the store was opened")
             if self._unchecked_hash is not None and sha256_file(self.path) != self._unchecked_hash:
                 raise ValueError("its hash is not the manifest's")
@@ -104,10 +105,6 @@ class Shard:
                 offsets=file.get_slice("offsets")[tokens].long(),
                 text=file.get_tensor("text")[text].numpy().tobytes().decode(),
             )
-
-    def _stamp_now(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -81,9 +81,8 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
     for row in read_rows(sheet, _COLUMNS):
         if missing := [name for name in _COLUMNS if name not in row.values and name != "sentence"]:
             raise InputError(f"{row.place}: the column {some(missing)} is missing. Keep {some(_COLUMNS)}.")
-        rows[id_key(row.values["idx"]).removeprefix("'").strip()].append(
-            row
-        )  # the quote keeps an id from being a formula
+        key = id_key(row.values["idx"]).removeprefix("'").strip()  # the quote keeps an id from being a formula
+        rows[key].append(row)
     labelled = False
     for record in records:
         if not (own := rows.pop(id_key(record.idx).strip(), None)):

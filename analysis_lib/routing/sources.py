@@ -14,10 +14,9 @@ from typing import Any, Self
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded, sample_path
-from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.hashing import sha256_input, sha256_value
 from analysis_lib.core.hub import named_tokenizer
 from analysis_lib.core.manifest import Manifest, relative_path
-from analysis_lib.core.text import open_bytes
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, store_files
@@ -66,8 +65,7 @@ class Sources:
         if self.tokenizer and capture_manifest(self.opened) is None:
             identity["tokenizer"] = f"sha256:{sha256_value(named_tokenizer(self.tokenizer).get_vocab())}"
         if table := checked_copy(self.opened) if self.records is None else expanded(self.records):
-            with open_bytes(table):  # says why it cannot be read
-                inputs[relative_path(table, folder)] = digest = sha256_file(table)
+            inputs[relative_path(table, folder)] = digest = sha256_input(table)
             identity["records"] = f"sha256:{digest}"
         return identity, inputs
 

@@ -62,7 +62,8 @@ def choose_experts(analysis: RoutingAnalysis, label: str, top: int, controls: in
 # %% ../../nbs/routing/targets.ipynb #6b8d1dcf
 def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -> Checkpoint:
     """The checkpoint that `labelled` was captured from, recorded in the identity of `run`."""
-    assert isinstance(store := labelled.store, RoutingStore)
+    store = labelled.store
+    assert isinstance(store, RoutingStore)
     if (capture := capture_manifest(store)) is None:
         if model is None:
             raise InputError(f"{store.path} holds .pt shards, which do not name their model. Give model.")

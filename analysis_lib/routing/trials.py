@@ -39,7 +39,8 @@ class Trial:
 
 
 def _prompts(labelled: LabelledRouting, tokenizer: Any, config: Any) -> dict[str, list[int]]:
-    assert isinstance(store := labelled.store, RoutingStore)
+    store = labelled.store
+    assert isinstance(store, RoutingStore)
     if (manifest := capture_manifest(store)) is None or (copy := checked_copy(store)) is None:
         return {}
     settings, day = manifest.identity, datetime.fromisoformat(manifest.created)

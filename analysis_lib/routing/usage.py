@@ -6,7 +6,6 @@
 __all__ = ['Usage', 'expert_usage']
 
 # %% ../../nbs/routing/usage.ipynb #7057ea40
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ import polars as pl
 
 from analysis_lib.core.cluster import Cluster, open_cluster
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.memory import total_memory
 from analysis_lib.routing.counting import add_choices, add_gates, add_pairs, checked_ids
 from analysis_lib.routing.exemplars import BestContexts, top_tokens
 from analysis_lib.routing.labelled import LabelledRouting, cell_columns, has_tokens, ids_of, passing, vocabulary_of
@@ -30,7 +30,7 @@ _POSITION_BINS = 33
 
 def token_table(tokens: int, cells: int) -> np.ndarray:
     """Zeroed counts, (token id, cell), if they fit in memory."""
-    if (size := 4 * tokens * cells) > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2:
+    if (size := 4 * tokens * cells) > total_memory() / 2:
         raise InputError(
             f"Counting {tokens:,} distinct tokens by {cells:,} experts takes {size / 1e9:.0f} GB, over half of this "
             "machine's memory. Use a larger machine, or fewer records."

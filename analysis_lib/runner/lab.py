@@ -17,7 +17,7 @@ import nbformat
 from nbformat import NotebookNode
 from nbformat.sign import NotebookNotary
 
-from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
+from analysis_lib.core.errors import InputError, first_line, require_among, some
 from analysis_lib.core.files import atomic_path, expanded
 
 # %% ../../nbs/runner/lab.ipynb #6e93d51d
@@ -26,10 +26,7 @@ _COMPARING = {"training"}  # these take any number of folders, each a run or a f
 
 def _fresh(name: str, sources: Sequence[Path]) -> NotebookNode:
     shipped = {path.stem: path for path in Path(str(files("analysis_lib.explore"))).glob("*.ipynb")}
-    if name not in shipped:
-        raise InputError(
-            f"There is no explorer {name!r}; there are {some(sorted(shipped))}.{did_you_mean(name, shipped)}"
-        )
+    require_among("explorer", name, sorted(shipped))
     notebook = nbformat.read(shipped[name], as_version=4)
     notebook.cells = [cell for cell in notebook.cells if cell.cell_type != "raw"]
     places = [str(source.absolute()) for source in sources]

@@ -46,6 +46,12 @@ ANSWERS: dict[str, Any] = {
 }
 
 
+def _why_skipped(ids: list[int] | None, window: int) -> str | None:
+    if ids is None:
+        return "more options than codes"
+    return "longer than the context" if len(ids) > window else None
+
+
 def _described(fold: str, row: dict[str, Any], ids: list[int] | None, window: int) -> dict[str, Any]:
     options, source = options_of(row["question"]), row["source"]
     return {name: row[name] for name in ("id", "suite", "family")} | {
@@ -57,11 +63,7 @@ def _described(fold: str, row: dict[str, Any], ids: list[int] | None, window: in
         "target": distribution(options, row["target"]),
         "tokens": ids and len(ids),
         "counted_tokens": source.get("input_tokens"),
-        "skipped": "more options than codes"
-        if ids is None
-        else "longer than the context"
-        if len(ids) > window
-        else None,
+        "skipped": _why_skipped(ids, window),
     }
 
 

@@ -12,19 +12,13 @@ from pathlib import Path
 
 from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import StrPath, expanded, sample_path
-from analysis_lib.core.hashing import sha256_file
-from analysis_lib.core.text import open_bytes
+from analysis_lib.core.hashing import sha256_input
 from analysis_lib.corpus.inputs import find_files
 from analysis_lib.folds.recipes import part_files, read_recipe
 from analysis_lib.routing.records import read_records
 from analysis_lib.study.stages import Input
 
 # %% ../../nbs/study/inputs.ipynb #53b049a4
-def _digest(path: Path) -> str:
-    with open_bytes(path):  # says why it cannot be read
-        return sha256_file(path)
-
-
 def text_input(inputs: StrPath | Sequence[StrPath] | None, text_field: str | None, out: Path) -> Input:
     """The `inputs` of `tokenize`."""
     several = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
@@ -32,7 +26,7 @@ def text_input(inputs: StrPath | Sequence[StrPath] | None, text_field: str | Non
     if named == []:
         raise InputError("inputs is empty. Give text files, folders or globs.")
     files, _ = find_files(named or [sample_path("text")], text_field, out)
-    return Input(named, {file.name: _digest(file.path) for file in files})
+    return Input(named, {file.name: sha256_input(file.path) for file in files})
 
 # %% ../../nbs/study/inputs.ipynb #243ee849
 def records_input(records: StrPath | None, **fields: str | None) -> Input:
@@ -43,7 +37,7 @@ def records_input(records: StrPath | None, **fields: str | None) -> Input:
     for parameter, name in fields.items():
         if name and name not in names:
             raise InputError(f"{parameter}: no record of {path} has {name!r}.{did_you_mean(name, names)}")
-    return Input(records and os.fspath(records), _digest(path))
+    return Input(records and os.fspath(records), sha256_input(path))
 
 
 def recipe_input(recipe: StrPath | None, out: Path) -> Input:
@@ -53,6 +47,6 @@ def recipe_input(recipe: StrPath | None, out: Path) -> Input:
     for fold in sorted({"temperature", "development"} - {part.fold for part in parts}):
         raise InputError(f"{path} has no part for the fold {fold}, which scoring needs. Add one.")
     files = [part_files(part, path, out) for part in parts]
-    digests = {file: _digest(file) for file in {file for each in files for file in each}}
+    digests = {file: sha256_input(file) for file in {file for each in files for file in each}}
     named = [[(file.name, digests[file]) for file in each] for each in files]
-    return Input(recipe and os.fspath(recipe), [_digest(path), named])
+    return Input(recipe and os.fspath(recipe), [sha256_input(path), named])

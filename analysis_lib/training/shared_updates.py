@@ -66,9 +66,8 @@ class SharedUpdater(Updater):
     def _accumulate(self, batches: Sequence[Batch]) -> Losses:
         counts, weights, size = self._order["counts"], self.task.loss_weights, distributed.get_world_size()
         totals: dict[str, Any] = dict.fromkeys(weights, 0.0)
-        scales = {
-            name: size * weight / counts[name] for name, weight in weights.items() if counts[name]
-        }  # DDP takes a mean
+        # DDP takes the mean of the ranks' gradients, and `size` makes that their sum.
+        scales = {name: size * weight / counts[name] for name, weight in weights.items() if counts[name]}
         for number, (batch, (_, real)) in enumerate(zip(batches, self._order["shares"], strict=True), 1):
             if scales:
                 with nullcontext() if number == len(batches) else self._objective.no_sync():

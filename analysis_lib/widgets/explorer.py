@@ -14,7 +14,7 @@ import ipywidgets as ui
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.errors import InputError, did_you_mean, some
+from analysis_lib.core.errors import InputError, did_you_mean, require_among, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import strongest_first
@@ -75,8 +75,7 @@ _TABS = {
 
 
 def _view(name: str) -> View:
-    if name not in VIEWS:
-        raise InputError(f"There is no view {name!r}; there are {some(VIEWS, 9)}.{did_you_mean(name, VIEWS)}")
+    require_among("view", name, list(VIEWS))
     return VIEWS[name]
 
 # %% ../../nbs/widgets/explorer.ipynb #97e6a2f8

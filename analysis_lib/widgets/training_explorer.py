@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from analysis_lib.core.curves import Curves, curves_figure
 from analysis_lib.core.display import table
-from analysis_lib.core.errors import InputError, as_whole, did_you_mean, some
+from analysis_lib.core.errors import InputError, as_whole, did_you_mean, require_among, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.training.plots import AXES, measures, training_curves
 from analysis_lib.widgets.panel import Panel
@@ -128,8 +128,7 @@ class TrainingExplorer:
 
     def frame(self, view: str = "curves") -> pl.DataFrame:
         """The data of `view` as it is now, for what is selected."""
-        if view not in ("curves", "runs"):
-            raise InputError(f"There is no view {view!r}; there are curves and runs.")
+        require_among("view", view, ["curves", "runs"])
         self._board.watch.refresh()
         self._board.update({})
         return self._board.watch.summary() if view == "runs" else self._board.curves(self._board.chosen).data

@@ -18,7 +18,7 @@ import polars as pl
 
 from analysis_lib.core.configs import dotted
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.files import StrPath, expanded, file_stamp
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.training.history import (
     TRAINING_FORMAT,
@@ -35,7 +35,7 @@ def _stamp(folder: Path) -> list[tuple[str, int, int]]:
     stamps = []
     for name in (MANIFEST, METRICS, "report.json"):
         with suppress(FileNotFoundError):
-            stamps.append((name, (status := (folder / name).stat()).st_size, status.st_mtime_ns))
+            stamps.append((name, *file_stamp(folder / name)))
     return stamps
 
 
@@ -65,6 +65,12 @@ def _read(folder: Path) -> _Seen:
     return _Seen(stamp, read_manifest(folder) if (folder / MANIFEST).exists() else bare, run_metrics(folder), report)
 
 # %% ../../nbs/widgets/training_runs.ipynb #7f08600a
+def _data_of(manifest: Manifest) -> str:
+    """The start of the hash of each thing that a run trains or validates on: a token store, or manifests."""
+    hashes = filter(None, map(manifest.identity.get, ("token_dir", "inputs", "validation_inputs")))
+    return "/".join(each.removeprefix("sha256:")[:8] for each in hashes)
+
+
 class Watch:
     """The training runs in `sources`, as of the last `refresh`."""
 
@@ -93,7 +99,7 @@ class Watch:
         return rows.with_columns(total_seconds=pl.col("seconds").cum_sum().over("run"))
 
     def share_data(self) -> bool:
-        return len({run.manifest.identity.get("token_dir") for run in self.runs.values()}) <= 1
+        return len({_data_of(run.manifest) for run in self.runs.values()}) <= 1
 
     def baselines(self) -> dict[str, float]:
         first = next(iter(self.runs.values()), None)
@@ -118,4 +124,4 @@ class Watch:
     @staticmethod
     def _settings(manifest: Manifest) -> dict[str, Any]:
         chosen = {name: value for name, value in manifest.parameters.items() if not name.endswith("_dir")}
-        return dotted(chosen) | {"data": str(manifest.identity.get("token_dir")).removeprefix("sha256:")[:8]}
+        return dotted(chosen) | {"data": _data_of(manifest)}

@@ -55,11 +55,9 @@ def _parsed(text: str, first: int) -> Tree | None:
         tree = parse_tree(text, first)
     except Unreadable as error:
         line = first + text.count("\n", 0, braces.start()) if braces else None
-        raise (
-            Unreadable(line, _TEMPLATE)
-            if line and abs(error.line - line) <= 1 or _HELM.search(text) and line
-            else error
-        ) from None
+        if line and (abs(error.line - line) <= 1 or _HELM.search(text)):
+            raise Unreadable(line, _TEMPLATE) from None
+        raise
     for scalar in _scalars(tree) if tree and braces else ():
         if scalar.style not in ("|", ">") and _HELM.search(scalar.value):
             raise Unreadable(scalar.line, _TEMPLATE)
