@@ -31,6 +31,7 @@ from transformers import AutoModelForCausalLM
 from analysis_lib.core import files, runs
 from analysis_lib.core.errors import InputError
 from analysis_lib.corpus.crops import PrefixCropWindowDataset
+from analysis_lib.models import products
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.training import gpt, gpt_run
 from analysis_lib.training.exporting import export_model
@@ -318,7 +319,10 @@ def test_a_full_disk_is_named_and_loses_nothing(store, whole, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*may not equal an unbroken one")
 @pytest.mark.parametrize("name", ["tiny_gpt_v2", "tiny_moe"])
-def test_a_version_1_run_opens_exports_and_goes_on(tmp_path, name):
+@pytest.mark.parametrize("onednn", [False, True])
+def test_a_version_1_run_opens_exports_and_goes_on(tmp_path, monkeypatch, name, onednn):
+    """With dropout on, and with either library: the kind of processor changes the rounding and not the masks."""
+    monkeypatch.setattr(products, "_onednn_is_faster", lambda: onednn and torch.backends.mkldnn.is_available())
     folder = shutil.copytree(ROOT / "tests/fixtures/training_v1", tmp_path / "v1")
     expected, out = json.loads((folder / f"{name}.json").read_text()), folder / name
     assert "matches" in verify_run(out) and read_metrics(out)["step"].to_list() == [1, 2, 3]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from analysis_lib.core.bucketing import cheapest_cuts
-from analysis_lib.models.products import rounded_rows
+from analysis_lib.models.products import ROW_MULTIPLE
 
 # %% ../../nbs/models/packing.ipynb #d502b902
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ def pack(lengths: Tensor, overhead: int = 16) -> Packing:
     cuts = cheapest_cuts(widths.numpy(), overhead) if lengths.is_cpu else [(0, len(lengths))]
     parts = [(order[start:stop], int(widths[start])) for start, stop in cuts]
     places = torch.cat([torch.cartesian_prod(rows, torch.arange(width, device=rows.device)) for rows, width in parts])
-    rows, columns = rounded_rows(places).unbind(1)
+    spare = -len(places) % ROW_MULTIPLE if lengths.is_cpu else 0
+    rows, columns = functional.pad(places, (0, 0, 0, spare)).unbind(1)
     real = (columns < lengths[rows]) & (torch.arange(len(rows), device=rows.device) < len(places))
     return Packing(parts, rows, columns, real)

@@ -16,6 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 # %% ../../nbs/models/products.ipynb #c855b468
+ROW_MULTIPLE = 32  # oneDNN compiles and keeps a kernel for each number of rows
+
+
 @cache
 def _suits_processor() -> bool:
     features = torch.cpu.get_capabilities()
@@ -71,8 +74,9 @@ class _OnednnLinear(TorchFunctionMode):
 
 
 def rounded_rows(rows: Tensor) -> Tensor:
-    """`rows`, and rows of zeros up to a multiple of 32: oneDNN compiles and keeps a kernel for each number of rows."""
-    return nn.functional.pad(rows, (0, 0, 0, -len(rows) % 32)) if rows.is_cpu and _onednn_is_faster() else rows
+    """`rows`, and rows of zeros up to a multiple of `ROW_MULTIPLE` where oneDNN will take them."""
+    spare = -len(rows) % ROW_MULTIPLE
+    return nn.functional.pad(rows, (0, 0, 0, spare)) if rows.is_cpu and _onednn_is_faster() else rows
 
 
 def fast_products() -> AbstractContextManager:
