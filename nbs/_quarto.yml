@@ -54,16 +54,33 @@ website:
         contents:
           - { section: Pipelines, contents: pipelines/*.ipynb }
           - { section: Explorers, contents: explore/*.ipynb }
-          - { section: Routing, contents: routing/*.ipynb }
+          - { section: Chains, contents: chains/*.ipynb }
+          - section: Routing
+            contents:
+              - auto: routing/*.ipynb
+              - { section: Capture engine, contents: routing/engine/*.ipynb }
+              - { section: Statistics, contents: routing/stats/*.ipynb }
+              - { section: Causal tests, contents: routing/causal/*.ipynb }
+              - { section: Reports, contents: routing/report/*.ipynb }
           - { section: Study, contents: study/*.ipynb }
           - { section: Training, contents: training/*.ipynb }
           - { section: Corpus, contents: corpus/*.ipynb }
           - { section: Folds, contents: folds/*.ipynb }
           - { section: Scoring, contents: scoring/*.ipynb }
-          - { section: Models, contents: models/*.ipynb }
+          - section: Models
+            contents:
+              - auto: models/*.ipynb
+              - { section: Weights, contents: models/weights/*.ipynb }
+              - { section: RWKV-7, contents: models/rwkv/*.ipynb }
+              - { section: CPU kernels, contents: models/cpu/*.ipynb }
           - { section: YAML-BERT, contents: yamlbert/*.ipynb }
           - { section: Widgets, contents: widgets/*.ipynb }
-          - { section: Core, contents: core/*.ipynb }
+          - section: Core
+            contents:
+              - auto: core/*.ipynb
+              - { section: Readers, contents: core/readers/*.ipynb }
+              - { section: Tokenization, contents: core/tokenization/*.ipynb }
+              - { section: System, contents: core/system/*.ipynb }
           - { section: Runner, contents: runner/*.ipynb }
 
 metadata-files: [nbdev.yml]

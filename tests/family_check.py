@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.models.tiny import moe_families, tiny_model
-from analysis_lib.routing.engine import CaptureEngine
+from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.steering import steer
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from analysis_lib.routing.alignment import align
+from analysis_lib.chains.token_offsets import align
 
 texts = st.text(alphabet="the sum\n=12é鶴亀🙂", min_size=1, max_size=30)
 

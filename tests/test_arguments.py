@@ -4,7 +4,7 @@ import pytest
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.runner.arguments import parse_arguments
-from analysis_lib.runner.parameters import Pipeline, parse_parameters
+from analysis_lib.runner.notebook_parameters import Pipeline, parse_parameters
 
 CELL = """
 name: str = "x"

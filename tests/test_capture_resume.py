@@ -14,7 +14,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing import capture as capture_module
 from analysis_lib.routing.capture import capture
-from analysis_lib.routing.engine import CaptureEngine
+from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
 

@@ -18,11 +18,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.world import world_tokenizer
+from analysis_lib.core.tokenization.rwkv_world import world_tokenizer
 from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.rwkv7 import RWKV7Config, RWKV7ForCausalLM
-from analysis_lib.models.tensors import StoredTensor
 from analysis_lib.models.tiny import tiny_model, tiny_tokenizer
+from analysis_lib.models.weights.tensor_files import StoredTensor
 from analysis_lib.routing.capture import capture
 
 INDEX, FIRST, SECOND = "model.safetensors.index.json", *(f"model-0000{n}-of-00002.safetensors" for n in (1, 2))

@@ -17,10 +17,10 @@ from distributed import Client
 from helpers import samples, snapshot, wait_for, workbench, write_jsonl
 from recipes import row, write_recipe
 
-from analysis_lib.core import cluster_tasks
-from analysis_lib.core.cluster import Cluster, open_cluster
-from analysis_lib.core.cluster_tasks import Needs, software
 from analysis_lib.core.errors import InputError, RunFailed
+from analysis_lib.core.system import cluster_worker as cluster_tasks
+from analysis_lib.core.system.cluster import Cluster, open_cluster
+from analysis_lib.core.system.cluster_worker import Needs, software
 from analysis_lib.folds import blocks
 from analysis_lib.folds.build import build
 from analysis_lib.routing.analysis import analyse_routing

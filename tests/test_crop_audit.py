@@ -19,8 +19,8 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.corpus import audit, crops, indexes, loader, windows
 from analysis_lib.corpus.audit import audit_crops
 from analysis_lib.corpus.crops import PrefixCropWindowDataset
+from analysis_lib.corpus.invariants import CheckFailed
 from analysis_lib.corpus.loader import make_loader
-from analysis_lib.corpus.promises import CheckFailed
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import SentenceWindowDataset, prepare_indexes
 from analysis_lib.runner.verifying import verify_run

@@ -15,8 +15,8 @@ from stores import sentences_of, windows_of, write_store
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset
 
-from analysis_lib.core.draws import Permutation, stream
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.random_draws import Permutation, stream
 from analysis_lib.corpus import loader as loader_module
 from analysis_lib.corpus.crops import PrefixCropWindowDataset
 from analysis_lib.corpus.loader import make_loader

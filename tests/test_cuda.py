@@ -11,7 +11,7 @@ from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
-from analysis_lib.routing.engine import CaptureEngine
+from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.overlap import routing_overlap, shared_slots
 from analysis_lib.routing.store import RoutingStore

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
-from analysis_lib.models import products
+from analysis_lib.models.cpu import matmul as products
 from analysis_lib.models.tiny import tiny_model
-from analysis_lib.routing import engine as engine_module
-from analysis_lib.routing.engine import CaptureEngine
-from analysis_lib.routing.proofs import batching_holds
+from analysis_lib.routing.engine import batching as engine_module
+from analysis_lib.routing.engine.batching import CaptureEngine
+from analysis_lib.routing.engine.layout_checks import batching_holds
 
 
 def sequences_of(*lengths):

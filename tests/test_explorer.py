@@ -14,7 +14,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.joining import label_routing
-from analysis_lib.routing.simulation import simulate_routing
+from analysis_lib.routing.stats.simulation import simulate_routing
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.widgets import RoutingExplorer
 from analysis_lib.widgets.routing_views import VIEWS

@@ -4,14 +4,14 @@ import torch
 from family_check import MANUAL, assert_same_choices, check_family, check_steering, manual_table, own_choices
 from helpers import write_jsonl
 
-from analysis_lib.models.checkpoints import locate_checkpoint
-from analysis_lib.models.hollow import HollowModel, spread
 from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.models.tiny import moe_families, tiny_model
+from analysis_lib.models.weights.checkpoints import locate_checkpoint
+from analysis_lib.models.weights.meta_model import HollowModel, spread
 from analysis_lib.routing.capture import capture
-from analysis_lib.routing.engine import CaptureEngine
+from analysis_lib.routing.engine.batching import CaptureEngine
+from analysis_lib.routing.engine.streaming import LayerStream
 from analysis_lib.routing.store import RoutingStore
-from analysis_lib.routing.streaming import LayerStream
 
 # Every adapter, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
 QUICK = {"granitemoe", "llama4", "jetmoe", "doge", "longcat_flash", "zaya"}

@@ -9,19 +9,19 @@ import traceback
 import pytest
 from helpers import ROOT
 
+from analysis_lib.chains.records import read_records
 from analysis_lib.core.configs import validated
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
-from analysis_lib.core.memory import parse_size
+from analysis_lib.core.system.memory import parse_size
 from analysis_lib.corpus.checking import verify_store
 from analysis_lib.folds.build import build
 from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.routing.joining import label_routing
-from analysis_lib.routing.records import read_records
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.arguments import parse_arguments
 from analysis_lib.runner.grids import combinations, parse_sweep_arguments
-from analysis_lib.runner.parameters import find_pipeline
+from analysis_lib.runner.notebook_parameters import find_pipeline
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.training.gpt_config import GptConfig, model_sizes, read_config
 from analysis_lib.training.history import read_metrics

@@ -9,13 +9,13 @@ from helpers import read_jsonl, samples, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from analysis_lib.chains.labels import token_ranges
+from analysis_lib.chains.token_offsets import tokenize
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.sentences import sentence_spans
-from analysis_lib.routing.alignment import tokenize
+from analysis_lib.core.tokenization.sentences import sentence_spans
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.sheets import export_sentences, import_sentences
-from analysis_lib.routing.spans import token_ranges
 from analysis_lib.routing.store import RoutingStore
 
 STEPS = ["The rate is 12.", "Wait, 鶴は二羽 🙂.", "So the rate is 12."]

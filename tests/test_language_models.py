@@ -19,17 +19,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.olmoe.modeling_olmoe import load_balancing_loss_func
 
 from analysis_lib.corpus.store import open_store
-from analysis_lib.models import products
+from analysis_lib.models.cpu import matmul as products
 from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.packing import pack
 from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
 from analysis_lib.models.tiny_moe import moe_pass, new_tiny_moe
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.store import RoutingStore
-from analysis_lib.training import baselines
+from analysis_lib.training import gpt_report as baselines
 from analysis_lib.training.exporting import export_model
 from analysis_lib.training.gpt import run, train_gpt
-from analysis_lib.training.head_loss import head_loss
+from analysis_lib.training.gpt_task import head_loss
 
 SIZES = {"vocab_size": 30, "context_length": 9, "d_model": 12, "n_heads": 3, "n_layers": 2, "d_ff": 10}
 

@@ -22,7 +22,7 @@ from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.scoring import inspection
 from analysis_lib.scoring.inspection import inspect_model
-from analysis_lib.scoring.passages import cut, sample_passages
+from analysis_lib.scoring.perplexity import cut, sample_passages
 
 TEXTS = ["One, two.", "  Déjà vu\n\nagain. ", "鶴", "A fourth <|endoftext|> text", "Five", "And six."]
 

@@ -6,9 +6,9 @@ import pytest
 from tokenizers import processors
 from transformers import LlamaTokenizer
 
+from analysis_lib.chains.encoding import Encoder, Skip
+from analysis_lib.chains.records import Record
 from analysis_lib.models.tiny import tiny_tokenizer
-from analysis_lib.routing.encoding import Encoder, Skip
-from analysis_lib.routing.records import Record
 
 CHAIN, QUESTION = "Add them.\nSo four.", {"role": "user", "content": "Q"}
 LOOP = "{% for m in messages %}[{{ m.role }}]BODY;{% endfor %}{% if add_generation_prompt %}[assistant]OPEN{% endif %}"

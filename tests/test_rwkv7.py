@@ -18,8 +18,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.models import rwkv7_fused
 from analysis_lib.models.loading import load_model_and_tokenizer
+from analysis_lib.models.rwkv import fused_pass as rwkv7_fused
 from analysis_lib.models.rwkv7 import RWKV7Config, RWKV7ForCausalLM, RWKV7State
 
 IDS = torch.randint(1, 97, (4, 75), generator=torch.Generator().manual_seed(1))

@@ -15,13 +15,13 @@ from transformers import AutoModelForCausalLM
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
-from analysis_lib.core.world import byte_tokenizer
+from analysis_lib.core.tokenization.rwkv_world import byte_tokenizer
 from analysis_lib.folds.lengths import base_prompter
 from analysis_lib.folds.prompts import Prompter
 from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.scoring import score
-from analysis_lib.scoring.intervals import measure_rows
+from analysis_lib.scoring.bootstrap import measure_rows
 from analysis_lib.scoring.score import read_scores, score_folds
 from analysis_lib.scoring.score_tables import score_tables
 

@@ -13,12 +13,12 @@ from scipy import stats
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.routing import probe
-from analysis_lib.routing.effects import effect_table, estimate_effects
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.shards import RecordRouting
-from analysis_lib.routing.simulation import simulate_routing, with_moved_labels
 from analysis_lib.routing.specialists import find_specialists
+from analysis_lib.routing.stats.effects import effect_table, estimate_effects
+from analysis_lib.routing.stats.simulation import simulate_routing, with_moved_labels
 from analysis_lib.routing.usage import expert_usage
 
 COLUMNS = (

@@ -15,7 +15,7 @@ from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing import experiment
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
-from analysis_lib.routing.contrasts import loss_changes
+from analysis_lib.routing.causal.controls import loss_changes
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.results import read_analysis

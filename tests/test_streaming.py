@@ -9,10 +9,10 @@ from helpers import GRANITE, snapshot, workbench
 from safetensors.torch import load_file, save_file
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.models import hollow
-from analysis_lib.models.hollow import HollowModel
-from analysis_lib.routing import placing
+from analysis_lib.models.weights import meta_model as hollow
+from analysis_lib.models.weights.meta_model import HollowModel
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.engine import device_map as placing
 from analysis_lib.routing.store import RoutingStore
 
 

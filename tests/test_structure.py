@@ -10,14 +10,24 @@ import nbformat
 import pytest
 from helpers import FUNCTIONS, ROOT
 
-from analysis_lib.runner.parameters import read_pipeline, shipped_pipelines
+from analysis_lib.runner.notebook_parameters import read_pipeline, shipped_pipelines
 
-ROWS = [["core"], ["folds", "corpus", "models"], ["training", "routing", "scoring"], ["yamlbert", "study"], ["widgets"]]
-MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/*.py") if path.stem != "__init__")
+ROWS = [
+    ["core"],
+    ["folds", "corpus", "models", "chains"],
+    ["training", "routing", "scoring"],
+    ["yamlbert", "study"],
+    ["widgets"],
+]
+MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/**/*.py") if path.stem != "__init__")
 
 
 def module_name(path):
-    return f"analysis_lib.{path.parent.name}.{path.stem}"
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+def package_of(path):
+    return path.relative_to(ROOT).parts[1]
 
 
 def packages_imported_by(path):
@@ -26,7 +36,7 @@ def packages_imported_by(path):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = ["analysis_lib", path.parent.name][: 3 - node.level] if node.level else []
+            base = module_name(path).split(".")[: -node.level] if node.level else []
             names += [".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names]
     return {name.split(".")[1] for name in names if name.startswith("analysis_lib.")} - {"__version__"}
 
@@ -34,14 +44,14 @@ def packages_imported_by(path):
 def test_imports_point_only_towards_core():
     allowed = {package: sum(ROWS[:number], []) for number, row in enumerate(ROWS) for package in row}
     allowed["runner"] = ["core"]
-    found = {(path.parent.name, package) for path in MODULES for package in packages_imported_by(path)}
+    found = {(package_of(path), package) for path in MODULES for package in packages_imported_by(path)}
     assert ("routing", "models") in found
     assert {(own, other) for own, other in found if other not in (own, *allowed[own])} == set()
 
 
 def test_compute_packages_import_on_a_bare_node():
     absent = ["IPython", "ipykernel", "ipywidgets", "jupyter_client", "nbformat", "nbdev", "fastcore", "papermill"]
-    compute = [module_name(path) for path in MODULES if path.parent.name not in ("runner", "widgets")]
+    compute = [module_name(path) for path in MODULES if package_of(path) not in ("runner", "widgets")]
     program = f"import sys; sys.modules.update(dict.fromkeys({absent})); import {', '.join(compute)}"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 

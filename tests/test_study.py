@@ -21,8 +21,8 @@ from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.study.pipeline import run_study
 from analysis_lib.study.plots import plot_evenness_by_step, plot_saturation, plot_specialists_by_step
+from analysis_lib.training.checkpoint_keeper import numbered_checkpoint
 from analysis_lib.training.gpt import train_gpt
-from analysis_lib.training.keeping import numbered_checkpoint
 
 MODEL = {"d_model": 16, "n_heads": 2, "n_layers": 2, "d_ff": 16, "n_experts": 4}
 SMALL = {"model": MODEL, "training": {"warmup_steps": 1}, "steps": 6, "checkpoints": 2, "resamples": 100}

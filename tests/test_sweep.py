@@ -14,10 +14,9 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.run_tables import read_tables
-from analysis_lib.runner.comparing import plot_sweep, sweep_findings, sweep_table
-from analysis_lib.runner.figures import report_figures
+from analysis_lib.runner.comparing import plot_sweep, report_figures, sweep_findings, sweep_table
 from analysis_lib.runner.grids import combinations
-from analysis_lib.runner.parameters import find_pipeline
+from analysis_lib.runner.notebook_parameters import find_pipeline
 from analysis_lib.runner.sweeps import run_sweep
 from analysis_lib.runner.verifying import verify_run
 

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analysis_lib.core import json_rows
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.readers import json_rows
 from analysis_lib.core.tables import read_rows, write_csv
 
 TABLE = [{"idx": "007", "cot": 'Café, "so";\nthen 1,5'}, {"idx": "NA", "cot": "Über\tall — $5"}]

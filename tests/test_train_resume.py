@@ -31,7 +31,7 @@ from transformers import AutoModelForCausalLM
 from analysis_lib.core import files, runs
 from analysis_lib.core.errors import InputError
 from analysis_lib.corpus.crops import PrefixCropWindowDataset
-from analysis_lib.models import products
+from analysis_lib.models.cpu import matmul as products
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.training import gpt, gpt_run
 from analysis_lib.training.exporting import export_model

@@ -9,11 +9,11 @@ from helpers import read_jsonl
 from trainings import MOE, assert_same_run, config_of, load, plain, run_until, small_store
 
 from analysis_lib.core.errors import RunFailed
-from analysis_lib.core.signals import StopRequest
+from analysis_lib.core.system.signals import StopRequest
 from analysis_lib.training import gpt
+from analysis_lib.training.checkpoint_keeper import Keeper, every_steps
 from analysis_lib.training.checkpoints import Checkpoints
 from analysis_lib.training.gpt_task import GptTask
-from analysis_lib.training.keeping import Keeper, every_steps
 from analysis_lib.training.loop import Loop
 from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.state import State

@@ -25,11 +25,11 @@ from analysis_lib.yamlbert import (
     read_manifests,
     training,
 )
+from analysis_lib.yamlbert.masking import plain_view
 from analysis_lib.yamlbert.model import INPUTS
-from analysis_lib.yamlbert.planting import measure_suggestions
+from analysis_lib.yamlbert.planted_faults import measure_suggestions
 from analysis_lib.yamlbert.suggesting import suggest
 from analysis_lib.yamlbert.training import train_yaml
-from analysis_lib.yamlbert.views import plain_view
 from analysis_lib.yamlbert.vocabulary import MASK
 
 SMALL = {

@@ -13,7 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from analysis_lib.core.draws import Permutation, draw, stream
+from analysis_lib.core.random_draws import Permutation, draw, stream
 
 # %% ../../nbs/core/bucketing.ipynb #5aaf0a29
 def _longest_first(lengths: Sequence[int]) -> list[int]:

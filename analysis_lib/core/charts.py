@@ -6,15 +6,70 @@
 __all__ = []
 
 # %% ../../nbs/core/charts.ipynb #dddcd466
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
+from analysis_lib.core.fonts import with_glyphs
 from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
+
+# %% ../../nbs/core/charts.ipynb #4e791c02
+@dataclass(frozen=True)
+class Line:
+    """One curve. `y` is NaN where there is no value."""
+
+    name: str
+    colour: str
+    dotted: bool
+    x: np.ndarray
+    y: np.ndarray
+
+
+@dataclass(frozen=True)
+class Curves:
+    """`data` has the columns `run`, `split`, and those that `x` and `y` name before their words."""
+
+    data: pl.DataFrame
+    title: str
+    x: tuple[str, str]
+    y: tuple[str, str]
+    levels: dict[str, float] = field(default_factory=dict)  # baselines, drawn dashed
+
+    def lines(self) -> Iterator[Line]:
+        runs = self.data["run"].unique(maintain_order=True).to_list()
+        for (run, split), rows in self.data.group_by("run", "split", maintain_order=True):
+            validation = split == "validation"
+            colour = PALETTE[(runs.index(run) if len(runs) > 1 else validation) % len(PALETTE)]
+            name = f"{run}, {split}" if len(runs) > 1 else str(split)
+            x, y = (rows[column].cast(pl.Float64).to_numpy() for column in (self.x[0], self.y[0]))
+            yield Line(name, colour, validation or len(rows) == 1, x, y)
+
+
+def curves_figure(curves: Curves) -> Figure:
+    """`curves` as a figure. Its numbers include the levels."""
+    levels = pl.DataFrame({"split": list(curves.levels), curves.y[0]: list(curves.levels.values())})
+    numbers = pl.concat([curves.data, levels], how="diagonal_relaxed") if curves.levels else curves.data
+    figure, axes = new_figure(numbers, curves.title, height=3.6)
+    drawn = []
+    for line in curves.lines():
+        look: Any = (
+            {"marker": "o", "markersize": 3, "linewidth": 1.4} if line.dotted else {"linewidth": 1, "alpha": 0.75}
+        )
+        drawn.append((axes.plot(line.x, line.y, color=line.colour, **look)[0], line.name))
+    for (name, level), dashes in zip(curves.levels.items(), ("--", ":", "-."), strict=False):
+        drawn.append((axes.axhline(level, color=BASELINE, linestyle=dashes, linewidth=1), name))
+    axes.set(xlabel=curves.x[1], ylabel=curves.y[1], xlim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    handles, names = [handle for handle, _ in drawn], [with_glyphs(name) for _, name in drawn]
+    for text in axes.legend(handles, names, frameon=False, ncols=1 + (len(drawn) > 3)).get_texts():
+        text.set_parse_math(False)
+    return figure
 
 # %% ../../nbs/core/charts.ipynb #b51b00be
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
-from analysis_lib.core.text import open_text
+from analysis_lib.core.readers.text import open_text
 
 # %% ../../nbs/core/configs.ipynb #9efa0087
 class Table(BaseModel):

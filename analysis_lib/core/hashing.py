@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.files import StrPath
-from analysis_lib.core.text import open_bytes
+from analysis_lib.core.readers.text import open_bytes
 
 # %% ../../nbs/core/hashing.ipynb #c996699c
 def sha256_file(path: StrPath) -> str:

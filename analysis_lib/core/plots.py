@@ -18,7 +18,7 @@ from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, atomic_path, expanded
-from analysis_lib.core.glyphs import drawable, font_families, with_glyphs
+from analysis_lib.core.fonts import drawable, font_families, with_glyphs
 from analysis_lib.core.tables import write_csv
 
 # %% ../../nbs/core/plots.ipynb #94420341

@@ -14,11 +14,11 @@ from typing import Any
 
 import polars as pl
 
-from analysis_lib.core.delimited_rows import delimited_rows, folded_name
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, atomic_path, expanded
-from analysis_lib.core.json_rows import json_rows
-from analysis_lib.core.text import detect_encoding, open_bytes, open_text
+from analysis_lib.core.readers.delimited_rows import delimited_rows, folded_name
+from analysis_lib.core.readers.json_rows import json_rows
+from analysis_lib.core.readers.text import detect_encoding, open_bytes, open_text
 
 # %% ../../nbs/core/tables.ipynb #4ed46d0a
 @dataclass(frozen=True)

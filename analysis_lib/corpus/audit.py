@@ -11,24 +11,81 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import polars as pl
+from scipy.stats import binomtest, poisson
 from tokenizers import Tokenizer
 
+from analysis_lib.core.bucketing import Pools, padded_slots
 from analysis_lib.core.errors import as_whole, counted
 from analysis_lib.core.files import StrPath, json_bytes
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.corpus.checking import check_hashes, store_identity
+from analysis_lib.corpus.crop_counts import TABLES, CropTally, joined_tables
 from analysis_lib.corpus.decoding import continuing_tokens, crop_example, store_tokenizer
-from analysis_lib.corpus.epoch_audit import audit_epoch
+from analysis_lib.corpus.invariants import CHECKS, Subject, check_pairs, check_repeatable, require, unpadded
 from analysis_lib.corpus.preview import CropPreview, CropSettings, crop_settings, require_train
-from analysis_lib.corpus.promises import CHECKS, Subject, check_pairs, check_repeatable
 from analysis_lib.corpus.store import TokenStore, open_store
-from analysis_lib.corpus.tallies import TABLES, joined_tables
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import prepare_indexes
+
+# %% ../../nbs/corpus/audit.ipynb #cd5e8083
+def _check_rows(subject: Subject, tokens: np.ndarray, whole: dict[str, Any], found: dict[str, Any], where: str) -> None:
+    offsets, lengths, minimum = found["crop_offset"], found["lengths"], subject.rule.min_remaining_tokens
+    for name in ("sentence_index", "window_start", "source_id"):
+        require("crops", found[name] == whole[name], where)
+    require("crops", lengths + offsets == whole["lengths"], where)
+    require("crops", (offsets == 0) | ((offsets > 0) & (whole["window_start"] == 0) & (lengths >= minimum)), where)
+    places = np.repeat(whole["start"] + offsets - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+    require("crops", (found["input_ids"] == tokens[places]) & (found["labels"] == tokens[places + 1]), where)
+
+# %% ../../nbs/corpus/audit.ipynb #08f96300
+_UNLIKELY = 1e-9
+
+
+def _check_draws(tables: dict[str, pl.DataFrame], cropped_twice: int, where: str) -> None:
+    eligible, cropped, probability = tables["epochs"].select("eligible", "cropped", "probability").row(0)
+    if eligible:
+        require("draws", binomtest(cropped, eligible, probability).pvalue > _UNLIKELY, where)
+        require("draws", binomtest(cropped_twice, eligible, probability**2).pvalue > _UNLIKELY, where)
+        seen, expected = (tables["offsets"][name].to_numpy() for name in ("windows", "expected"))
+        tails = np.minimum(poisson.cdf(seen, expected), poisson.sf(seen - 1, expected))
+        require("draws", tails * len(tails) > _UNLIKELY, where)
+
+# %% ../../nbs/corpus/audit.ipynb #285c29e8
+def _unbucketed_slots(subject: Subject, dataset: Any) -> int:
+    pools = Pools(len(dataset), subject.batch_size, 1024, True, subject.rule.seed, dataset.epoch)
+    lengths = (dataset.window_lengths(pools.members(pool, pool + 1)) for pool in range(len(pools)))
+    return sum(padded_slots(part, subject.batch_size) for part in lengths)
+
+
+def audit_epoch(subject: Subject, epoch: int, continuing: np.ndarray) -> dict[str, pl.DataFrame]:
+    """The tables of `epoch`, once it passes its checks. `continuing` marks the ids that start inside a character."""
+    tally, tokens = CropTally(subject.rule, epoch), subject.store.mapped("train", "tokens")
+    pad, inside_characters, cropped_twice = subject.store.manifest.special_ids.pad, 0, 0
+    with subject.whole() as plain, subject.cropped() as dataset:
+        dataset.set_epoch(epoch)
+        loader, seen, rows = subject.loader(dataset), np.zeros(len(dataset), bool), 0
+        batches = enumerate(zip(loader.batch_sampler, loader, strict=True))
+        for number, (keys, batch) in progress_bar(f"Epoch {epoch}", len(loader), "batches", iterable=batches, delay=3):
+            windows, where = np.array([index for _, index in keys]), f"epoch {epoch}, batch {number:,}"
+            whole, found = plain._fields(epoch, windows), unpadded(batch, pad, where)
+            _check_rows(subject, tokens, whole, found, where)
+            tally.add(whole["lengths"], whole["window_start"], offsets := found["crop_offset"])
+            tally.slots["bucketed"] += batch["labels"].numel()
+            inside_characters += int(continuing[tokens[whole["start"] + offsets]][offsets > 0].sum())
+            following = subject.rule.offsets(epoch + 1, windows, whole["lengths"], whole["window_start"])
+            cropped_twice += int(np.count_nonzero(offsets * following))
+            seen[windows], rows = True, rows + len(windows)
+        require("epoch", rows == len(dataset) and seen.all(), f"epoch {epoch}")
+        tally.slots["unbucketed"] = _unbucketed_slots(subject, dataset)
+    tables = tally.tables()
+    _check_draws(tables, cropped_twice, f"epoch {epoch}")
+    return tables | {"epochs": tables["epochs"].with_columns(inside_character=pl.lit(inside_characters, pl.Int64))}
 
 # %% ../../nbs/corpus/audit.ipynb #880558fd
 CROPS_FORMAT = Format(name="crop_audit", version=1)

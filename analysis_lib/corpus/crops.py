@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from analysis_lib.core.draws import draw, stream
 from analysis_lib.core.errors import as_share, as_whole
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.random_draws import draw, stream
 from analysis_lib.corpus.windows import SentenceWindowDataset
 
 # %% ../../nbs/corpus/crops.ipynb #b5c5628e

@@ -15,12 +15,12 @@ import numpy as np
 import polars as pl
 
 from analysis_lib.core.bucketing import Pools, padded_slots
-from analysis_lib.core.draws import draw, stream
 from analysis_lib.core.errors import InputError, as_whole
+from analysis_lib.core.random_draws import draw, stream
+from analysis_lib.corpus.crop_counts import CropTally
 from analysis_lib.corpus.crops import CropRule, crop_rule
 from analysis_lib.corpus.indexes import window_counts
 from analysis_lib.corpus.store import TokenStore
-from analysis_lib.corpus.tallies import CropTally
 
 # %% ../../nbs/corpus/preview.ipynb #762021bb
 @dataclass(frozen=True)

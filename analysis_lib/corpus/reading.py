@@ -9,17 +9,22 @@ __all__ = []
 import io
 import re
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import TextIO
 
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
-from analysis_lib.core.sentences import sentence_spans
+from analysis_lib.core.progress import progress_bar
+from analysis_lib.core.readers.text import open_text
+from analysis_lib.core.runs import Run
 from analysis_lib.core.tables import Row, read_rows
-from analysis_lib.core.text import open_text
+from analysis_lib.core.tokenization.sentences import sentence_spans
 from analysis_lib.corpus.inputs import TextFile
+from analysis_lib.corpus.splits import Splitter
+from analysis_lib.corpus.store import SPLITS
 
 # %% ../../nbs/corpus/reading.ipynb #1272f4f8
 def row_text(row: Row, text_field: str) -> str:
@@ -133,3 +138,35 @@ class SentenceReader:
                 "Set unwrap to join the lines of a paragraph."
             )
         return notes
+
+# %% ../../nbs/corpus/reading.ipynb #63e34e2e
+class Spool:
+    """The sentences of `files` by split, in scratch files of `run`."""
+
+    def __init__(self, run: Run, files: Sequence[TextFile], reader: SentenceReader, splitter: Splitter) -> None:
+        self.sources = list(dict.fromkeys(file.source for file in files))
+        self.characters: Counter[str] = Counter()
+        self.empty_files: list[str] = []
+        self._paths = {split: run.scratch_file() for split in SPLITS}
+        with ExitStack() as stack:
+            spools = {split: stack.enter_context(path.open("wb")) for split, path in self._paths.items()}
+            total = sum(file.path.stat().st_size for file in files) if all(map(_is_plain, files)) else None
+            bar = stack.enter_context(progress_bar("Reading", total, "B", delay=3))
+            for file in files:
+                source, before = self.sources.index(file.source), self.characters.total()
+                for document in reader.documents(file):
+                    for split, sentence in splitter.assign(document, run.folder):
+                        bar.update(spools[split].write(b"%02x%s\n" % (source, sentence.encode())) - 2)
+                        self.characters[split] += len(sentence)
+                self.empty_files += [file.name] * (self.characters.total() == before)
+
+    def batches(self, split: str, size: int = 200_000) -> Iterator[tuple[list[int], list[str]]]:
+        """The sources and the sentences of `split`, about `size` bytes at a time."""
+        with self._paths[split].open("rb") as file:
+            while lines := file.readlines(size):
+                yield [int(line[:2], 16) for line in lines], [line[2:-1].decode() for line in lines]
+
+
+def _is_plain(file: TextFile) -> bool:
+    """Whether the size of `file` is about that of its text."""
+    return not file.is_table and file.path.suffix.lower() != ".gz"

@@ -21,9 +21,8 @@ from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.corpus.checking import verify_store
 from analysis_lib.corpus.inputs import TextFile, find_files
-from analysis_lib.corpus.reading import SentenceReader
+from analysis_lib.corpus.reading import SentenceReader, Spool
 from analysis_lib.corpus.splits import Splitter
-from analysis_lib.corpus.spool import Spool
 from analysis_lib.corpus.store import SPLITS, TOKENIZE_FORMAT
 from analysis_lib.corpus.text_summary import TextTally, text_findings
 from analysis_lib.corpus.vocabulary import SMALLEST_VOCABULARY, Vocabulary, given_vocabulary, train_vocabulary

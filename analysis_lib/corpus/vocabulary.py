@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded, json_bytes
-from analysis_lib.core.hub import TOKENIZER_FILES, named_tokenizer
-from analysis_lib.core.text import open_text
+from analysis_lib.core.readers.text import open_text
+from analysis_lib.core.tokenization.hub import TOKENIZER_FILES, named_tokenizer
 from analysis_lib.corpus.store import SpecialIds
 from analysis_lib.corpus.writing import OWN_SPECIAL_IDS
 

@@ -16,9 +16,9 @@ from typing import Any
 import jiter
 import numpy as np
 
-from analysis_lib.core.json_rows import MAX_ROW_CHARACTERS
+from analysis_lib.core.readers.json_rows import MAX_ROW_CHARACTERS
+from analysis_lib.core.readers.text import open_bytes
 from analysis_lib.core.tables import is_parquet, parquet_rows, text_rows
-from analysis_lib.core.text import open_bytes
 
 # %% ../../nbs/folds/blocks.ipynb #56b50aff
 Record = tuple[int, int, dict[str, Any]]  # number, line, values

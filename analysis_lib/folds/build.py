@@ -13,15 +13,14 @@ from importlib.resources import files as package_files
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.cluster import check_scheduler, open_cluster
 from analysis_lib.core.errors import InputError, RunFailed, require_whole, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import library_versions, read_manifest, recorded_name, relative_path
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.folds.census import fold_summary, take_census
-from analysis_lib.folds.checking import FOLDS_FORMAT, leaks, miscounts
+from analysis_lib.core.system.cluster import check_scheduler, open_cluster
+from analysis_lib.folds.checking import FOLDS_FORMAT, fold_summary, leaks, miscounts, take_census
 from analysis_lib.folds.findings import build_findings, cautions
 from analysis_lib.folds.lengths import base_prompter
 from analysis_lib.folds.matching import NORMALISER_VERSION

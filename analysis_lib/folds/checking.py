@@ -8,21 +8,97 @@ __all__ = []
 # %% ../../nbs/folds/checking.ipynb #4c945a45
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
+from xxhash import xxh3_64_intdigest
 
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.manifest import Format, read_manifest
+from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table
+from analysis_lib.folds.blocks import Block, NotLines, line_blocks
 from analysis_lib.folds.caps import caps_on
-from analysis_lib.folds.census import Census, distinct, fold_summary, take_census
+from analysis_lib.folds.keys import Questions, family_key, state_key
 from analysis_lib.folds.ledger import DROP_STAGES
 from analysis_lib.folds.recipes import Recipe, read_recipe
-from analysis_lib.folds.rows import FOLDS
-from analysis_lib.folds.workers import default_workers
+from analysis_lib.folds.rows import FOLDS, TYPES, Invalid, checked_target, is_soft
+from analysis_lib.folds.workers import Workers, default_workers, in_order
+
+# %% ../../nbs/folds/checking.ipynb #303d32e2
+KEYS = ("id", "state", "family", "question", "tokens")
+
+
+@dataclass(frozen=True)
+class Census:
+    """`keys` of a fold's rows, by name, and how many rows there are of each `kind`."""
+
+    keys: dict[str, np.ndarray]
+    kinds: Counter[tuple[str, str, str, str, bool]]  # panel, suite, type, label, whether the target is soft
+
+
+def _count_block(path: Path, seed: int, questions: Questions, block: Block) -> tuple[np.ndarray, Counter]:
+    keys: list[int] = []
+    kinds = []
+    for _, line, row in block.records():
+        try:
+            source, label, target = row["source"], row["label"], row["target"]
+            question, options, key = questions(row["question"])
+            checked_target(options, label, target)
+            if not (state := state_key(row["state"])) or target is None:
+                raise Invalid("state or target is missing")
+            family = family_key(seed, source["dataset"], row["family"])
+            keys += xxh3_64_intdigest(row["id"].encode()), state, family, key, source.get("input_tokens", 0)
+            kinds.append((source["panel"], row["suite"], question["type"], label, is_soft(target)))
+        except (Invalid, KeyError, TypeError, AttributeError) as error:
+            raise InputError(f"{path.name}, line {line}: not a valid row ({error})") from None
+    return np.array(keys, np.uint64).reshape(-1, len(KEYS)), Counter(kinds)
+
+
+def take_census(path: Path, seed: int, workers: Workers) -> Census:
+    """The census of the fold's file `path`. Raises `InputError` at a line that is no valid row."""
+    keys: list[np.ndarray] = [np.zeros((0, len(KEYS)), np.uint64)]
+    kinds: Counter = Counter()
+    try:
+        with progress_bar("Checking", None, "rows", delay=3) as bar:
+            for found, tally in in_order(partial(_count_block, path, seed, Questions()), line_blocks(path, 0), workers):
+                keys.append(found)
+                kinds.update(tally)
+                bar.update(len(found))
+    except NotLines:
+        raise InputError(f"{path.name} is not JSON Lines") from None
+    return Census({name: np.concatenate([each[:, at] for each in keys]) for at, name in enumerate(KEYS)}, kinds)
+
+# %% ../../nbs/folds/checking.ipynb #008e680b
+def distinct(keys: np.ndarray) -> int:
+    """How many different `keys` there are."""
+    ordered = np.sort(keys)
+    return int(np.count_nonzero(ordered[1:] != ordered[:-1])) + bool(len(keys))
+
+
+def fold_summary(census: Census) -> dict[str, Any]:
+    """A fold's sizes, as the manifest has them."""
+    panels: dict[str, Counter] = {}
+    for (panel, _, kind, _, _), rows in census.kinds.items():
+        panels.setdefault(panel, Counter())[kind] += rows
+    tokens, lengths = census.keys["tokens"], None
+    if tokens.any():
+        lengths = {f"p{share}": int(np.percentile(tokens, share, method="inverted_cdf")) for share in (50, 90, 99)}
+        lengths |= {"max": int(tokens.max()), "total": int(tokens.sum())}
+    return {
+        "questions": len(tokens),
+        "states": distinct(census.keys["state"]),
+        "families": distinct(census.keys["family"]),
+        "soft_targets": sum(rows for kind, rows in census.kinds.items() if kind[-1]),
+        "input_tokens": lengths,
+        "panels": {
+            name: {kind: panels[name][kind] for kind in TYPES if kind in panels[name]} for name in sorted(panels)
+        },
+    }
 
 # %% ../../nbs/folds/checking.ipynb #a8cc63b9
 FOLDS_FORMAT = Format(name="folds", version=1)

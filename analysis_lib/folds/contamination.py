@@ -6,10 +6,61 @@
 __all__ = []
 
 # %% ../../nbs/folds/contamination.ipynb #c224c331
+import math
+from typing import Any
+
 import polars as pl
 
-from analysis_lib.folds.keys import NO_KEY
+from analysis_lib.folds.keys import NO_KEY, row_line
 from analysis_lib.folds.ledger import Ledger
+from analysis_lib.folds.rows import distribution, options_of
+
+# %% ../../nbs/folds/contamination.ipynb #6530073b
+def _by_option(row: dict[str, Any]) -> dict[Any, float]:
+    options = options_of(row["question"])
+    return dict(zip(options, distribution(options, row["target"]), strict=True))
+
+
+def merged_row(copies: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """One row with the mean target of `copies`, or None if they agree."""
+    first, targets = copies[0], list(map(_by_option, copies))
+    if all(
+        target == targets[0] and copy["label"] == first["label"] for copy, target in zip(copies, targets, strict=True)
+    ):
+        return None
+    mean = {option: math.fsum(target[option] for target in targets) / len(copies) for option in targets[0]}
+    return first | {
+        "label": max(mean, key=mean.__getitem__),
+        "target": mean[True] if first["question"]["type"] == "noul" else list(mean.values()),
+        "source": first["source"] | {"merged_ids": [copy["id"] for copy in copies]},
+    }
+
+# %% ../../nbs/folds/contamination.ipynb #fbd5eac9
+_SAME = ["state", "question"]
+
+
+def deduplicate(ledger: Ledger, number: int) -> None:
+    """Leave one copy of each question in the `number`th part, and none that an earlier part of its fold has kept."""
+    earlier = ledger.of_fold(ledger.parts[number].fold).select("row", "part", *_SAME).filter(pl.col("part") < number)
+    kept, own = (
+        ledger.having(earlier, "selected").select(*_SAME, matched="row"),
+        ledger.of_part(number).select("row", *_SAME),
+    )
+    ledger.drop(own.join(kept, on=_SAME), "copy_of_earlier_part")
+
+    live = ledger.having(own, "selected")
+    repeated = live.filter((pl.col("state") ^ pl.col("question")).is_duplicated())["row"]
+    ordered = ledger.keys.select("row", "id", "digest", *_SAME)[repeated].sort("id", "digest", "row")
+    groups = ordered.group_by(_SAME).agg("row").filter(pl.col("row").list.len() > 1)
+    dropped: dict[str, tuple[list[int], list[int]]] = {"duplicate": ([], []), "merged": ([], [])}
+    for (rows,) in groups.select("row").iter_rows():
+        if (merged := merged_row(ledger.read(rows))) is not None:
+            ledger.places[rows[0]] = ledger.spool.append(line := row_line(merged)), len(line)
+        others, keepers = dropped["duplicate" if merged is None else "merged"]
+        others += rows[1:]
+        keepers += rows[:1] * (len(rows) - 1)
+    for reason, columns in dropped.items():
+        ledger.drop(pl.DataFrame(columns, {"row": pl.UInt32, "matched": pl.UInt32}, orient="col"), reason)
 
 # %% ../../nbs/folds/contamination.ipynb #5cd3c30e
 def first_by(keys: pl.DataFrame, key: str) -> pl.DataFrame:

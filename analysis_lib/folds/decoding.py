@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from analysis_lib.core.draws import draw, stream
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.random_draws import draw, stream
 from analysis_lib.core.tables import with_names
 from analysis_lib.folds.adapters import Adapter
 from analysis_lib.folds.blocks import Block

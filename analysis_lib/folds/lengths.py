@@ -13,8 +13,8 @@ import numpy as np
 import polars as pl
 
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.hub import is_hub_name, tokenizer_folder
 from analysis_lib.core.progress import progress_bar
+from analysis_lib.core.tokenization.hub import is_hub_name, tokenizer_folder
 from analysis_lib.folds.ledger import Ledger
 from analysis_lib.folds.prompts import Prompter, chat_template
 from analysis_lib.folds.workers import Workers, in_order
@@ -22,7 +22,9 @@ from analysis_lib.folds.workers import Workers, in_order
 # %% ../../nbs/folds/lengths.ipynb #048dc6e1
 def base_prompter(name: StrPath) -> tuple[Prompter, str | None]:
     """The prompter of the model or tokenizer `name`, and its commit if it is from the hub."""
-    from analysis_lib.core.tokenizer_files import read_tokenizer  # it imports transformers, which takes seconds
+    from analysis_lib.core.tokenization.tokenizer_files import (
+        read_tokenizer,  # it imports transformers, which takes seconds
+    )
 
     on_hub = is_hub_name(name) and not expanded(name).exists()
     folder, recurrent = tokenizer_folder(name), True

@@ -16,8 +16,8 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.hashing import sha256_value
-from analysis_lib.core.hub import download
-from analysis_lib.core.model_input import dated_template, plain_ids, start_token
+from analysis_lib.core.tokenization.hub import download
+from analysis_lib.core.tokenization.model_input import dated_template, plain_ids, start_token
 from analysis_lib.folds.rows import MAX_OPTIONS
 
 # %% ../../nbs/folds/prompts.ipynb #f8fe503d

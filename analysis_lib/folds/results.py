@@ -19,8 +19,7 @@ from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.run_tables import read_table
-from analysis_lib.folds.census import Census
-from analysis_lib.folds.checking import FOLDS_FORMAT
+from analysis_lib.folds.checking import FOLDS_FORMAT, Census
 from analysis_lib.folds.ledger import DROP_STAGES
 from analysis_lib.folds.prompts import state_text
 from analysis_lib.folds.rows import FOLDS

@@ -6,17 +6,21 @@
 __all__ = []
 
 # %% ../../nbs/folds/selection.ipynb #324a4e21
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import jiter
+import numpy as np
 import polars as pl
 
+from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.methods import method
 from analysis_lib.core.runs import Run
 from analysis_lib.folds.accounts import Accounts, part_counts
 from analysis_lib.folds.caps import passed_over
-from analysis_lib.folds.contamination import decontaminate
-from analysis_lib.folds.duplicates import deduplicate
-from analysis_lib.folds.keys import NO_KEY
+from analysis_lib.folds.contamination import decontaminate, deduplicate
+from analysis_lib.folds.keys import NO_KEY, row_line
 from analysis_lib.folds.ledger import Ledger, Spool
 from analysis_lib.folds.lengths import filter_lengths
 from analysis_lib.folds.loading import load_part
@@ -25,7 +29,42 @@ from analysis_lib.folds.prompts import Prompter
 from analysis_lib.folds.recipes import Recipe
 from analysis_lib.folds.rows import FOLDS
 from analysis_lib.folds.workers import Workers
-from analysis_lib.folds.writing import new_ids, write_fold
+
+# %% ../../nbs/folds/selection.ipynb #7b09985a
+def new_ids(selected: pl.DataFrame, part_names: list[str]) -> dict[int, str]:
+    """The new id of each `row` of `selected` whose `id` another has."""
+    suspects = selected.filter(pl.col("id").hash().is_duplicated())  # a quick sieve; the hash decides nothing
+    losers = suspects.sort("part", "digest", "row").filter(~pl.col("id").is_first_distinct())
+    taken = set(selected["id"].filter(selected["id"].str.contains("~", literal=True))) if len(losers) else set()
+    renamed: dict[int, str] = {}
+    tries: dict[tuple[int, int], Any] = {}
+    for row, old, part, digest in losers.select("row", "id", "part", "digest").iter_rows():
+        names = (
+            f"{old}~{sha256_value([part_names[part], digest, at])[:8]}"
+            for at in tries.setdefault((part, digest), count())
+        )
+        renamed[row] = next(name for name in names if name not in taken)
+        taken.add(renamed[row])
+    return renamed
+
+# %% ../../nbs/folds/selection.ipynb #7d8a92fa
+def write_fold(ledger: Ledger, fold: str, renamed: dict[int, str], path: Path) -> None:
+    """Write the selected rows of `fold` to `path`."""
+    selected = ledger.having(ledger.of_fold(fold).select("row", "family", "part", "digest"), "selected")
+    order = selected.sort("family", "part", "digest", "row")["row"].to_numpy()
+    is_renamed = np.zeros(len(ledger.keys), bool)
+    is_renamed[list(renamed)] = True
+    with path.open("wb") as file:
+        for start in range(0, len(order), 2048):
+            rows = order[start : start + 2048]
+            lines = ledger.spool.lines(ledger.places[rows])
+            for at in np.flatnonzero(is_renamed[rows]):
+                lines[at] = row_line(jiter.from_json(lines[at]) | {"id": renamed[rows[at]]})
+            if (tokens := ledger.tokens[rows]).any():
+                lines = [
+                    b'%b,"input_tokens":%d}}\n' % (line[:-3], each) for line, each in zip(lines, tokens, strict=True)
+                ]
+            file.write(b"".join(lines))
 
 # %% ../../nbs/folds/selection.ipynb #bc88e4ea
 def select_rows(ledger: Ledger, recipe: Recipe, prompter: Prompter | None, workers: Workers) -> pl.DataFrame:
@@ -58,6 +97,7 @@ def _tables(ledger: Ledger, accounts: Accounts) -> dict[str, pl.DataFrame]:
     }
 
 
+@method("fold_selection", revision=0)
 def draft_folds(
     run: Run, recipe: Recipe, files: list[list[Path]], prompter: Prompter | None, workers: Workers, limit: int | None
 ) -> Draft:

@@ -16,10 +16,10 @@ from itertools import chain, islice
 from multiprocessing import get_context
 from typing import Any
 
-from analysis_lib.core.cluster import Cluster
 from analysis_lib.core.errors import RunFailed
-from analysis_lib.core.launch import cores
-from analysis_lib.core.signals import leave_stops_to_parent
+from analysis_lib.core.system.cluster import Cluster
+from analysis_lib.core.system.environment import cores
+from analysis_lib.core.system.signals import leave_stops_to_parent
 
 # %% ../../nbs/folds/workers.ipynb #06bf5f70
 _job: Any = None

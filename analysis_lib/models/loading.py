@@ -13,16 +13,15 @@ from transformers import GenerationConfig
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath
-from analysis_lib.models.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.models.devices import declared_dtype, dtype_name, fastest_dtype, parse_dtype, resolve_device
-from analysis_lib.models.plans import Plan
-from analysis_lib.models.pretrained import plan_pretrained, pretrained_config
-from analysis_lib.models.rwkv7_config import RWKV7Config, require_backend
-from analysis_lib.models.rwkv7_plan import plan_rwkv7
-from analysis_lib.models.rwkv7_sizes import declared_config, describes_rwkv7, inferred_config
-from analysis_lib.models.shards import read_object
-from analysis_lib.models.tensors import commonest_dtype
-from analysis_lib.models.vocabularies import choose_tokenizer
+from analysis_lib.models.rwkv.config import RWKV7Config, require_backend
+from analysis_lib.models.rwkv.loading import plan_rwkv7
+from analysis_lib.models.rwkv.sizes import declared_config, describes_rwkv7, inferred_config
+from analysis_lib.models.tokenizer_choice import choose_tokenizer
+from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint, read_object
+from analysis_lib.models.weights.load_plan import Plan
+from analysis_lib.models.weights.pretrained import plan_pretrained, pretrained_config
+from analysis_lib.models.weights.tensor_files import commonest_dtype
 
 # %% ../../nbs/models/loading.ipynb #0dc00455
 def load_config(checkpoint: Checkpoint) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from analysis_lib.core.bucketing import cheapest_cuts
-from analysis_lib.models.products import ROW_MULTIPLE
+from analysis_lib.models.cpu.matmul import ROW_MULTIPLE
 
 # %% ../../nbs/models/packing.ipynb #d502b902
 @dataclass(frozen=True)

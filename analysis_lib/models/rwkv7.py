@@ -20,15 +20,15 @@ from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
 from analysis_lib.core.errors import InputError, as_whole
+from analysis_lib.models.cpu.matmul import fast_products
 from analysis_lib.models.devices import parse_dtype
-from analysis_lib.models.products import fast_products
-from analysis_lib.models.rwkv7_backends import Backends
-from analysis_lib.models.rwkv7_config import RWKV7Config
-from analysis_lib.models.rwkv7_fused import fused_head, fused_pass
-from analysis_lib.models.rwkv7_generation import StateGenerationMixin
-from analysis_lib.models.rwkv7_layers import ChannelMix, Linear, Norm, Pass, Stack, TimeMix, latest, widened
-from analysis_lib.models.rwkv7_recurrence import chunked, stepwise
-from analysis_lib.models.rwkv7_state import RWKV7State, starting_state
+from analysis_lib.models.rwkv.backends import Backends
+from analysis_lib.models.rwkv.config import RWKV7Config
+from analysis_lib.models.rwkv.fused_pass import fused_head, fused_pass
+from analysis_lib.models.rwkv.generation import StateGenerationMixin
+from analysis_lib.models.rwkv.layers import ChannelMix, Linear, Norm, Pass, Stack, TimeMix, latest, widened
+from analysis_lib.models.rwkv.recurrence import chunked, stepwise
+from analysis_lib.models.rwkv.state import RWKV7State, starting_state
 
 # %% ../../nbs/models/rwkv7.ipynb #c0a9f65f
 _all_ = ["RWKV7Config", "RWKV7State"]

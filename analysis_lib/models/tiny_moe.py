@@ -16,8 +16,8 @@ from torch.nn import functional
 from transformers import OlmoeConfig, OlmoeForCausalLM
 from transformers.models.olmoe.modeling_olmoe import apply_rotary_pos_emb
 
+from analysis_lib.models.cpu.matmul import rounded_rows
 from analysis_lib.models.packing import Packing
-from analysis_lib.models.products import rounded_rows
 from analysis_lib.models.tiny_gpt import NORM_EPSILON
 
 # %% ../../nbs/models/tiny_moe.ipynb #f635654d

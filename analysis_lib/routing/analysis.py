@@ -9,19 +9,19 @@ __all__ = ['analyse_routing']
 from collections.abc import Iterable
 from typing import Any
 
-from analysis_lib.core.cluster import check_scheduler, open_cluster
+from analysis_lib.chains.labels import Labeller
 from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.routing.claims import routing_findings
-from analysis_lib.routing.labels import Labeller
+from analysis_lib.core.system.cluster import check_scheduler, open_cluster
 from analysis_lib.routing.overlap import routing_overlap
+from analysis_lib.routing.report.analysis_findings import routing_findings
 from analysis_lib.routing.results import ANALYSIS_FORMAT, RoutingAnalysis, analysis_of
-from analysis_lib.routing.sources import Sources, hashes_of
 from analysis_lib.routing.specialists import check_min_effect
+from analysis_lib.routing.stats.inputs import Sources, hashes_of
 from analysis_lib.routing.store import RoutingStore, capture_manifest
 
 # %% ../../nbs/routing/analysis.ipynb #137cc88a

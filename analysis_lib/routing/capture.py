@@ -15,29 +15,29 @@ from typing import Any
 
 import torch
 
-from analysis_lib.core.cluster import check_scheduler, open_cluster
+from analysis_lib.chains.encoding import Chain, Encoder, Skip
+from analysis_lib.chains.records import Record, read_records
 from analysis_lib.core.errors import InputError, require_whole, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import peak_memory, progress_bar
+from analysis_lib.core.readers.text import open_bytes
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.text import open_bytes
+from analysis_lib.core.system.cluster import check_scheduler, open_cluster
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
-from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
+from analysis_lib.models.families import find_routers, layer_numbers
 from analysis_lib.models.loading import load_config
-from analysis_lib.models.pretrained import context_length, skeleton_of
-from analysis_lib.models.vocabularies import choose_tokenizer
-from analysis_lib.routing.encoding import Chain, Encoder, Skip
-from analysis_lib.routing.filling import CAPTURE_LIBRARIES, fill_in_turn
-from analysis_lib.routing.findings import capture_report
+from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
+from analysis_lib.models.tokenizer_choice import choose_tokenizer
+from analysis_lib.models.weights.pretrained import context_length, skeleton_of
+from analysis_lib.routing.engine.cluster_capture import ModelPlace, fill_remotely, remote_arithmetic
+from analysis_lib.routing.engine.device_map import Placement, open_engine
+from analysis_lib.routing.engine.preflight import Survey, by_shard, survey_records
+from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, fill_in_turn
 from analysis_lib.routing.load import count_load
-from analysis_lib.routing.placing import Placement, open_engine
-from analysis_lib.routing.records import Record, read_records
-from analysis_lib.routing.remote_shards import ModelPlace, fill_remotely, remote_arithmetic
-from analysis_lib.routing.routers import find_routers, layer_numbers
+from analysis_lib.routing.report.capture_findings import capture_report
 from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_name, shard_names
-from analysis_lib.routing.survey import Survey, by_shard, survey_records
 
 # %% ../../nbs/routing/capture.ipynb #082ff6d7
 def _routing_shape(config: Any) -> dict[str, Any]:

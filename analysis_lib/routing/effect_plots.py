@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from analysis_lib.core.errors import counted
-from analysis_lib.core.jackknife import MIN_GROUPS
+from analysis_lib.core.intervals import MIN_GROUPS
 from analysis_lib.core.plots import BASELINE, PALETTE, name_rows, new_figure
 from analysis_lib.routing.results import RoutingAnalysis
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import polars as pl
 
+from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.errors import InputError, counted, require_whole
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_value
@@ -20,21 +21,20 @@ from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.models.devices import resolve_device
-from analysis_lib.models.identity import require_same_arithmetic
 from analysis_lib.models.loading import load_config, load_weights
-from analysis_lib.models.vocabularies import choose_tokenizer
-from analysis_lib.routing.alignment import decode
+from analysis_lib.models.run_identity import require_same_arithmetic
+from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.routing.analysis import analyse_routing
-from analysis_lib.routing.contrasts import loss_changes, steering_findings
+from analysis_lib.routing.causal.controls import loss_changes, steering_findings
+from analysis_lib.routing.causal.held_out_loss import Trial, continuation, lead_in, make_trials, trial_losses
+from analysis_lib.routing.causal.targets import captured_model, choose_experts, choose_label, require_same_routing
+from analysis_lib.routing.engine.layout_checks import batching_holds
 from analysis_lib.routing.labelled import LabelledRouting
-from analysis_lib.routing.proofs import batching_holds
 from analysis_lib.routing.results import (
     RoutingAnalysis,
     read_analysis,
 )
 from analysis_lib.routing.steering import steer
-from analysis_lib.routing.targets import captured_model, choose_experts, choose_label, require_same_routing
-from analysis_lib.routing.trials import Trial, continuation, lead_in, make_trials, trial_losses
 
 # %% ../../nbs/routing/experiment.ipynb #c5f13298
 STEER_FORMAT = Format(name="routing_steer", version=1)

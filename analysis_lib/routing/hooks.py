@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.routing.routers import find_routers, layer_numbers
+from analysis_lib.models.families import find_routers, layer_numbers
 
 # %% ../../nbs/routing/hooks.ipynb #bd49c2a3
 class RoutingCapture:

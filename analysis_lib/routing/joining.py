@@ -16,19 +16,19 @@ from typing import Any
 
 import numpy as np
 
+from analysis_lib.chains.labels import Labeller, Mark, label_names, token_ranges
+from analysis_lib.chains.records import Record, id_key, read_records
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
-from analysis_lib.core.hub import named_tokenizer
+from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.core.sentences import sentence_spans
+from analysis_lib.core.tokenization.hub import named_tokenizer
+from analysis_lib.core.tokenization.sentences import sentence_spans
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
-from analysis_lib.routing.labels import Labeller, Mark, label_names
-from analysis_lib.routing.pt_tokens import with_tokens
-from analysis_lib.routing.records import Record, id_key, read_records
+from analysis_lib.routing.pt_shards import with_tokens
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.sheets import is_sheet, with_sheet_labels
-from analysis_lib.routing.spans import token_ranges
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
 
 # %% ../../nbs/routing/joining.ipynb #3761c076
@@ -185,6 +185,7 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
     return notes
 
 # %% ../../nbs/routing/joining.ipynb #0c02b53c
+@method("token_labels", revision=0)
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,

@@ -15,8 +15,8 @@ import numpy as np
 import polars as pl
 import torch
 
+from analysis_lib.chains.records import SampleId
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.routing.records import SampleId
 from analysis_lib.routing.shards import RecordRouting
 
 # %% ../../nbs/routing/labelled.ipynb #39f5ce6a

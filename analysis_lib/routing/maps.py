@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from analysis_lib.core.errors import InputError, did_you_mean
-from analysis_lib.core.glyphs import drawable
+from analysis_lib.core.fonts import drawable
 from analysis_lib.core.plots import new_figure
 
 # %% ../../nbs/routing/maps.ipynb #1825e908

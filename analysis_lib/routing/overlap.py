@@ -12,10 +12,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
+from analysis_lib.chains.records import SampleId
 from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.routing.counting import checked_ids
-from analysis_lib.routing.records import SampleId
+from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.store import RoutingStore
 
 # %% ../../nbs/routing/overlap.ipynb #b11932d0
@@ -39,6 +40,7 @@ def _common_ids(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId
     return common
 
 # %% ../../nbs/routing/overlap.ipynb #17902ac7
+@method("overlap", revision=0)
 def routing_overlap(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId] | None = None) -> pl.DataFrame:
     """A row for each layer: `tokens`, mean `overlap`, `same_set` and `chance`, over the records `ids` or all."""
     layers, experts = len(store.layers), max(store.num_experts, other.num_experts)

@@ -12,9 +12,10 @@ import numpy as np
 import polars as pl
 from scipy import linalg
 
-from analysis_lib.core.jackknife import MIN_GROUPS, ratio_jackknife, t_interval
-from analysis_lib.routing.counting import checked_ids
+from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife, t_interval
+from analysis_lib.core.methods import method
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens, ids_of, passing
+from analysis_lib.routing.stats.counting import checked_ids
 
 # %% ../../nbs/routing/probe.ipynb #c869314a
 MAX_SPANS, MAX_FEATURES = 10_000, 2_048
@@ -118,6 +119,7 @@ _NUMBERS = ("accuracy", "ci_low", "ci_high", "gap", "gap_ci_low", "gap_ci_high")
 _SCHEMA = {"classifier": pl.String, "spans": pl.Int64, "groups": pl.Int64} | dict.fromkeys(_NUMBERS, pl.Float64)
 
 # %% ../../nbs/routing/probe.ipynb #7616cfe0
+@method("probe", revision=0)
 def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
     """The accuracy of `routing`, `bag of tokens` and `majority`, and routing's `gap` over each baseline.
 

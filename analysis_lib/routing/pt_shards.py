@@ -9,7 +9,8 @@ __all__ = []
 import re
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -17,10 +18,47 @@ from typing import Any
 
 import torch
 
+from analysis_lib.chains.records import Record, SampleId, is_sample_id
+from analysis_lib.chains.token_offsets import Span, align, decode, offsets_by_decoding, tokenize
 from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.core.files import file_stamp
-from analysis_lib.routing.records import SampleId, is_sample_id
 from analysis_lib.routing.shards import RecordRouting
+
+# %% ../../nbs/routing/pt_shards.ipynb #b853eb76
+def _readings(record: Record, tokenizer: Any) -> Iterator[tuple[list[int], list[Span] | None, str | None]]:
+    ids, text = record.token_ids, record.text
+    if ids and tokenizer is None:
+        yield ids, None, None
+    elif ids:
+        if not 0 <= min(ids) <= max(ids) < len(tokenizer):
+            raise InputError(f"{record.place}: the token_ids of record {record.idx!r} are not this tokenizer's.")
+        decoded = decode(tokenizer, ids)
+        spans = align(tokenizer, ids, text) if text else None
+        if spans is None and not (text or decoded).startswith(decoded):
+            raise InputError(f"{record.place}: the token_ids of record {record.idx!r} do not decode to its text.")
+        yield ids, spans or offsets_by_decoding(tokenizer, ids, text or decoded), text or decoded
+    elif text is None:
+        raise InputError(f"{record.place}: record {record.idx!r} has no text. Set text_field to the chain's field.")
+    else:
+        yield *tokenize(tokenizer, text), text
+        marked = tokenizer(text, truncation=False, verbose=False)["input_ids"]
+        yield marked, align(tokenizer, marked, text), text
+
+
+def with_tokens(routing: RecordRouting, record: Record, tokenizer: Any | None) -> RecordRouting:
+    """`routing` with as much as `record` and `tokenizer` can tell of its tokens."""
+    if tokenizer is None and not record.token_ids:
+        return routing
+    counts = []
+    for ids, spans, text in _readings(record, tokenizer):
+        if len(ids) == len(routing.topk_ids):
+            offsets = None if spans is None else torch.tensor(spans, dtype=torch.int64).reshape(-1, 2)
+            return replace(routing, token_ids=torch.tensor(ids, dtype=torch.int64), offsets=offsets, text=text)
+        counts.append(len(ids))
+    raise InputError(
+        f"{record.place}: record {record.idx!r} has {counts[0]:,} tokens, and its shard has {len(routing.topk_ids):,}. "
+        "Give the tokenizer and text that were captured, or the captured tokens as token_ids."
+    )
 
 # %% ../../nbs/routing/pt_shards.ipynb #c4db3b82
 def pt_contents(records: Sequence[RecordRouting], layers: Sequence[int]) -> dict[str, Any]:

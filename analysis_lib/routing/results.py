@@ -19,8 +19,8 @@ from analysis_lib.core.manifest import Format, read_manifest
 from analysis_lib.core.run_tables import read_tables
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
 from analysis_lib.routing.probe import probe_labels
-from analysis_lib.routing.sources import rejoin
 from analysis_lib.routing.specialists import find_specialists
+from analysis_lib.routing.stats.inputs import rejoin
 from analysis_lib.routing.usage import expert_usage
 
 # %% ../../nbs/routing/results.ipynb #a0d3496a

@@ -20,11 +20,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from analysis_lib.chains.records import SampleId
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import file_stamp
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import Format
-from analysis_lib.routing.records import SampleId
 
 # %% ../../nbs/routing/shards.ipynb #74a5c045
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,11 @@ class RecordRouting:
     token_ids: Tensor | None = None  # (token,), int64
     offsets: Tensor | None = None  # (token, 2), int64: each token's start and end in `text`, in characters
     text: str | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        """The length of the token axis."""
+        return len(self.topk_ids)
 
 # %% ../../nbs/routing/shards.ipynb #8194ace0
 ROUTING_FORMAT = Format(name="routing_capture", version=1)

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import polars as pl
 
+from analysis_lib.chains.labels import OWN_FIELDS, label_names, whole_number
+from analysis_lib.chains.records import Record, id_key, read_records
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, atomic_path, expanded, json_bytes
-from analysis_lib.core.sentences import sentence_spans
 from analysis_lib.core.tables import Row, read_rows, write_csv
-from analysis_lib.routing.labels import OWN_FIELDS, label_names, whole_number
-from analysis_lib.routing.records import Record, id_key, read_records
+from analysis_lib.core.tokenization.sentences import sentence_spans
 
 # %% ../../nbs/routing/sheets.ipynb #774c61d4
 _COLUMNS = ("idx", "start", "end", "sentence", "label")

@@ -11,12 +11,13 @@ from typing import Any
 
 import polars as pl
 
-from analysis_lib.core.cluster import open_cluster
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.jackknife import DISCOVERY
-from analysis_lib.routing.effects import Effects, effect_table, estimate_effects
+from analysis_lib.core.intervals import DISCOVERY
+from analysis_lib.core.methods import method
+from analysis_lib.core.system.cluster import open_cluster
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
-from analysis_lib.routing.placebos import Placebo, choose_placebos
+from analysis_lib.routing.stats.effects import Effects, effect_table, estimate_effects
+from analysis_lib.routing.stats.placebos import Placebo, choose_placebos
 
 # %% ../../nbs/routing/specialists.ipynb #011668cd
 VERDICTS = ("preferred", "beyond the token", "stands out")
@@ -90,6 +91,7 @@ class Specialisation:
     verdicts: pl.DataFrame  # the rows of `specialists` that are at least preferred, with a `verdict`
 
 
+@method("specialists", revision=0)
 def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05, scheduler: Any = None) -> Specialisation:
     """Test every label of `labelled` against every expert, beside placebos."""
     check_min_effect(min_effect)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.routing.routers import Router, find_routers, ids_and_gates, layer_numbers
+from analysis_lib.models.families import Router, find_routers, ids_and_gates, layer_numbers
 
 # %% ../../nbs/routing/steering.ipynb #6799abef
 def _times(gates: Tensor, factors: Tensor) -> Tensor:

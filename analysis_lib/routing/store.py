@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
+from analysis_lib.chains.records import SampleId, id_key
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.routing.pt_shards import PtShard, pt_contents, pt_paths
-from analysis_lib.routing.records import SampleId, id_key
 from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_names
 
 # %% ../../nbs/routing/store.ipynb #ef13765d

@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from analysis_lib.core.cluster import Cluster, open_cluster
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.memory import total_memory
-from analysis_lib.routing.counting import add_choices, add_gates, add_pairs, checked_ids
-from analysis_lib.routing.exemplars import BestContexts, top_tokens
+from analysis_lib.core.methods import method
+from analysis_lib.core.system.cluster import Cluster, open_cluster
+from analysis_lib.core.system.memory import total_memory
 from analysis_lib.routing.labelled import LabelledRouting, cell_columns, has_tokens, ids_of, passing, vocabulary_of
 from analysis_lib.routing.load import layer_evenness
-from analysis_lib.routing.remote_counts import Unit, counted_remotely
 from analysis_lib.routing.shards import RecordRouting
+from analysis_lib.routing.stats.cluster_counts import Unit, counted_remotely
+from analysis_lib.routing.stats.counting import add_choices, add_gates, add_pairs, checked_ids
+from analysis_lib.routing.stats.top_tokens import BestContexts, top_tokens
 
 # %% ../../nbs/routing/usage.ipynb #c1ed9c4b
 MAX_PAIRED_EXPERTS = 512
@@ -148,6 +149,7 @@ class Usage:
     top_contexts: pl.DataFrame
 
 
+@method("usage", revision=0)
 def expert_usage(labelled: LabelledRouting, *, scheduler: Any = None) -> Usage:
     """Count how the experts are used over all the tokens of `labelled`, with or without a label."""
     vocabulary = vocabulary_of(labelled.records)

@@ -15,7 +15,7 @@ from typing import Any
 from analysis_lib.core.configs import merged
 from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import expanded
-from analysis_lib.runner.parameters import Parameter, Pipeline
+from analysis_lib.runner.notebook_parameters import Parameter, Pipeline
 from analysis_lib.runner.values import convert, is_bool, read_parameter_file
 
 # %% ../../nbs/runner/arguments.ipynb #560292c8

@@ -14,12 +14,12 @@ from importlib import import_module
 from analysis_lib import __version__
 from analysis_lib.core.errors import InputError, RunFailed, did_you_mean
 from analysis_lib.core.files import expanded
-from analysis_lib.core.launch import launched_rank
-from analysis_lib.core.signals import Stopped
+from analysis_lib.core.system.environment import launched_rank
+from analysis_lib.core.system.signals import Stopped
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.grids import parse_sweep_arguments, sweep_help
 from analysis_lib.runner.in_kernel import plain_warnings
-from analysis_lib.runner.parameters import Parameter, Pipeline, find_pipeline, read_pipeline, shipped_pipelines
+from analysis_lib.runner.notebook_parameters import Parameter, Pipeline, find_pipeline, read_pipeline, shipped_pipelines
 
 # %% ../../nbs/runner/cli.ipynb #1b6feb63
 _USAGE = """\
@@ -83,7 +83,7 @@ def _run(arguments: Sequence[str]) -> int:
 
     if "processes" in pipeline.parameters and pipeline.name in shipped_pipelines() and (launched_rank() or (0,))[0]:
         return _follow()
-    from analysis_lib.runner.running import run_and_report
+    from analysis_lib.runner.reports import run_and_report
 
     page = run_and_report(
         pipeline.path, values | {"out": out} if takes_out else values, out or default_out, pipeline.name
@@ -98,7 +98,7 @@ def _sweep(arguments: Sequence[str]) -> int:
         print(sweep_help(pipeline))
         return 0
     grid, own, shared = parse_sweep_arguments(pipeline, arguments[1:])
-    from analysis_lib.runner.running import run_and_report
+    from analysis_lib.runner.reports import run_and_report
     from analysis_lib.runner.sweeps import REPORT_NOTEBOOK, run_sweep
 
     report = run_sweep(arguments[0], grid, parameters=shared, **own)

@@ -6,16 +6,68 @@
 __all__ = ['plot_sweep']
 
 # %% ../../nbs/runner/comparing.ipynb #3d41c35f
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.errors import counted, require_among, some
-from analysis_lib.core.glyphs import with_glyphs
+from analysis_lib.core.errors import InputError, counted, did_you_mean, require_among, some
+from analysis_lib.core.fonts import with_glyphs
 from analysis_lib.core.plots import BASELINE, name_rows, new_figure
 from analysis_lib.runner.grids import value_text
+
+# %% ../../nbs/runner/comparing.ipynb #6cf6d44e
+def _row_names(rows: list[Any]) -> list[str]:
+    words = [".".join(v for v in row.values() if isinstance(v, str)) if isinstance(row, dict) else "" for row in rows]
+    return words if all(words) and len(set(words)) == len(rows) else [str(number) for number in range(len(rows))]
+
+
+def _walk(value: Any, name: str, lists: bool) -> Iterator[tuple[str, int | float]]:
+    if isinstance(value, list) and lists:
+        yield f"{name}.count", len(value)
+    if isinstance(value, dict | list):
+        keys = value if isinstance(value, dict) else _row_names(value) if lists else []
+        for key, inner in zip(keys, value.values() if isinstance(value, dict) else value, strict=False):
+            yield from _walk(inner, f"{name}.{key}" if name else key, lists)
+    elif type(value) is int and abs(value) < 2**63 or type(value) is float and math.isfinite(value):
+        yield name, value
+
+
+def report_figures(report: Mapping[str, Any], lists: bool = True) -> dict[str, int | float]:
+    """The finite numbers of `report` by name, with those inside `lists` or without."""
+    return dict(_walk(report, "", lists))
+
+# %% ../../nbs/runner/comparing.ipynb #0d623ecb
+_HEADLINES = {
+    "capture": ["tokens_per_second", "tokens"],
+    "crops": ["epochs.0.dropped_share", "epochs.0.padding_bucketed", "epochs.0.rate"],
+    "folds": [f"summary.{fold}.questions" for fold in ("train", "development", "temperature", "test")],
+    "load_model": ["bits_per_byte", "perplexity", "decode_tokens_per_second"],
+    "routing": ["probe.routing.accuracy", "tokens", "groups"],
+    "score": ["measures.development.accuracy.before.value", "measures.development.nll.after.value", "temperature"],
+    "steer": ["changes.specialists.label.loss_change", "changes.excess.label.loss_change"],
+    "suggest": ["missing.count", "improbable.count"],
+    "study": ["validation_loss", "first.saturation", "last.evenness", "last.stands_out"],
+    "tokenize": ["splits.train.stored_tokens", "splits.validation.stored_tokens", "vocab_size"],
+    "train_gpt": ["full_validation.last.loss", "full_validation.last.bits_per_character", "tokens_per_second"],
+    "train_yaml": ["top1", "top5", "suggestions.deleted.top1"],
+}
+
+
+def choose_measures(pipeline: str, runs: Sequence[Mapping[str, Any]], asked: Sequence[str] | None = None) -> list[str]:
+    """The figures to compare, of those that the finished `runs` have."""
+    names = list(dict.fromkeys(name for figures in runs for name in figures))
+    for name in asked or ():
+        if runs and name not in names:
+            hint = did_you_mean(name, names) or f" They have {some(names, 12)}."
+            raise InputError(f"No run's report.json has the figure {name!r}.{hint} The runs are kept.")
+    if chosen := asked or [name for name in _HEADLINES.get(pipeline, ()) if name in names]:
+        return list(dict.fromkeys(chosen))
+    varying = [name for name in names if len({figures.get(name) for figures in runs}) > 1]
+    return sorted(varying or names, key=lambda name: bool(re.search("second|time|bytes", name)))[:4]
 
 # %% ../../nbs/runner/comparing.ipynb #ef879364
 _LAST = ("folder", "error")

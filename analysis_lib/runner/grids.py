@@ -19,7 +19,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.runner.arguments import flag_pairs, look_up, parse_arguments, pipeline_help
-from analysis_lib.runner.parameters import Parameter, Pipeline
+from analysis_lib.runner.notebook_parameters import Parameter, Pipeline
 from analysis_lib.runner.values import as_written, convert, read_parameter_file
 
 # %% ../../nbs/runner/grids.ipynb #f48207cc

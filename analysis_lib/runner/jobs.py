@@ -17,12 +17,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from analysis_lib.core.launch import cores
-from analysis_lib.core.signals import Stopped, handling_stops
+from analysis_lib.core.system.environment import cores
+from analysis_lib.core.system.signals import Stopped, handling_stops
 
 # %% ../../nbs/runner/jobs.ipynb #8c68a059
 _PROGRAM = (
-    "from analysis_lib.core.signals import die_with_parent; die_with_parent(); "
+    "from analysis_lib.core.system.signals import die_with_parent; die_with_parent(); "
     "from analysis_lib.runner.cli import main; raise SystemExit(main())"
 )
 

@@ -29,7 +29,7 @@ from papermill.parameterize import parameterize_notebook
 
 from analysis_lib.core.errors import InputError, RunFailed, first_line
 from analysis_lib.core.progress import TO_LOG_VARIABLE
-from analysis_lib.core.signals import Stopped, die_with_parent, handling_stops
+from analysis_lib.core.system.signals import Stopped, die_with_parent, handling_stops
 
 # %% ../../nbs/runner/kernel.ipynb #1b1e60f3
 _KERNEL_ARGUMENTS = [

@@ -29,11 +29,10 @@ from analysis_lib.core.manifest import (
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.runner.comparing import figure_column, sweep_findings, sweep_table
-from analysis_lib.runner.figures import choose_measures, report_figures
+from analysis_lib.runner.comparing import choose_measures, figure_column, report_figures, sweep_findings, sweep_table
 from analysis_lib.runner.grids import Combination, combinations
 from analysis_lib.runner.jobs import run_jobs
-from analysis_lib.runner.parameters import Pipeline, find_pipeline, shipped_pipelines
+from analysis_lib.runner.notebook_parameters import Pipeline, find_pipeline, shipped_pipelines
 
 # %% ../../nbs/runner/sweeps.ipynb #9cffe47a
 SWEEP_FORMAT = Format(name="sweep", version=1)

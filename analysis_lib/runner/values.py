@@ -17,8 +17,8 @@ from typing import Any
 import yaml
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.text import open_text
-from analysis_lib.runner.parameters import Parameter
+from analysis_lib.core.readers.text import open_text
+from analysis_lib.runner.notebook_parameters import Parameter
 
 # %% ../../nbs/runner/values.ipynb #939f96cb
 _BOOLS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)

@@ -13,12 +13,13 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from analysis_lib.core.allocator import reusing_memory
 from analysis_lib.core.bucketing import padded_batches
 from analysis_lib.core.errors import InputError, RunFailed
+from analysis_lib.core.methods import method
+from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.folds.prompts import Prompter
 from analysis_lib.folds.rows import distribution, options_of
-from analysis_lib.models.products import fast_products
+from analysis_lib.models.cpu.matmul import fast_products
 from analysis_lib.scoring.perplexity import window_of
 
 # %% ../../nbs/scoring/answers.ipynb #5cffbf14
@@ -67,6 +68,7 @@ def _described(fold: str, row: dict[str, Any], ids: list[int] | None, window: in
     }
 
 
+@method("answers", revision=0)
 def answer_rows(
     model: Any, prompter: Prompter, fold: str, rows: list[dict[str, Any]], batch_tokens: int
 ) -> pl.DataFrame:

@@ -20,19 +20,18 @@ from analysis_lib.core.errors import InputError, as_share, counted, require_whol
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
-from analysis_lib.core.model_input import plain_ids, start_token
 from analysis_lib.core.progress import peak_memory
 from analysis_lib.core.run_tables import read_table, read_tables, write_tables
 from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.tokenization.model_input import plain_ids, start_token
 from analysis_lib.corpus.inputs import find_files
 from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
-from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.loading import carry_out, check_arguments, configure_runtime, load_config, plan_weights
-from analysis_lib.models.vocabularies import choose_tokenizer
+from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
+from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.scoring.model_report import model_findings, tensor_kinds, tensor_table
-from analysis_lib.scoring.passages import Passage, sample_passages
-from analysis_lib.scoring.perplexity import passage_losses, perplexity_figures, window_of
-from analysis_lib.scoring.trial_run import measure_speed, run_checks, sample_text
+from analysis_lib.scoring.perplexity import Passage, passage_losses, perplexity_figures, sample_passages, window_of
+from analysis_lib.scoring.self_checks import measure_speed, run_checks, sample_text
 
 # %% ../../nbs/scoring/inspection.ipynb #d10cfc99
 MODEL_REPORT_FORMAT = Format(name="model_report", version=1)

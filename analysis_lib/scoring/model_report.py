@@ -12,7 +12,7 @@ import polars as pl
 
 from analysis_lib.core.errors import counted, some
 from analysis_lib.models.devices import dtype_name
-from analysis_lib.models.plans import Plan
+from analysis_lib.models.weights.load_plan import Plan
 
 # %% ../../nbs/scoring/model_report.ipynb #224b91cd
 def tensor_table(plan: Plan) -> pl.DataFrame:

@@ -6,8 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/scoring/perplexity.ipynb #8e40fbf2
+import heapq
+import io
 import math
-from typing import Any
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
 
 import numpy as np
 import polars as pl
@@ -15,11 +20,62 @@ import torch
 from torch.nn import functional
 
 from analysis_lib.core.errors import InputError, RunFailed
-from analysis_lib.core.jackknife import ratio_jackknife, t_interval
-from analysis_lib.core.model_input import plain_ids, start_token
+from analysis_lib.core.intervals import ratio_jackknife, t_interval
+from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.models.pretrained import context_length
-from analysis_lib.scoring.passages import Passage
+from analysis_lib.core.random_draws import draw, stream
+from analysis_lib.core.readers.text import open_text
+from analysis_lib.core.tables import read_rows
+from analysis_lib.core.tokenization.model_input import plain_ids, start_token
+from analysis_lib.corpus.inputs import TextFile
+from analysis_lib.corpus.reading import row_text
+from analysis_lib.models.weights.pretrained import context_length
+
+# %% ../../nbs/scoring/perplexity.ipynb #8dea40e6
+def cut(text: TextIO, length: int) -> Iterator[str]:
+    """`text` in pieces of up to `length` characters."""
+    held = ""
+    while len(held := held + text.read(length + 1 - len(held))) > length:
+        lines, spaces = ([found.start() for found in re.finditer(mark, held)] for mark in (r"(?<=\n).|(?<=\n)\n", " "))
+        end = next((ends[-1] for ends in (lines, spaces) if ends and ends[-1] > length // 2), length)
+        yield held[:end]
+        held = held[end:]
+    yield from filter(None, [held])
+
+# %% ../../nbs/scoring/perplexity.ipynb #c081f941
+@dataclass(frozen=True)
+class Passage:
+    """A piece of a file. `number` counts from 1 in that file."""
+
+    file: str
+    number: int
+    text: str
+
+
+def _pieces(file: TextFile, text_field: str | None, length: int) -> Iterator[str]:
+    if file.is_table and text_field is not None:
+        for row in read_rows(file.path, [text_field]):
+            yield from cut(io.StringIO(row_text(row, text_field), newline=None), length)
+    else:
+        with open_text(file.path) as text:
+            yield from cut(text, length)
+
+
+def sample_passages(
+    files: list[TextFile], text_field: str | None, count: int, length: int, seed: int
+) -> tuple[list[Passage], int]:
+    """Up to `count` passages that are not blank, in the files' order, and how many there are in all."""
+    kept: list[tuple[int, int, Passage]] = []
+    key, seen = stream("passages", seed), 0
+    for file in files:
+        for number, text in enumerate(filter(str.strip, _pieces(file, text_field, length)), 1):
+            (heapq.heappush if seen < count else heapq.heappushpop)(
+                kept, (-draw(key, seen), seen, Passage(file.name, number, text))
+            )
+            seen += 1
+    if not seen:
+        raise InputError(f"texts: there is no text in {files[0].path}{' or the other files' * (len(files) > 1)}.")
+    return [passage for _, _, passage in sorted(kept, key=lambda entry: entry[1])], seen
 
 # %% ../../nbs/scoring/perplexity.ipynb #1c4f8075
 def window_of(model: Any) -> int:
@@ -41,6 +97,7 @@ def summed_loss(model: Any, ids: list[int]) -> float:
     return nats
 
 
+@method("perplexity", revision=0)
 def passage_losses(model: Any, tokenizer: Any, passages: list[Passage]) -> pl.DataFrame:
     """A row for each of `passages`. It is `lossless` if its tokens decode to its text."""
     rows = []

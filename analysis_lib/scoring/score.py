@@ -26,9 +26,9 @@ from analysis_lib.folds.build import build_folds
 from analysis_lib.folds.prompts import Prompter, chat_template
 from analysis_lib.folds.results import FoldBuild, read_folds
 from analysis_lib.models.devices import dtype_name, parse_device, resolve_device
-from analysis_lib.models.identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.loading import check_arguments, configure_runtime, load_config, load_weights
-from analysis_lib.models.vocabularies import choose_tokenizer
+from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
+from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.scoring.answers import answer_rows
 from analysis_lib.scoring.calibration import Answers, fit_temperature, row_measures
 from analysis_lib.scoring.score_tables import score_findings, score_tables

@@ -13,8 +13,9 @@ import numpy as np
 import polars as pl
 
 from analysis_lib.core.errors import InputError, counted, some
+from analysis_lib.core.methods import method
+from analysis_lib.scoring.bootstrap import measure_rows, reliability_rows, temperature_interval
 from analysis_lib.scoring.calibration import COLDEST, HOTTEST, Answers, fit_temperature
-from analysis_lib.scoring.intervals import measure_rows, reliability_rows, temperature_interval
 
 # %% ../../nbs/scoring/score_tables.ipynb #fc7d7f1b
 def _groups(scored: pl.DataFrame) -> Iterator[tuple[dict[str, Any], pl.DataFrame]]:
@@ -34,6 +35,7 @@ def _sizes(rows: pl.DataFrame) -> dict[str, Any]:
     }
 
 
+@method("score_measures", revision=0)
 def score_tables(answers: pl.DataFrame, resamples: int, seed: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
     """The temperature that `answers` give, and the tables `panels`, `measures` and `reliability`."""
     scored = answers.filter(pl.col("skipped").is_null())

@@ -11,7 +11,7 @@ from typing import Any
 
 import polars as pl
 
-from analysis_lib.routing.survey import beyond_training
+from analysis_lib.routing.engine.preflight import beyond_training
 from analysis_lib.study.formation import formation_findings, formation_summary
 from analysis_lib.study.stages import Stage
 

@@ -11,7 +11,8 @@ from collections.abc import Mapping
 import polars as pl
 
 from analysis_lib.core.errors import counted
-from analysis_lib.core.jackknife import MIN_GROUPS
+from analysis_lib.core.intervals import MIN_GROUPS
+from analysis_lib.core.methods import method
 from analysis_lib.routing.overlap import router_saturation
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import VERDICTS
@@ -29,6 +30,7 @@ def verdict_counts(labels: pl.DataFrame, verdicts: pl.DataFrame) -> pl.DataFrame
     return counts.select("label", *(pl.when(tested).then(pl.col(name).fill_null(0).cast(pl.Int64)) for name in COUNTS))
 
 # %% ../../nbs/study/formation.ipynb #f14255f7
+@method("formation", revision=0)
 def formation_tables(
     stores: Mapping[int, RoutingStore], analyses: Mapping[int, RoutingAnalysis]
 ) -> dict[str, pl.DataFrame]:

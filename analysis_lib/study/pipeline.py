@@ -28,10 +28,8 @@ from analysis_lib.scoring.inspection import inspect_model
 from analysis_lib.scoring.score import score_folds
 from analysis_lib.study.findings import study_report
 from analysis_lib.study.formation import formation_tables
-from analysis_lib.study.inputs import recipe_input, records_input, text_input
-from analysis_lib.study.models import export_steps
 from analysis_lib.study.settings import checkpoint_steps, study_config
-from analysis_lib.study.stages import Input, Stage, Stages
+from analysis_lib.study.stages import Input, Stage, Stages, export_steps, recipe_input, records_input, text_input
 from analysis_lib.training.gpt import train_gpt
 from analysis_lib.training.gpt_config import GptConfig
 

@@ -7,18 +7,25 @@ __all__ = []
 
 # %% ../../nbs/study/stages.ipynb #22487206
 import json
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import sweep_temporaries, write_json
-from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.chains.records import read_records
+from analysis_lib.core.errors import InputError, did_you_mean
+from analysis_lib.core.files import StrPath, expanded, remove_temporary, sample_path, sweep_temporaries, write_json
+from analysis_lib.core.hashing import sha256_file, sha256_input, sha256_value
 from analysis_lib.core.manifest import read_manifest, verify_files
 from analysis_lib.core.runs import Run, locked
+from analysis_lib.corpus.inputs import find_files
+from analysis_lib.folds.recipes import part_files, read_recipe
+from analysis_lib.training.checkpoint_keeper import numbered_checkpoint
+from analysis_lib.training.checkpoints import LAST
+from analysis_lib.training.exporting import MODEL_NAMES, export_model
 
 # %% ../../nbs/study/stages.ipynb #e7a7af2f
 @dataclass(frozen=True)
@@ -123,3 +130,57 @@ class Stages:
         names = (earlier / f"{folder.name}-{why}{f'-{number}' * (number > 1)}" for number in count(1))
         with locked(folder, wait=2):
             folder.rename(next(name for name in names if not name.exists()))
+
+# %% ../../nbs/study/stages.ipynb #53b049a4
+def text_input(inputs: StrPath | Sequence[StrPath] | None, text_field: str | None, out: Path) -> Input:
+    """The `inputs` of `tokenize`."""
+    several = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    named = None if several is None else [os.fspath(name) for name in several]
+    if named == []:
+        raise InputError("inputs is empty. Give text files, folders or globs.")
+    files, _ = find_files(named or [sample_path("text")], text_field, out)
+    return Input(named, {file.name: sha256_input(file.path) for file in files})
+
+# %% ../../nbs/study/stages.ipynb #243ee849
+def records_input(records: StrPath | None, **fields: str | None) -> Input:
+    """The `records` of `capture`, some of which must have each of `fields`."""
+    path = sample_path("chains.jsonl") if records is None else expanded(records)
+    wanted = [name for name in fields.values() if name]
+    names = {name for record in read_records(path, fields=wanted) for name in record.values}
+    for parameter, name in fields.items():
+        if name and name not in names:
+            raise InputError(f"{parameter}: no record of {path} has {name!r}.{did_you_mean(name, names)}")
+    return Input(records and os.fspath(records), sha256_input(path))
+
+
+def recipe_input(recipe: StrPath | None, out: Path) -> Input:
+    """The `recipe` of `folds`."""
+    path = sample_path("questions/recipe.toml") if recipe is None else expanded(recipe)
+    parts = read_recipe(path).parts
+    for fold in sorted({"temperature", "development"} - {part.fold for part in parts}):
+        raise InputError(f"{path} has no part for the fold {fold}, which scoring needs. Add one.")
+    files = [part_files(part, path, out) for part in parts]
+    digests = {file: sha256_input(file) for file in {file for each in files for file in each}}
+    named = [[(file.name, digests[file]) for file in each] for each in files]
+    return Input(recipe and os.fspath(recipe), [sha256_input(path), named])
+
+# %% ../../nbs/study/stages.ipynb #2ff30638
+def export_steps(run: Run, training: Path, steps: list[int]) -> dict[int, Input]:
+    """Keep `models/step_N` of `run` as the model at each of `steps` of the run in `training`, the last at its end."""
+    sources, models, wanted = {}, {}, set()
+    for step in steps:
+        checkpoint = training / (LAST if step == steps[-1] else numbered_checkpoint(step))
+        place = f"models/step_{step}"
+        sources[place], names = sha256_file(checkpoint), [f"{place}/{name}" for name in MODEL_NAMES]
+        if run.manifest.details.get("exported", {}).get(place) != sources[place] or not all(map(run.is_intact, names)):
+            run.manifest.details.get("exported", {}).pop(place, None)  # until all its files are in place
+            export_model(checkpoint, exported := run.scratch_file())
+            for name in MODEL_NAMES:
+                run.adopt(f"{place}/{name}", exported / name)
+            remove_temporary(exported)
+        models[step] = Input(str(run.folder / place), [run.manifest.outputs[name] for name in names])
+        wanted.update(names)
+    for name in [name for name in run.manifest.outputs if name.startswith("models/") and name not in wanted]:
+        run.remove(name)
+    run.manifest.details["exported"] = sources
+    return models

@@ -20,8 +20,8 @@ from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.corpus.vocabulary import Vocabulary
 from analysis_lib.training.checkpoints import read_checkpoint
+from analysis_lib.training.determinism import generators_kept
 from analysis_lib.training.gpt_task import new_model
-from analysis_lib.training.repeatable import generators_kept
 
 # %% ../../nbs/training/exporting.ipynb #8f2c06c9
 TOKENIZER_NAMES = ("tokenizer.json", "tokenizer_config.json")

@@ -15,7 +15,7 @@ from analysis_lib.core.errors import Diverged, InputError, RunFailed, counted
 from analysis_lib.core.files import StrPath, write_json
 from analysis_lib.core.manifest import library_versions, read_manifest
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.signals import StopRequest, handling_stops
+from analysis_lib.core.system.signals import StopRequest, handling_stops
 from analysis_lib.training.checkpoints import BEST, LAST, read_checkpoint
 from analysis_lib.training.history import TRAINING_FORMAT, run_metrics
 from analysis_lib.training.metrics import METRICS

@@ -6,15 +6,73 @@
 __all__ = []
 
 # %% ../../nbs/training/gpt_report.ipynb #5e4250a3
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from analysis_lib.core.errors import counted
+from analysis_lib.core.methods import method
 from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.training.state import State
+
+# %% ../../nbs/training/gpt_report.ipynb #b8bcd58f
+MOST_PAIRS = 20_000_000
+_BLOCK = 4096  # sentences
+
+
+def _pairs(store: TokenStore, split: str, stride: int = 1) -> Iterator[np.ndarray]:
+    """The pairs of every `stride`-th block, each as `previous * vocab_size + next`."""
+    for first in range(0, store.sizes(split).sentences, _BLOCK * stride):
+        offsets = store.read(split, "offsets", first, first + _BLOCK + 1)
+        tokens = store.read(split, "tokens", offsets[0], offsets[-1]).astype(np.int64)
+        yield np.delete(tokens[:-1] * store.manifest.vocab_size + tokens[1:], offsets[1:-1] - offsets[0] - 1)
+
+# %% ../../nbs/training/gpt_report.ipynb #899c3f4e
+class CountModels:
+    """A unigram and a bigram model of `pairs`."""
+
+    def __init__(self, pairs: np.ndarray, size: int) -> None:
+        self._size, (self._seen, self._counts) = size, np.unique(pairs, return_counts=True)
+        previous, following = np.divmod(self._seen, size)
+        self._unigram = (np.bincount(following, self._counts, size) + 1) / (len(pairs) + size)
+        self._novel = (np.bincount(following, minlength=size) + 1) / (len(self._seen) + size)
+        self._totals, self._kinds = np.bincount(previous, self._counts, size), np.bincount(previous, minlength=size)
+
+    def probabilities(self, pairs: np.ndarray) -> dict[str, np.ndarray]:
+        """For each model, the probability of the second token of each of `pairs`."""
+        previous, following = np.divmod(pairs, self._size)
+        places = self._seen.searchsorted(pairs).clip(max=len(self._seen) - 1)
+        kept = np.where(self._seen[places] == pairs, self._counts[places] - 0.75, 0)
+        totals, novel = self._totals[previous], self._novel[following]
+        bigram = np.where(totals > 0, (kept + 0.75 * self._kinds[previous] * novel) / totals.clip(min=1), novel)
+        return {"unigram": self._unigram[following], "bigram": bigram}
+
+# %% ../../nbs/training/gpt_report.ipynb #cfa86cf1
+def scores(total_loss: float, pairs: int, characters: int | None) -> dict[str, Any]:
+    """The figures of a summed loss over a whole split."""
+    loss = total_loss / pairs
+    figures = {"prediction_pairs": pairs, "loss": loss, "perplexity": math.exp(min(loss, 700))}
+    return figures | ({"bits_per_character": total_loss / math.log(2) / characters} if characters else {})
+
+
+@method("ngram_baselines", revision=0)
+def count_baselines(store: TokenStore) -> dict[str, dict[str, Any]]:
+    """The scores of the `unigram` and the `bigram` model on the validation split, if it has any text."""
+    if "validation" not in store.manifest.splits or not (sizes := store.sizes("validation")).sentences:
+        return {}
+    counted = np.concatenate(
+        list(_pairs(store, "train", math.ceil(store.sizes("train").prediction_pairs / MOST_PAIRS)))
+    )
+    models, totals = CountModels(counted, store.manifest.vocab_size), {"unigram": 0.0, "bigram": 0.0}
+    for pairs in _pairs(store, "validation"):
+        for name, probabilities in models.probabilities(pairs).items():
+            totals[name] -= float(np.log(probabilities).sum())
+    known = {"counted_pairs": len(counted)}
+    return {name: scores(total, sizes.prediction_pairs, sizes.characters) | known for name, total in totals.items()}
 
 # %% ../../nbs/training/gpt_report.ipynb #c9e14544
 def progress_figures(state: State, windows_per_epoch: int) -> dict[str, Any]:

@@ -17,26 +17,31 @@ from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import expanded
 from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.signals import StopRequest
+from analysis_lib.core.system.signals import StopRequest
 from analysis_lib.corpus.checking import store_identity
 from analysis_lib.corpus.indexes import INDEX_FORMAT, intact_index
 from analysis_lib.corpus.preview import require_train
 from analysis_lib.corpus.store import TokenStore, open_store
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import prepare_indexes
-from analysis_lib.training.baselines import count_baselines, scores
+from analysis_lib.training.checkpoint_keeper import Keeper, every_steps
 from analysis_lib.training.checkpoints import Checkpoints
+from analysis_lib.training.determinism import repeatable
 from analysis_lib.training.exporting import MODEL_NAMES, tokenizer_files, write_model
 from analysis_lib.training.folder import open_training, plan_end, run_to_end, start_training
 from analysis_lib.training.gpt_config import GptConfig, model_sizes
-from analysis_lib.training.gpt_report import progress_figures, sample_sentences, training_findings
+from analysis_lib.training.gpt_report import (
+    count_baselines,
+    progress_figures,
+    sample_sentences,
+    scores,
+    training_findings,
+)
 from analysis_lib.training.gpt_task import open_task
 from analysis_lib.training.history import run_metrics, tokens_per_second
-from analysis_lib.training.keeping import Keeper, every_steps
 from analysis_lib.training.loop import Loop, validate_fully
 from analysis_lib.training.metrics import require_log_dir
 from analysis_lib.training.ranks import Team
-from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State
 
 # %% ../../nbs/training/gpt_run.ipynb #717b2235

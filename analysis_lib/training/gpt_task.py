@@ -12,20 +12,59 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from analysis_lib.core.draws import Permutation, stream
+from analysis_lib.core.random_draws import Permutation, stream
 from analysis_lib.corpus.crops import PrefixCropWindowDataset
 from analysis_lib.corpus.loader import make_loader
 from analysis_lib.corpus.store import TokenStore
 from analysis_lib.corpus.windows import SentenceWindowDataset
+from analysis_lib.models.cpu.matmul import product, rounded_rows
 from analysis_lib.models.packing import pack
 from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM, dense_pass
 from analysis_lib.models.tiny_moe import moe_pass, new_tiny_moe
 from analysis_lib.training.gpt_config import TrainingTable
-from analysis_lib.training.head_loss import head_loss
 from analysis_lib.training.task import Batch, Task, supervised
+
+# %% ../../nbs/training/gpt_task.ipynb #9d8acf38
+def _in_chunks(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int, gradients: bool) -> tuple[Tensor, ...]:
+    kind = hidden.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+    narrow, total = weight.to(dtype), weight.new_zeros(())
+    to_hidden, to_weight = (torch.empty_like(hidden), torch.zeros_like(weight)) if gradients else (total, total)
+    with torch.autocast(kind, enabled=False):
+        for start in range(0, len(labels), rows):
+            chunk, targets = rounded_rows(hidden[start : start + rows]).to(dtype), labels[start : start + rows, None]
+            log_probabilities = product(chunk, narrow.T).log_softmax(-1, dtype=weight.dtype)  # (row, vocabulary)
+            at_labels = log_probabilities.gather(1, targets)
+            total -= at_labels.sum()
+            if gradients:
+                errors = log_probabilities.exp_().scatter_(1, targets, at_labels.expm1()).to(dtype)
+                to_hidden[start : start + rows] = product(errors, narrow)[: len(targets)]
+                to_weight += product(errors.T, chunk)
+    return total, to_hidden, to_weight
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int) -> Tensor:
+        total, *gradients = _in_chunks(hidden, weight, labels, rows, gradients=True)
+        context.save_for_backward(*gradients)
+        return total
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return *(gradient * scale for gradient in context.saved_tensors), None, None
+
+
+def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int | None = None) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T`, for `hidden` (row, feature), `rows` at a time."""
+    rows = rows or 32 * max(2, (1 << 17 if hidden.is_cpu else 1 << 22) // len(weight))
+    if torch.is_grad_enabled():
+        return _HeadLoss.apply(hidden, weight, labels, rows)
+    return _in_chunks(hidden, weight, labels, rows, gradients=False)[0]
 
 # %% ../../nbs/training/gpt_task.ipynb #72d05a5c
 def new_model(blueprint: Mapping[str, Any]) -> Any:

@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import Diverged, InputError, counted
+from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.core.signals import StopRequest
-from analysis_lib.training.keeping import Keeper
+from analysis_lib.core.system.signals import StopRequest
+from analysis_lib.training.checkpoint_keeper import Keeper
 from analysis_lib.training.metrics import MetricsLog
 from analysis_lib.training.settings import scheduled_rate
 from analysis_lib.training.state import Position, State
@@ -127,6 +128,7 @@ class Loop:
         )
 
 # %% ../../nbs/training/loop.ipynb #4270ce60
+@method("full_validation", revision=0)
 def validate_fully(keeper: Keeper, stop: StopRequest) -> dict[str, tuple[int, Losses]] | None:
     """The step and the losses of the `last` and the `best` checkpoint. None if stopped, or if there is no split."""
     updater, position = keeper.state.updater, keeper.state.position

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.curves import Curves, curves_figure
+from analysis_lib.core.charts import Curves, curves_figure
 from analysis_lib.core.errors import InputError, as_whole, did_you_mean, some
 from analysis_lib.training.history import tokens_per_second
 

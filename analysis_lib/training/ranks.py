@@ -21,11 +21,11 @@ import torch
 from torch import distributed
 
 from analysis_lib.core.errors import InputError, RunFailed, first_line, require_whole
-from analysis_lib.core.launch import launched_rank, temporary_environment
-from analysis_lib.core.signals import StopRequest, die_with_parent, handling_stops
-from analysis_lib.training.repeatable import repeatable
+from analysis_lib.core.system.environment import launched_rank, temporary_environment
+from analysis_lib.core.system.signals import StopRequest, die_with_parent, handling_stops
+from analysis_lib.training.data_parallel import LeadingUpdater, SharedUpdater, exchange, is_lost_peer
+from analysis_lib.training.determinism import repeatable
 from analysis_lib.training.settings import LoopSettings
-from analysis_lib.training.shared_updates import LeadingUpdater, SharedUpdater, exchange, is_lost_peer
 from analysis_lib.training.task import Task
 from analysis_lib.training.updates import Updater
 

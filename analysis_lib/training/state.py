@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.training.repeatable import environment, generator_states, restore_generators
+from analysis_lib.training.determinism import environment, generator_states, restore_generators
 from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.task import Losses, added
 from analysis_lib.training.updates import Update, Updater

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from analysis_lib.core.signals import leave_stops_to_parent
+from analysis_lib.core.system.signals import leave_stops_to_parent
 
 # %% ../../nbs/training/task.ipynb #5f5cedc8
 Batch = Mapping[str, Tensor]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from analysis_lib.core.draws import stream
+from analysis_lib.core.random_draws import stream
 from analysis_lib.training.task import Batch, Task
 
 # %% ../../nbs/training/toy.ipynb #2c41a9a7

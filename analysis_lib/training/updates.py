@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analysis_lib.models.cpu.matmul import fast_products
 from analysis_lib.models.devices import parse_dtype
-from analysis_lib.models.products import fast_products
-from analysis_lib.training.repeatable import generators_kept
+from analysis_lib.training.determinism import generators_kept
 from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.task import Batch, Losses, Task, added
 

@@ -16,11 +16,11 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.jackknife import MIN_GROUPS
-from analysis_lib.routing.claims import with_interval
+from analysis_lib.core.intervals import MIN_GROUPS
 from analysis_lib.routing.effect_plots import plot_specialists
 from analysis_lib.routing.maps import MEASURES, expert_grid, pair_grid, plot_map, plot_maps, plot_pairs
-from analysis_lib.routing.passages import gate_colour, passage, plot_contexts, plot_passage
+from analysis_lib.routing.report.analysis_findings import with_interval
+from analysis_lib.routing.report.chain_views import gate_colour, passage, plot_contexts, plot_passage
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import VERDICTS
 from analysis_lib.routing.usage import MAX_PAIRED_EXPERTS

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from analysis_lib.core.charts import Chart
-from analysis_lib.core.curves import Curves
+from analysis_lib.core.charts import Chart, Curves
 from analysis_lib.core.plots import PALETTE
 
 # %% ../../nbs/widgets/svg.ipynb #d7695cde

@@ -14,7 +14,7 @@ import ipywidgets as ui
 import polars as pl
 from matplotlib.figure import Figure
 
-from analysis_lib.core.curves import Curves, curves_figure
+from analysis_lib.core.charts import Curves, curves_figure
 from analysis_lib.core.display import table
 from analysis_lib.core.errors import InputError, as_whole, did_you_mean, require_among, some
 from analysis_lib.core.files import StrPath

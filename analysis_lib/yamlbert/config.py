@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from analysis_lib.core.configs import Table, validated
-from analysis_lib.core.launch import cores
+from analysis_lib.core.system.environment import cores
 from analysis_lib.models.devices import parse_device
 from analysis_lib.training.settings import LoopSettings
 

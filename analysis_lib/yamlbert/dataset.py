@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from analysis_lib.core.draws import draw, stream
 from analysis_lib.core.errors import InputError, as_share, as_whole
 from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.random_draws import draw, stream
 from analysis_lib.corpus.gathering import IGNORED
 from analysis_lib.yamlbert.documents import Document
+from analysis_lib.yamlbert.masking import Item, blur_values, gapped_view, masked_view
 from analysis_lib.yamlbert.nodes import windows
-from analysis_lib.yamlbert.views import Item, blur_values, gapped_view, masked_view
 from analysis_lib.yamlbert.vocabulary import PAD, Vocabularies, target_of
 
 # %% ../../nbs/yamlbert/dataset.ipynb #e8dbd998

@@ -7,17 +7,74 @@ __all__ = []
 
 # %% ../../nbs/yamlbert/evaluation.ipynb #f8e32ed2
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from analysis_lib.core.jackknife import ratio_jackknife, t_interval
+from analysis_lib.core.errors import counted
+from analysis_lib.core.intervals import ratio_jackknife, t_interval
+from analysis_lib.core.methods import method
 from analysis_lib.yamlbert.documents import Document
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.nodes import Node, Steps, key_names
 from analysis_lib.yamlbert.predicting import document_vector, masked_guesses
+
+# %% ../../nbs/yamlbert/evaluation.ipynb #a13368cb
+def _accuracy(report: Mapping[str, Any]) -> list[str]:
+    gain, interval = 100 * (report["top1"] - report["baseline_top1"]), report["gain_interval"]
+    doubt = f" (95% interval over documents {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})" if interval else ""
+    source = "Validation is a random part of the inputs, so expect less on another project: give validation_inputs."
+    return [
+        f"Of {counted(report['validation_keys'], 'validation key')}, masked one at a time, the model guesses "
+        f"{report['top1']:.1%} first time and {report['top5']:.1%} within five. A count table on parent and previous "
+        f"sibling gets {report['baseline_top1']:.1%}, so the gain is {gain:+.1f} points{doubt}.",
+        f"{report['unknown_targets']:,} of those keys ({report['unknown_targets'] / report['validation_keys']:.1%}) "
+        "have a target outside the vocabulary, and count as wrong.",
+        *[source] * (not report["held_out"]),
+    ]
+
+
+def yaml_findings(report: Mapping[str, Any]) -> list[str]:
+    """`report` in plain sentences."""
+    sentences = [
+        f"Trained {report['parameters']:,} parameters on {counted(report['train_documents'], 'document')} for "
+        f"{counted(len(report['epoch_losses']), 'epoch')}, and validated on {report['validation_documents']:,}. "
+        f"Left out: {counted(report['repeats'], 'repeat')}, and {report['skipped']:,} that could not be used.",
+        *(_accuracy(report) if report["top1"] is not None else ()),
+        f"{report['train_unknown_targets']:,} of the {counted(report['train_keys'], 'training key')} have a target "
+        "outside the vocabulary, and are left out of the loss.",
+    ]
+    if report["windowed_documents"]:
+        sentences.append(
+            f"{counted(report['windowed_documents'], 'document')} over max_length went in several windows."
+        )
+    if report["skipped_updates"]:
+        sentences.append(f"{counted(report['skipped_updates'], 'update')} skipped, as something was not finite.")
+    return sentences + report["notes"]
+
+# %% ../../nbs/yamlbert/evaluation.ipynb #6c47bcfe
+def suggestion_findings(measured: Mapping[str, Any] | None) -> list[str]:
+    """What `measure_suggestions` found, in plain sentences."""
+    if not measured:
+        return ["The suggestions of this model have not been measured on validation documents."]
+    sentences, clean = [], measured["untouched"]
+    if deleted := measured.get("deleted"):
+        sentences.append(
+            f"Of {counted(deleted['trials'], 'deleted key')}, {deleted['top1']:.0%} came first among their document's "
+            f"suggestions and {deleted['top5']:.0%} in the first five; ranking by frequency gets "
+            f"{deleted['baseline_top1']:.0%} and {deleted['baseline_top5']:.0%}. "
+            f"{deleted['reported']:.0%} passed the default threshold."
+        )
+    for fault, words in (("moved", "indented one level too little"), ("misspelt", "with two letters swapped")):
+        if found := measured.get(fault):
+            sentences.append(f"Of {counted(found['trials'], 'key')} {words}, {found['reported']:.0%} were reported.")
+    return [
+        *sentences,
+        f"In {counted(clean['trials'], 'untouched document')} of {clean['keys']:.0f} keys on average, it reports "
+        f"{clean['missing']:.2f} missing and {clean['improbable']:.2f} improbable keys a document.",
+    ]
 
 # %% ../../nbs/yamlbert/evaluation.ipynb #9c700d1e
 def _situations(document: Document) -> Iterator[tuple[Node, tuple[str, str | None]]]:
@@ -46,6 +103,7 @@ class CountTable:
 _COUNTS = ["keys", "top1", "top5", "baseline_top1", "unknown_targets"]
 
 
+@method("masked_keys", revision=0)
 def document_scores(model: YamlBertModel, table: CountTable, documents: Iterable[Document]) -> pl.DataFrame:
     """For each document, its `keys`, how many of them each way of guessing gets, and its `unknown_targets`."""
     rows = []

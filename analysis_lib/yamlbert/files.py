@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.text import decode_text, open_bytes
+from analysis_lib.core.readers.text import decode_text, open_bytes
 from analysis_lib.corpus.inputs import files_under, named_paths
 
 # %% ../../nbs/yamlbert/files.ipynb #ef72c057

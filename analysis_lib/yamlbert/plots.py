@@ -11,7 +11,7 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from analysis_lib.core.glyphs import with_glyphs
+from analysis_lib.core.fonts import with_glyphs
 from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
 
 # %% ../../nbs/yamlbert/plots.ipynb #db5db44b

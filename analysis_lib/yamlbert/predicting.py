@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from analysis_lib.models.products import fast_products
+from analysis_lib.models.cpu.matmul import fast_products
 from analysis_lib.yamlbert.dataset import collate_fn
 from analysis_lib.yamlbert.documents import Document
+from analysis_lib.yamlbert.masking import Item, head_of, mapping_of, plain_view, target_places, with_gaps
 from analysis_lib.yamlbert.model import YamlBertModel, hidden_states
 from analysis_lib.yamlbert.nodes import Node, Steps, numbered, windows
-from analysis_lib.yamlbert.views import Item, head_of, mapping_of, plain_view, target_places, with_gaps
 from analysis_lib.yamlbert.vocabulary import MASK, Target, context_of
 
 # %% ../../nbs/yamlbert/predicting.ipynb #5af4d6d2

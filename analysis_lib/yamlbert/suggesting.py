@@ -24,7 +24,7 @@ from analysis_lib.models.devices import resolve_device
 from analysis_lib.training.checkpoints import LAST
 from analysis_lib.yamlbert.documents import Corpus
 from analysis_lib.yamlbert.model import YamlBertModel
-from analysis_lib.yamlbert.planting import IMPROBABLE_BELOW, MISSING_ABOVE
+from analysis_lib.yamlbert.planted_faults import IMPROBABLE_BELOW, MISSING_ABOVE
 from analysis_lib.yamlbert.suggestions import improbable_keys, missing_keys
 from analysis_lib.yamlbert.task import stored_model
 from analysis_lib.yamlbert.training import Inputs, record_inputs, skipped_table, train_yaml

@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from analysis_lib.core.methods import method
 from analysis_lib.yamlbert.documents import Document
+from analysis_lib.yamlbert.masking import mapping_of
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.nodes import Node, Steps, key_names
 from analysis_lib.yamlbert.predicting import gap_guesses, masked_guesses
-from analysis_lib.yamlbert.views import mapping_of
 from analysis_lib.yamlbert.vocabulary import Vocabularies, context_of
 
 # %% ../../nbs/yamlbert/suggestions.ipynb #ffcb0823
@@ -49,6 +50,7 @@ def _row(document: Document, line: int, path: Steps, probability: float) -> dict
     return where | {"path": path_text(path), "steps": list(path), "key": path[-1], "probability": probability}
 
 
+@method("missing_keys", revision=0)
 def missing_keys(model: YamlBertModel, document: Document) -> list[dict[str, Any]]:
     """Every key that the model knows and `document` lacks, the likeliest first."""
     present = {node.path for node in document.nodes}
@@ -81,6 +83,7 @@ def _slip(vocabularies: Vocabularies, document: Document, key: Node, guesses: Ma
     return ""
 
 
+@method("improbable_keys", revision=0)
 def improbable_keys(model: YamlBertModel, document: Document, only: Steps | None = None) -> list[dict[str, Any]]:
     """Each key of `document` with its probability where it stands, the least likely first."""
     rows, vocabularies = [], model.vocabularies

@@ -20,9 +20,9 @@ from analysis_lib.core.bucketing import Pools
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.corpus.gathering import IGNORED
+from analysis_lib.training.checkpoint_keeper import Series
 from analysis_lib.training.checkpoints import LAST, read_checkpoint
-from analysis_lib.training.keeping import Series
-from analysis_lib.training.repeatable import generators_kept
+from analysis_lib.training.determinism import generators_kept
 from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.task import Batch, Task, supervised
 from analysis_lib.yamlbert.config import YamlBertConfig, config_identity

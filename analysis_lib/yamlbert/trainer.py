@@ -16,12 +16,12 @@ from tqdm import tqdm
 from analysis_lib.core.errors import InputError, as_whole
 from analysis_lib.core.files import StrPath, expanded, sweep_temporaries
 from analysis_lib.core.runs import locked
-from analysis_lib.core.signals import StopRequest, handling_stops
+from analysis_lib.core.system.signals import StopRequest, handling_stops
+from analysis_lib.training.checkpoint_keeper import Keeper
 from analysis_lib.training.checkpoints import LAST, Checkpoints, read_checkpoint
-from analysis_lib.training.keeping import Keeper
+from analysis_lib.training.determinism import repeatable
 from analysis_lib.training.loop import Loop
 from analysis_lib.training.metrics import METRICS
-from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import Position, State
 from analysis_lib.training.updates import Updater
 from analysis_lib.yamlbert.config import MODEL_FIELDS, YamlBertConfig, config_identity, loop_settings

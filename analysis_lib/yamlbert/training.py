@@ -21,22 +21,28 @@ from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run
-from analysis_lib.core.signals import StopRequest
+from analysis_lib.core.system.signals import StopRequest
+from analysis_lib.training.checkpoint_keeper import Keeper
 from analysis_lib.training.checkpoints import Checkpoints
+from analysis_lib.training.determinism import repeatable
 from analysis_lib.training.folder import open_training, plan_end, run_to_end, start_training
 from analysis_lib.training.history import run_metrics, tokens_per_second
-from analysis_lib.training.keeping import Keeper
 from analysis_lib.training.loop import Loop
 from analysis_lib.training.ranks import Team, train_together
-from analysis_lib.training.repeatable import repeatable
 from analysis_lib.training.state import State
 from analysis_lib.yamlbert.config import YamlBertConfig, config_identity, loop_settings
 from analysis_lib.yamlbert.dataset import YamlDataset
 from analysis_lib.yamlbert.documents import Corpus, read_manifests, split_corpus
-from analysis_lib.yamlbert.evaluation import CountTable, accuracy, accuracy_by_kind, document_map, document_scores
-from analysis_lib.yamlbert.findings import yaml_findings
+from analysis_lib.yamlbert.evaluation import (
+    CountTable,
+    accuracy,
+    accuracy_by_kind,
+    document_map,
+    document_scores,
+    yaml_findings,
+)
 from analysis_lib.yamlbert.model import YamlBertModel
-from analysis_lib.yamlbert.planting import measure_suggestions
+from analysis_lib.yamlbert.planted_faults import measure_suggestions
 from analysis_lib.yamlbert.task import checkpoint_extras, every_epochs, open_task
 from analysis_lib.yamlbert.trainer import epoch_line
 
