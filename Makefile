@@ -36,10 +36,11 @@ lint: $(INSTALLED) ## ruff, mypy, and a check that analysis_lib is what the note
 	.venv/bin/mypy
 	.venv/bin/python .ci/check_exports.py
 
-export: $(INSTALLED) ## Format and clean the notebooks, and export analysis_lib from them
+export: $(INSTALLED) ## Format and clean the notebooks, export analysis_lib from them, and write each pipeline's parameters
 	.venv/bin/ruff format -q
 	.venv/bin/nbdev-clean
 	.venv/bin/nbdev-export
+	.venv/bin/python tests/pipeline_notebooks.py
 
 hooks: $(INSTALLED) ## Install nbdev's hooks, which merge and diff notebooks by cell and clean them on saving
 	.venv/bin/nbdev-install-hooks

@@ -25,6 +25,6 @@ setup(
     entry_points={"console_scripts": settings["console_scripts"].split()},
     packages=[*find_packages(include=[package, f"{package}.*"]), *mapped],
     package_dir={package: package, **mapped},
-    package_data={name: ["**/*"] for name in mapped},
+    package_data={package: ["py.typed", "*.pyi"], **{name: ["**/*"] for name in mapped}},
     exclude_package_data={name: ["*.pyc", "*/.ipynb_checkpoints/*", "reports/*"] for name in mapped},
 )

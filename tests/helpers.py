@@ -13,20 +13,6 @@ from analysis_lib.core.files import sample_path
 ROOT = Path(__file__).parents[1]
 WORKBENCH = Path(sys.executable).with_name("workbench")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FUNCTIONS = {
-    "capture": "analysis_lib.routing.capture:capture",
-    "crops": "analysis_lib.corpus.audit:audit_crops",
-    "folds": "analysis_lib.folds.build:build_folds",
-    "load_model": "analysis_lib.scoring.inspection:inspect_model",
-    "routing": "analysis_lib.routing.analysis:analyse_routing",
-    "score": "analysis_lib.scoring.score:score_folds",
-    "steer": "analysis_lib.routing.experiment:steer_specialists",
-    "study": "analysis_lib.study.pipeline:run_study",
-    "suggest": "analysis_lib.yamlbert.suggesting:suggest",
-    "tokenize": "analysis_lib.corpus.tokenizing:tokenize_text",
-    "train_gpt": "analysis_lib.training.gpt:train_gpt",
-    "train_yaml": "analysis_lib.yamlbert.training:train_yaml",
-}
 
 
 def read_jsonl(path):

@@ -18,10 +18,10 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
-from helpers import FUNCTIONS, samples, write_jsonl
+from helpers import samples, write_jsonl
+from pipeline_notebooks import declared_pipelines
 
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.runner.verifying import verify_run
@@ -70,9 +70,8 @@ def work(name, given, out, kill_at, changes):
                 kill.start() if kill_at % 2 else os.killpg(0, signal.SIGKILL)
 
     sys.addaudithook(watch)
-    module, function = FUNCTIONS[name].split(":")
     try:
-        getattr(import_module(module), function)(**given, out=out)
+        declared_pipelines()[name](**given, out=out)
     except OSError as error:
         traceback.print_exc()
         sys.exit(FULL if error.errno == errno.ENOSPC else 1)
@@ -111,7 +110,9 @@ def mount(folder, options):
 
 
 def main(mishap, folder, seed="0", *names):
-    modules = [each.split(":")[0] for each in FUNCTIONS.values()]
+    modules = [function.__module__ for function in declared_pipelines().values()] + [
+        "analysis_lib.routing.engine.capturing"
+    ]
     FORK.set_forkserver_preload([*modules, "transformers.models.olmoe.modeling_olmoe", "torch.utils.tensorboard"])
     whole, broken, struck = Path(folder).absolute() / "whole", Path(folder).absolute() / "broken", {}
     for place in (whole, broken):

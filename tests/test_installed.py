@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 from browser import READY, lab_page
-from helpers import FUNCTIONS, ROOT, WORKBENCH, snapshot
+from helpers import ROOT, WORKBENCH, snapshot
 
+from analysis_lib.runner.notebook_parameters import shipped_pipelines
 from analysis_lib.runner.verifying import verify_run
 
 pytestmark = pytest.mark.slow
@@ -63,7 +64,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", shipped_pipelines())
 def test_each_pipeline_runs_on_the_samples(program, folder, model_dir, name):
     shorter = {  # the default models of capture and score are run elsewhere
         "capture": ["--model", model_dir],

@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
-from helpers import FUNCTIONS, ROOT
+from helpers import ROOT
+
+from analysis_lib.runner.notebook_parameters import shipped_pipelines
 
 ALONE = ["unshare", "--map-root-user", "--mount"]
 
@@ -25,4 +27,4 @@ def test_the_same_call_finishes_as_an_unbroken_run(tmp_path, mishap):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-6000:]
     struck = json.loads(result.stdout.splitlines()[-1])
-    assert struck.keys() == FUNCTIONS.keys() and all(struck.values())
+    assert struck.keys() == shipped_pipelines().keys() and all(struck.values())

@@ -8,8 +8,10 @@ from importlib import import_module
 
 import nbformat
 import pytest
-from helpers import FUNCTIONS, ROOT
+from helpers import ROOT
+from pipeline_notebooks import declared_pipelines, in_step
 
+import analysis_lib
 from analysis_lib.runner.notebook_parameters import read_pipeline, shipped_pipelines
 
 ROWS = [
@@ -56,19 +58,44 @@ def test_compute_packages_import_on_a_bare_node():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
+def test_notebooks_and_the_manual_say_what_the_pipelines_declare():
+    assert declared_pipelines().keys() == shipped_pipelines().keys()
+    for path, notebook in in_step().items():
+        assert notebook == nbformat.read(path, as_version=4), f"{path.name} is out of step: run make export"
+
+
 @pytest.mark.parametrize("name", shipped_pipelines())
-def test_a_pipeline_declares_explains_and_uses_its_functions_parameters(name):
-    pipeline = read_pipeline(shipped_pipelines()[name])
-    cells = nbformat.read(pipeline.path, as_version=4).cells
-    code = ast.parse("\n".join(cell.source for cell in cells if cell.cell_type == "code"))
-    used = {node.id for node in ast.walk(code) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
-    assert pipeline.parameters.keys() <= used
+def test_a_pipeline_explains_and_passes_on_its_functions_parameters(name):
+    pipeline, function = read_pipeline(shipped_pipelines()[name]), declared_pipelines()[name]
+    assert f"arguments_for({function.__name__}, globals())" in pipeline.code
     assert pipeline.summary and all(parameter.meaning for parameter in pipeline.parameters.values())
 
-    module, function = FUNCTIONS[name].split(":")
-    signature = inspect.signature(getattr(import_module(module), function))
-    declared = {name: parameter.default for name, parameter in pipeline.parameters.items()}
-    assert declared == {name: parameter.default for name, parameter in signature.parameters.items()}
+    declared = {name: parameter.default for name, parameter in pipeline.parameters.items()} | {"report": False}
+    assert declared == {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    assert getattr(analysis_lib, function.__name__) is function
+
+
+def test_the_runner_names_no_pipeline():
+    names = {
+        *shipped_pipelines(),
+        *(read_pipeline(path).declared["format"]["name"] for path in shipped_pipelines().values()),
+    }
+    for path in (path for path in MODULES if package_of(path) == "runner" and path.stem != "lab"):  # it names explorers
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        assert not names & {node.value for node in nodes if isinstance(node, ast.Constant)}, path
+
+
+def test_the_front_door_imports_nothing_until_it_is_used():
+    program = """
+import sys, analysis_lib as wb
+assert {"capture", "analyse_routing", "RoutingStore", "steer"} <= set(dir(wb))
+assert not {"numpy", "polars", "pydantic", "torch"} & sys.modules.keys()
+assert wb.RoutingStore(wb.sample_path("capture")).top_k == 8 and wb.capture.__module__ == "analysis_lib.routing.capture"
+assert "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    for name in analysis_lib.__all__:
+        assert name in import_module(getattr(analysis_lib, name).__module__).__all__
 
 
 def test_the_public_names_are_those_in_the_manual():

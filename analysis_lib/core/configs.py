@@ -31,7 +31,7 @@ class Table(BaseModel):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 # %% ../../nbs/core/configs.ipynb #8bb7620b
-AnyTable = TypeVar("AnyTable", bound=Table)
+AnyTable = TypeVar("AnyTable", bound=BaseModel)
 
 
 def _keys(table: Any, prefix: str = "") -> list[str]:
@@ -46,7 +46,19 @@ def _is_table(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Table)
 
 
-def _explain(table: type[Table], fault: Any) -> str:
+_PLAIN_WORDS = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text",
+    "string_unicode": "Unicode text",
+    "greater_than": "more than {gt}",
+    "greater_than_equal": "at least {ge}",
+    "less_than_equal": "at most {le}",
+}
+
+
+def _explain(table: type[BaseModel], fault: Any) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
         known = {name.rpartition(".")[2]: name for name in _keys(table)}
@@ -60,19 +72,24 @@ def _explain(table: type[Table], fault: Any) -> str:
         return f"{key}: {fault['ctx']['error']}.".removeprefix(": ")
     if fault["type"] in ("string_too_short", "too_short") and not fault["input"]:
         return f"{key} is empty."
-    if fault["type"] != "model_type" and not fault["msg"].startswith("Input should be "):
+    if fault["type"] not in ("model_type", *_PLAIN_WORDS) and not fault["msg"].startswith("Input should be "):
         return f"{key or 'it'} is {fault['input']!r:.80}: {fault['msg']}."
     wanted = "a table of settings" if fault["type"] == "model_type" else fault["msg"].removeprefix("Input should be ")
+    if fault["type"] in _PLAIN_WORDS:
+        wanted = _PLAIN_WORDS[fault["type"]].format_map(fault.get("ctx", {}))
     return f"{key or 'it'} must be {wanted.partition(', unable')[0]}, not {fault['input']!r:.80}."
 
 
 def validated(table: type[AnyTable], values: object, source: object = "config") -> AnyTable:
-    """`values` as a `table`. `source` names them in a message."""
+    """`values` as a `table`. `source` names them in a message, unless it is None."""
     try:
         return table.model_validate(values)
     except ValidationError as error:
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a typo explains a gap
-        raise InputError(f"{source}: {_explain(table, first)}") from None
+        if isinstance(refusal := first.get("ctx", {}).get("error"), InputError):  # it has its own words
+            raise refusal from None
+        lead = "" if source is None else f"{source}: "
+        raise InputError(lead + _explain(table, first)) from None
 
 # %% ../../nbs/core/configs.ipynb #1832afa1
 MAX_CONFIG_CHARACTERS = 1 << 20

@@ -49,17 +49,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 # %% ../../nbs/core/errors.ipynb #0ffae5d1
-def require_whole(name: str, value: object, least: int) -> None:
-    """Refuse a `value` that is not a whole number of at least `least`."""
-    if type(value) is not int or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
-
-
 def as_whole(name: str, value: object, least: int) -> int:
     """`value` as an int of at least `least`. NumPy's integers will do."""
-    number: Any = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
-    require_whole(name, number, least)
-    return number
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def as_share(name: str, value: object) -> float:

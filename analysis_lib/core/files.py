@@ -85,7 +85,7 @@ def plain_disk_errors(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
     """Yield a temporary path to write, which becomes `path` if the block ends without an error."""
-    target = Path(path)
+    target = expanded(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_beside(target)
     try:

@@ -11,13 +11,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.readers.text import open_bytes
 
 # %% ../../nbs/core/hashing.ipynb #c996699c
 def sha256_file(path: StrPath) -> str:
     """The SHA-256 of a file, read in constant memory."""
-    with Path(path).open("rb") as file:
+    with expanded(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 # %% ../../nbs/core/hashing.ipynb #abc7b3d1

@@ -44,6 +44,7 @@ class Manifest(BaseModel):
     inputs: dict[str, str] = {}  # path to SHA-256
     outputs: dict[str, str] = {}
     versions: dict[str, str] = {}
+    methods: dict[str, int] = {}  # the revision of each method behind the results; 0 where one is not named
     details: dict[str, Any] = {}  # whatever else the format needs
 
     @field_validator("outputs")

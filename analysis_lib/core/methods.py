@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/core/methods.ipynb #f4a3197d
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -35,3 +35,13 @@ def method(name: str, *, revision: int) -> Callable[[Function], Function]:
 def method_of(function: Callable[..., Any]) -> Method:
     """The method that `function` was marked as."""
     return vars(function)["method"]
+
+# %% ../../nbs/core/methods.ipynb #2c478e48
+def revisions_of(functions: Iterable[Callable[..., Any]]) -> dict[str, int]:
+    """The revision of each of the methods `functions`, by name, as a manifest has them."""
+    return {method_of(function).name: method_of(function).revision for function in functions}
+
+
+def older_methods(stored: Mapping[str, int], current: Mapping[str, int]) -> list[str]:
+    """The `current` methods that a folder has `stored` at an earlier revision."""
+    return [name for name, revision in current.items() if stored.get(name, 0) < revision]

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,8 @@ REPORTS = ("report.json", "report.html", "report.ipynb")
 class _Outputs:
     """The files of a run folder, kept in step with its manifest."""
 
-    def __init__(self, folder: Path, manifest: Manifest, stored: Manifest | None) -> None:
-        self.folder, self.manifest = folder, manifest
+    def __init__(self, folder: Path, format: Format, manifest: Manifest, stored: Manifest | None) -> None:
+        self.folder, self.manifest, self._format = folder, manifest, format
         self.log = RunLog(folder / "run.log")
         self._stored = stored
         self._started = False
@@ -107,6 +108,7 @@ class _Outputs:
         """Mark the run as running. Every change to the folder does this first."""
         if self._started:
             return
+        self.manifest.format = self._format  # what is written from here on may be beyond an older release
         if self._stored is not None:
             write_manifest(self.folder, self._stored.model_copy(update={"status": "running"}))
             for name in (*REPORTS, *(self._stored.outputs.keys() - self.manifest.outputs.keys())):
@@ -162,22 +164,37 @@ class Run(_Outputs):
             manifest = Manifest(format=format, status="running", created=now)
         else:
             manifest = self.previous.model_copy(update={"status": "running"}, deep=True)
-        super().__init__(folder, manifest, stored)
+        super().__init__(folder, format, manifest, stored)
+        self.outdated = False
 
-    def require_identity(self, identity: Mapping[str, Any]) -> None:
-        """Record settings that decide the result, and refuse one that differs from the folder's."""
+    def require_identity(self, identity: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
+        """Record settings that decide the result, and refuse one that differs from the folder's.
+
+        A folder from before a setting existed counts as made with its entry in `defaults`.
+        """
+        if self.previous is None:
+            self.manifest.identity.update(identity)
+            return
+        made_with = {**(defaults or {}), **self.previous.identity}
         for name, value in identity.items():
-            if self.previous is not None and (before := self.previous.identity.get(name)) != value:
+            if made_with.get(name) != value:
                 raise InputError(
-                    f"{self.folder} was made with {name} = {before!r}, not {value!r}. "
+                    f"{self.folder} was made with {name} = {made_with.get(name)!r}, not {value!r}. "
                     "Use another --out, or --overwrite to start afresh."
                 )
-        self.manifest.identity.update(identity)
+
+    def discard(self, pattern: str, why: str) -> None:
+        """Take the run as unfinished, and the outputs that match `pattern` as absent. They go at the first change."""
+        self.outdated = True
+        self.manifest.outputs = {
+            n: digest for n, digest in self.manifest.outputs.items() if not fnmatchcase(n, pattern)
+        }
+        self.log.say(f"Computing again: {why}")
 
     def was_finished(self) -> bool:
-        """Whether the folder held a complete run whose outputs are all intact."""
+        """Whether the folder held a complete run, none of it discarded, whose outputs are all intact."""
         complete = self.previous is not None and self.previous.status == "complete"
-        return complete and all(map(self.is_intact, self.manifest.outputs))
+        return complete and not self.outdated and all(map(self.is_intact, self.manifest.outputs))
 
     def scratch_file(self) -> Path:
         """A path for a file or folder that is gone when the run ends, unless it is adopted."""
@@ -187,13 +204,12 @@ class Run(_Outputs):
         """Store `report` as `report.json` and mark the run complete."""
         for name in [name for name, digest in self.manifest.outputs.items() if digest == UNHASHED]:
             self.manifest.outputs[name] = sha256_file(self.folder / name)
-        finished = self.manifest.model_copy(update={"status": "complete"})
-        if finished != self._stored:
+        if self.manifest.model_copy(update={"status": "complete"}) != self._stored:
             self.start()
         self.log.open()
         write_json(self.folder / "report.json", report)
         if self._started:
-            write_manifest(self.folder, finished)
+            write_manifest(self.folder, self.manifest.model_copy(update={"status": "complete"}))
         self.log.note("Complete")
 
 # %% ../../nbs/core/runs.ipynb #28c19d5d

@@ -9,26 +9,30 @@ __all__ = ['audit_crops']
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 from scipy.stats import binomtest, poisson
 from tokenizers import Tokenizer
 
 from analysis_lib.core.bucketing import Pools, padded_slots
-from analysis_lib.core.errors import as_whole, counted
-from analysis_lib.core.files import StrPath, json_bytes
+from analysis_lib.core.errors import counted
+from analysis_lib.core.files import json_bytes
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.methods import method
+from analysis_lib.core.parameters import Extendable, Identity, Out, Parameters, Place, Resolved, Share
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.corpus.checking import check_hashes, store_identity
 from analysis_lib.corpus.crop_counts import TABLES, CropTally, joined_tables
 from analysis_lib.corpus.decoding import continuing_tokens, crop_example, store_tokenizer
 from analysis_lib.corpus.invariants import CHECKS, Subject, check_pairs, check_repeatable, require, unpadded
-from analysis_lib.corpus.preview import CropPreview, CropSettings, crop_settings, require_train
+from analysis_lib.corpus.preview import CropPreview, CropSettings, require_train
 from analysis_lib.corpus.store import TokenStore, open_store
 from analysis_lib.corpus.tokenizing import tokenize_text
 from analysis_lib.corpus.windows import prepare_indexes
@@ -63,6 +67,7 @@ def _unbucketed_slots(subject: Subject, dataset: Any) -> int:
     return sum(padded_slots(part, subject.batch_size) for part in lengths)
 
 
+@method("crop_audit", revision=0)
 def audit_epoch(subject: Subject, epoch: int, continuing: np.ndarray) -> dict[str, pl.DataFrame]:
     """The tables of `epoch`, once it passes its checks. `continuing` marks the ids that start inside a character."""
     tally, tokens = CropTally(subject.rule, epoch), subject.store.mapped("train", "tokens")
@@ -168,31 +173,59 @@ def _report(run: Run, store: TokenStore, settings: CropSettings, tokenizer: Toke
     report |= {"checks": checks, "examples": _examples(store, settings, tokenizer)}
     return report | {name: table.to_dicts() for name, table in tables.items()}
 
-# %% ../../nbs/corpus/audit.ipynb #d34dbdd4
-def audit_crops(
-    token_dir: StrPath | None = None,
-    out: StrPath = "reports/crops",
-    *,
-    context_length: int = 128,
-    probability: float = 0.30,
-    min_remaining_tokens: int = 8,
-    epochs: int = 3,
-    batch_size: int = 64,
-    bucket_multiplier: int = 64,
-    seed: int = 42,
-    tokenizer: StrPath | None = None,
-    num_workers: int = 2,
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Audit the store in `token_dir` (default: the samples'). Returns `report.json`, or raises if a check fails."""
-    sizes = {"context_length": context_length, "batch_size": batch_size, "bucket_multiplier": bucket_multiplier}
-    settings = crop_settings(**sizes, probability=probability, min_remaining_tokens=min_remaining_tokens, seed=seed)
-    counts = {"epochs": as_whole("epochs", epochs, 1), "num_workers": as_whole("num_workers", num_workers, 0)}
-    with open_run(out, CROPS_FORMAT, resume=resume, overwrite=overwrite) as run:
-        run.require_identity(vars(settings))
+# %% ../../nbs/corpus/audit.ipynb #f9169526
+class CropsParameters(Parameters):
+    token_dir: Annotated[
+        Place | None, Resolved("A token store or a tokenize run; None makes one from the shipped samples")
+    ] = Field(default=None, kw_only=False)
+    out: Out = Field(default="reports/crops", kw_only=False)
+    context_length: Annotated[PositiveInt, Identity("The most labels in a window")] = CropSettings.context_length
+    probability: Annotated[Share, Identity("The chance that an eligible window is cropped")] = CropSettings.probability
+    min_remaining_tokens: Annotated[PositiveInt, Identity("The fewest labels that a crop leaves")] = (
+        CropSettings.min_remaining_tokens
+    )
+    epochs: Annotated[PositiveInt, Extendable("How many to audit; more can be added later")] = 3
+    batch_size: Annotated[PositiveInt, Identity("Windows in a batch")] = CropSettings.batch_size
+    bucket_multiplier: Annotated[
+        NonNegativeInt,
+        AfterValidator(lambda batches: max(batches, 1)),
+        Identity("Batches that are sorted by length together"),
+    ] = CropSettings.bucket_multiplier
+    seed: Annotated[NonNegativeInt, Identity("Decides the crops and the order")] = CropSettings.seed
+    tokenizer: Annotated[Place | None, Resolved("To show the text of a store that has none")] = None
+    num_workers: Annotated[
+        NonNegativeInt, Extendable("For the check that workers give the same batches; 0 leaves it out")
+    ] = 2
+
+# %% ../../nbs/corpus/audit.ipynb #bcae2aaf
+def verify_audit(folder: Path) -> list[str]:
+    """The faults of the `crops` run in `folder` that hashes cannot show."""
+    manifest = read_manifest(folder, CROPS_FORMAT)
+    complete = read_tables(folder, manifest)["epochs"]["epoch"].to_list() == list(range(manifest.parameters["epochs"]))
+    return [] if complete else ["the table of epochs does not have those that were asked for"]
+
+# %% ../../nbs/corpus/audit.ipynb #ef3e56d9
+@pipeline(
+    CropsParameters,
+    Declaration(
+        "crops",
+        CROPS_FORMAT,
+        verify_audit,
+        headlines=["epochs.0.dropped_share", "epochs.0.padding_bucketed", "epochs.0.rate"],
+        methods={audit_epoch: "*"},
+    ),
+)
+def audit_crops(given: CropsParameters) -> dict[str, Any]:
+    """Check the windows, crops and batches of the token store `token_dir`, and count what the crops drop.
+
+    A check that fails raises. Returns the contents of `report.json`: the `findings`, the `checks`, a row of counts
+    for each of the `epochs`, and `examples` of crops as text.
+    """
+    settings, token_dir, tokenizer = CropSettings(**given.identity()), given.token_dir, given.tokenizer
+    with open_pipeline(audit_crops, given) as run:
         if token_dir is None:
-            tokenize_text(out=(token_dir := run.folder / "tokenize"), overwrite=overwrite)
+            token_dir = run.folder / "tokenize"
+            tokenize_text(out=token_dir, overwrite=given.overwrite)
         store = open_store(token_dir)
         require_train(store)
         decoder = store_tokenizer(store, tokenizer)
@@ -203,14 +236,7 @@ def audit_crops(
             "token_dir": relative_path(store.folder, run.folder),
             "tokenizer": recorded_name(tokenizer, run.folder),
         }
-        run.manifest.parameters = places | vars(settings) | counts
+        run.manifest.parameters = places | given.identity() | given.model_dump(include={"epochs", "num_workers"})
         _audit(run, store, settings, decoder)
         run.finish(report := _report(run, store, settings, decoder))
     return report
-
-# %% ../../nbs/corpus/audit.ipynb #bcae2aaf
-def verify_audit(folder: Path) -> list[str]:
-    """The faults of the `crops` run in `folder` that hashes cannot show."""
-    manifest = read_manifest(folder, CROPS_FORMAT)
-    complete = read_tables(folder, manifest)["epochs"]["epoch"].to_list() == list(range(manifest.parameters["epochs"]))
-    return [] if complete else ["the table of epochs does not have those that were asked for"]

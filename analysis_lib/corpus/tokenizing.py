@@ -8,17 +8,20 @@ __all__ = ['tokenize_text']
 # %% ../../nbs/corpus/tokenizing.ipynb #ec0c38ae
 import re
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from analysis_lib.core.errors import InputError, as_share, as_whole, counted, some
-from analysis_lib.core.files import StrPath, expanded, sample_path
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from analysis_lib.core.errors import InputError, counted, some
+from analysis_lib.core.files import expanded, sample_path
 from analysis_lib.core.hashing import sha256_input, sha256_value
 from analysis_lib.core.manifest import library_versions, recorded_name, relative_path
+from analysis_lib.core.parameters import Identity, Operational, Parameters, Place, Places, Resolved, Share
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, write_tables
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.corpus.checking import verify_store
 from analysis_lib.corpus.inputs import TextFile, find_files
 from analysis_lib.corpus.reading import SentenceReader, Spool
@@ -95,76 +98,98 @@ def _tokenize(run: Run, files: list[TextFile], left_out: list[Path], given: Voca
     for note in run.manifest.details["notes"]:
         run.log.say(note)
 
-# %% ../../nbs/corpus/tokenizing.ipynb #21517246
-def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise InputError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-
-
-def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    for name, choices in (("unit", ("sentence", "line")), ("split_by", ("sentence", "document"))):
-        _require_choice(name, settings[name], choices)
-    _require_choice("unwrap", settings["unwrap"], (True, False))
-    if not re.fullmatch("[a-z]{2,3}", str(settings["language"])):
-        raise InputError(f"language must be a code such as 'en' or 'ja', not {settings['language']!r}.")
-    shares = {name: as_share(name, settings[name]) for name in ("validation_fraction", "test_fraction")}
-    if sum(shares.values()) >= 1:
-        raise InputError("validation_fraction and test_fraction leave nothing for train. Their sum must be below 1.")
-    least = {"seed": 0, "train_characters": 1}
-    least |= {} if settings["vocab_size"] is None else {"vocab_size": SMALLEST_VOCABULARY}
-    return settings | shares | {name: as_whole(name, settings[name], number) for name, number in least.items()}
-
-# %% ../../nbs/corpus/tokenizing.ipynb #a6203193
-def tokenize_text(
-    inputs: StrPath | Sequence[StrPath] | None = None,
-    out: StrPath = "reports/tokenize",
-    *,
-    text_field: str | None = None,
-    unit: str = "sentence",
-    unwrap: bool = False,
-    language: str = "en",
-    vocab_size: int | None = None,
-    train_characters: int = 5_000_000,
-    tokenizer: StrPath | None = None,
-    split_by: str = "sentence",
-    validation_fraction: float = 0.05,
-    test_fraction: float = 0.05,
-    seed: int = 42,
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Write the sentences of `inputs` (default: the samples) as a token store, `out/tokens`. Returns `report.json`."""
-    reading = {"text_field": text_field, "unit": unit, "unwrap": unwrap, "language": language}
-    splitting = {"split_by": split_by, "validation_fraction": validation_fraction, "test_fraction": test_fraction}
-    settings = _checked(
-        reading | splitting | {"seed": seed, "vocab_size": vocab_size, "train_characters": train_characters}
+# %% ../../nbs/corpus/tokenizing.ipynb #5e7cea14
+class TokenizeParameters(Parameters):
+    inputs: Annotated[
+        Places | None, Resolved("Text files, tables, folders or globs; None takes the shipped samples")
+    ] = Field(default=None, kw_only=False)
+    out: Annotated[Place, Operational("The run folder; the store is its tokens/")] = Field(
+        default="reports/tokenize", kw_only=False
     )
-    entries = [inputs] if isinstance(inputs, str | PathLike) else [sample_path("text")] if inputs is None else inputs
-    if not (entries := list(entries)):
+    text_field: Annotated[str | None, Identity("The column that holds the text, in tables")] = None
+    unit: Annotated[Literal["sentence", "line"], Identity("sentence, or line to take each line as it is")] = "sentence"
+    unwrap: Annotated[bool, Identity("Join the lines of each paragraph, for text that is wrapped to a width")] = False
+    language: Annotated[
+        str, Identity("Whose abbreviations do not end a sentence; en also splits Japanese and Chinese")
+    ] = "en"
+    vocab_size: Annotated[
+        int | None,
+        Field(ge=SMALLEST_VOCABULARY),
+        Identity("Of the BPE to train; None is 16,384, or less for under 1.6M characters"),
+    ] = None
+    train_characters: Annotated[PositiveInt, Identity("The most text to train the BPE on, which bounds its memory")] = (
+        5_000_000
+    )
+    tokenizer: Annotated[
+        Place | None, Resolved("One to use and not train: a tokenizer.json, a folder or a hub name")
+    ] = None
+    split_by: Annotated[
+        Literal["sentence", "document"], Identity("sentence, or document to keep each file or row in one split")
+    ] = "sentence"
+    validation_fraction: Annotated[Share, Identity("The share that goes to validation")] = 0.05
+    test_fraction: Annotated[Share, Identity("The share that goes to test")] = 0.05
+    seed: Annotated[NonNegativeInt, Identity("Decides the splits")] = 42
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if not re.fullmatch("[a-z]{2,3}", self.language):
+            raise InputError(f"language must be a code such as 'en' or 'ja', not {self.language!r}.")
+        if self.validation_fraction + self.test_fraction >= 1:
+            raise InputError(
+                "validation_fraction and test_fraction leave nothing for train. Their sum must be below 1."
+            )
+        return self
+
+# %% ../../nbs/corpus/tokenizing.ipynb #591c0966
+def verify_tokenizing(folder: Path) -> list[str]:
+    """Refuse the `tokenize` run in `folder` if its store is not sound."""
+    verify_store(folder)
+    return []
+
+
+def verify_any_store(folder: Path) -> str:
+    """Refuse the token store in `folder`, which any program may have made, or say what was checked."""
+    return f"{folder} is a sound token store, and matches the {verify_store(folder):,} hashes that its manifest has."
+
+# %% ../../nbs/corpus/tokenizing.ipynb #32938812
+@pipeline(
+    TokenizeParameters,
+    Declaration(
+        "tokenize",
+        TOKENIZE_FORMAT,
+        verify_tokenizing,
+        headlines=["splits.train.stored_tokens", "splits.validation.stored_tokens", "vocab_size"],
+        other_folders={"*.offsets.bin": verify_any_store},
+    ),
+)
+def tokenize_text(given: TokenizeParameters) -> dict[str, Any]:
+    """Split the text of `inputs` into sentences and splits, and write them as the token store `out/tokens`.
+
+    Unless `tokenizer` is given, a byte-level BPE is trained on the train split. Memory does not grow with the text.
+    Returns the contents of `report.json`: the `findings`, `vocab_size`, and the size of each split and source.
+    """
+    entries = [sample_path("text")] if given.inputs is None else given.inputs
+    if not entries:
         raise InputError("inputs is empty. Give text files, folders or globs.")
-    files, left_out = find_files(entries, text_field, expanded(out))
-    given = None if tokenizer is None else given_vocabulary(tokenizer)
-    if given is not None and vocab_size not in (None, given.size):
-        raise InputError(f"vocab_size is {vocab_size:,}, and the tokenizer has {given.size:,}. Leave vocab_size out.")
-    with open_run(out, TOKENIZE_FORMAT, resume=resume, overwrite=overwrite) as run:
-        known = given and "sha256:" + sha256_value([data.decode() for data in given.files().values()])
-        run.require_identity(settings | {"tokenizer": known})
+    files, left_out = find_files(entries, given.text_field, expanded(given.out))
+    vocabulary = None if given.tokenizer is None else given_vocabulary(given.tokenizer)
+    if vocabulary is not None and given.vocab_size not in (None, vocabulary.size):
+        sizes = f"vocab_size is {given.vocab_size:,}, and the tokenizer has {vocabulary.size:,}"
+        raise InputError(f"{sizes}. Leave vocab_size out.")
+
+    with open_pipeline(tokenize_text, given) as run:
+        known = vocabulary and "sha256:" + sha256_value([data.decode() for data in vocabulary.files().values()])
+        run.require_identity({"tokenizer": known})
         _require_same_text(run, files)
         run.manifest.parameters = {"inputs": [relative_path(entry, run.folder) for entry in entries]}
-        run.manifest.parameters |= settings | {"tokenizer": recorded_name(tokenizer, run.folder)}
+        run.manifest.parameters |= given.identity() | {"tokenizer": recorded_name(given.tokenizer, run.folder)}
         if run.was_finished():
             run.log.say("The store is already made")
         else:
-            _tokenize(run, files, left_out, given)
+            _tokenize(run, files, left_out, vocabulary)
         lengths, sources = (read_table(run.folder, run.manifest, f"tables/{n}.parquet") for n in ("lengths", "sources"))
         findings = text_findings(run.manifest.details, lengths)
         report = {"status": "complete", "findings": findings, **run.manifest.details}
         report |= {"sources": sources.to_dicts(), "lengths": lengths.to_dicts()}
         run.finish(report)
     return report
-
-# %% ../../nbs/corpus/tokenizing.ipynb #ac728a5e
-def verify_tokenizing(folder: Path) -> list[str]:
-    """Refuse the `tokenize` run in `folder` if its store is not sound."""
-    verify_store(folder)
-    return []

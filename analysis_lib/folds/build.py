@@ -11,16 +11,20 @@ import unicodedata
 import warnings
 from importlib.resources import files as package_files
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from analysis_lib.core.errors import InputError, RunFailed, require_whole, some
+from pydantic import Field, PositiveInt
+
+from analysis_lib.core.errors import InputError, RunFailed, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.parameters import Operational, Out, Parameters, Place, Resolved, Scheduler
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.run_tables import write_tables
-from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.system.cluster import check_scheduler, open_cluster
-from analysis_lib.folds.checking import FOLDS_FORMAT, fold_summary, leaks, miscounts, take_census
+from analysis_lib.core.runs import Run
+from analysis_lib.core.system.cluster import open_cluster
+from analysis_lib.folds.checking import FOLDS_FORMAT, fold_summary, leaks, miscounts, take_census, verify_folds
 from analysis_lib.folds.findings import build_findings, cautions
 from analysis_lib.folds.lengths import base_prompter
 from analysis_lib.folds.matching import NORMALISER_VERSION
@@ -71,33 +75,59 @@ def _provenance(recipe: Recipe, prompter: Prompter | None, revision: str | None)
         "code_sha256": _code_sha256(),
     }
 
+# %% ../../nbs/folds/build.ipynb #5f350a0c
+class FoldsParameters(Parameters):
+    recipe: Annotated[Place | None, Resolved("A TOML recipe; None takes a shipped one")] = Field(
+        default=None, kw_only=False
+    )
+    out: Out = Field(default="reports/folds", kw_only=False)
+    base_model: Annotated[
+        Place | None,
+        Resolved("A hub name or a folder whose tokenizer counts each row's tokens; None filters no length"),
+    ] = None
+    workers: Annotated[
+        PositiveInt | None, Operational("Processes; None takes the cores, up to 8. The folds do not depend on it")
+    ] = None
+    limit: Annotated[
+        PositiveInt | None,
+        Resolved("For a trial, the most rows to load from each file. Evaluation sources are still claimed whole"),
+    ] = None
+    scheduler: Scheduler = None
+    overwrite: Annotated[bool, Operational("Start an unfinished build afresh. A finished one is never overwritten")] = (
+        False
+    )
+
 # %% ../../nbs/folds/build.ipynb #3131692b
-def build_folds(
-    recipe: StrPath | None = None,
-    out: StrPath = "reports/folds",
-    *,
-    base_model: StrPath | None = None,
-    workers: int | None = None,
-    limit: int | None = None,
-    scheduler: Any = None,
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Build the folds of the TOML file `recipe` (default: a shipped one) in `out`. Returns `report.json`."""
-    for name, value in (("workers", workers), ("limit", limit)):
-        require_whole(name, 1 if value is None else value, least=1)
-    check_scheduler(scheduler)
+@pipeline(
+    FoldsParameters,
+    Declaration(
+        "folds",
+        FOLDS_FORMAT,
+        verify_folds,
+        headlines=[f"summary.{fold}.questions" for fold in ("train", "development", "temperature", "test")],
+        methods={draft_folds: "*"},
+        frozen=True,
+    ),
+)
+def build_folds(given: FoldsParameters) -> dict[str, Any]:
+    """Build the test, development, temperature and train folds of the TOML file `recipe`, with no row in two.
+
+    A finished build is frozen: nothing overwrites it. `read_folds(out)` reads it. Returns the contents of
+    `report.json`: the `findings`, what each of the `parts` loaded and dropped, and a `summary` of each fold.
+    """
+    recipe, base_model, limit = given.recipe, given.base_model, given.limit
     path = sample_path("questions/recipe.toml") if recipe is None else expanded(recipe)
-    read, text, workers = read_recipe(path), path.read_bytes(), workers or default_workers()
-    files = [part_files(part, path, expanded(out)) for part in read.parts]
+    read, text, workers = read_recipe(path), path.read_bytes(), given.workers or default_workers()
+    files = [part_files(part, path, expanded(given.out)) for part in read.parts]
     prompter, revision = base_prompter(base_model) if base_model else (None, None)
-    with open_run(out, FOLDS_FORMAT, resume=resume or overwrite) as run:
+
+    with open_pipeline(build_folds, given) as run:
         hashes = {file: sha256_file(file) for file in dict.fromkeys(file for each in files for file in each)}
         identity = {"recipe": hashlib.sha256(text).hexdigest(), "limit": limit}
         identity["inputs"] = sha256_value([[[file.name, hashes[file]] for file in each] for each in files])
         identity["base_model"] = None if prompter is None else prompter.fingerprint
         if run.previous is not None and run.previous.status == "complete":
-            _require_same(run, identity, overwrite)
+            _require_same(run, identity, given.overwrite)
             run.log.say("These folds have been built already")
         else:
             manifest, named = run.manifest, recorded_name(base_model, run.folder)
@@ -116,7 +146,7 @@ def build_folds(
             run.write("recipe.toml", text)
             stated = _provenance(read, prompter, revision) | {"limit_per_file": limit, "base_model": named}
             stated |= {"recipe_sha256": identity["recipe"], "inputs_sha256": manifest.inputs}
-            with open_cluster(scheduler, run.folder) as cluster:
+            with open_cluster(given.scheduler, run.folder) as cluster:
                 draft = draft_folds(run, read, files, prompter, cluster or workers, limit)
                 stated |= _publish(run, read, draft, cluster or workers)
             run.manifest = manifest.model_copy(update=stated)
@@ -137,6 +167,9 @@ def build(
     *,
     scheduler: Any = None,
 ) -> dict[str, Any]:
-    """Build the folds of the recipe at `recipe_path` in the folder `output`. Returns the manifest."""
+    """Build the folds of the recipe at `recipe_path` in the folder `output`.
+
+    The parameters are those of `build_folds`. Returns the build's manifest as a dict, with each fold's hash and counts.
+    """
     build_folds(recipe_path, output, base_model=base_model, workers=workers, limit=limit, scheduler=scheduler)
     return read_manifest(output).model_dump()

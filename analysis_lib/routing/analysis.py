@@ -7,20 +7,29 @@ __all__ = ['analyse_routing']
 
 # %% ../../nbs/routing/analysis.ipynb #be8f5b3f
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import fields
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from analysis_lib.chains.labels import Labeller
-from analysis_lib.core.errors import InputError, counted, require_whole
-from analysis_lib.core.files import StrPath
+from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import library_versions, relative_path
+from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Resolved, Scheduler, Share
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.run_tables import read_table, write_tables
-from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.system.cluster import check_scheduler, open_cluster
+from analysis_lib.core.runs import Run
+from analysis_lib.core.system.cluster import open_cluster
 from analysis_lib.routing.overlap import routing_overlap
 from analysis_lib.routing.report.analysis_findings import routing_findings
-from analysis_lib.routing.results import ANALYSIS_FORMAT, RoutingAnalysis, analysis_of
-from analysis_lib.routing.specialists import check_min_effect
+from analysis_lib.routing.results import (
+    ANALYSIS_FORMAT,
+    ANALYSIS_METHODS,
+    RoutingAnalysis,
+    analysis_of,
+    verify_analysis,
+)
 from analysis_lib.routing.stats.inputs import Sources, hashes_of
 from analysis_lib.routing.store import RoutingStore, capture_manifest
 
@@ -33,15 +42,54 @@ def held_out_groups(groups: Iterable[str], share: float, seed: int) -> list[str]
         raise InputError(f"holdout {share} leaves none of the {counted(len(ranked), 'group')} to analyse. Lower it.")
     return sorted(ranked[:count])
 
+# %% ../../nbs/routing/analysis.ipynb #a7adb54f
+class RoutingParameters(Parameters):
+    store: Annotated[
+        Place | None, Resolved("A capture, or a folder of .pt shards; None takes the shipped capture of the samples")
+    ] = Field(default=None, kw_only=False)
+    records: Annotated[
+        Place | None,
+        Resolved("A table of labels by idx, or a filled-in sheet of sentences; None takes the store's copy"),
+    ] = Field(default=None, kw_only=False)
+    out: Out = Field(default="reports/routing", kw_only=False)
+    label_field: Annotated[str | None, Resolved("Take labels from this field alone, such as is_correct or spans")] = (
+        None
+    )
+    patterns: Annotated[
+        dict[str, str] | None, Resolved("A regular expression for each label, as --patterns.doubt 'Wait|Alternatively'")
+    ] = None
+    group_field: Annotated[
+        str | None, Resolved("The field that names a record's group, such as its problem; None makes each its own")
+    ] = None
+    holdout: Annotated[
+        float, Field(ge=0, lt=1), Identity("The share of groups to keep out of every table, for steer")
+    ] = 0.0
+    min_effect: Annotated[Share, Identity("The least difference in selection rate that counts as a finding")] = 0.05
+    seed: Annotated[
+        NonNegativeInt,
+        Identity("Decides the held-out groups, and the probe's sample of spans and order of equal groups"),
+    ] = 0
+    compare: Annotated[Place | None, Resolved("Another store of the same tokens, to measure the overlap with")] = None
+    tokenizer: Annotated[
+        Place | None, Resolved("For .pt shards: a hub name or a folder, to show text and place spans")
+    ] = None
+    num_experts: Annotated[PositiveInt | None, Resolved("For .pt shards: the experts in a layer; None infers it")] = (
+        None
+    )
+    text_field: Annotated[str | None, Resolved("The field that holds each chain; None takes the capture's, or cot")] = (
+        None
+    )
+    scheduler: Scheduler = None
+
 # %% ../../nbs/routing/analysis.ipynb #87eb73c4
-def _compute(run: Run, sources: Sources, other: RoutingStore | None, scheduler: Any) -> None:
-    settings, labelled = run.manifest.identity, sources.join()
-    held_out = held_out_groups(labelled.groups, settings["holdout"], settings["seed"])
+def _compute(run: Run, given: RoutingParameters, sources: Sources, other: RoutingStore | None) -> None:
+    labelled = sources.join()
+    held_out = held_out_groups(labelled.groups, given.holdout, given.seed)
     kept = labelled.only(labelled.groups.keys() - set(held_out))
     run.log.say(f"Analysing {counted(kept.tokens, 'token')} in {counted(len(kept.groups), 'group')}")
     tables = {"overlap": routing_overlap(sources.opened, other, (r.idx for r in kept.records))} if other else {}
-    with open_cluster(scheduler) as cluster:
-        analysis = analysis_of(kept, settings["min_effect"], settings["seed"], cluster)
+    with open_cluster(given.scheduler) as cluster:
+        analysis = analysis_of(kept, given.min_effect, given.seed, cluster)
     capture = capture_manifest(sources.opened)
     model = (
         {"model": capture.details["model"], **{n: capture.identity[n] for n in ("revision", "dtype")}}
@@ -65,49 +113,38 @@ def _report(run: Run, sources: Sources) -> dict[str, Any]:
     report = {"status": "complete", "findings": findings} | run.manifest.details
     return report | {name: table.to_dicts() for name, table in figures.items()}
 
-# %% ../../nbs/routing/analysis.ipynb #d093fffc
-def analyse_routing(
-    store: StrPath | None = None,
-    records: StrPath | None = None,
-    out: StrPath = "reports/routing",
-    *,
-    label_field: str | None = None,
-    patterns: dict[str, str] | None = None,
-    group_field: str | None = None,
-    holdout: float = 0.0,
-    min_effect: float = 0.05,
-    seed: int = 0,
-    compare: StrPath | None = None,
-    tokenizer: StrPath | None = None,
-    num_experts: int | None = None,
-    text_field: str | None = None,
-    scheduler: Any = None,
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Find what the experts in `store` (default: the shipped capture) specialise in. Returns `report.json`."""
-    check_min_effect(min_effect)
-    check_scheduler(scheduler)
-    require_whole("seed", seed, 0)
-    require_whole("num_experts", 1 if num_experts is None else num_experts, 1)
-    if not isinstance(holdout, int | float) or not 0 <= holdout < 1:
-        raise InputError(f"holdout is a share of the groups, from 0 to below 1, not {holdout!r}.")
-    Labeller.of(label_field, patterns)
-    sources = Sources(store, records, label_field, patterns, group_field, tokenizer, num_experts, text_field)
-    settings = {"holdout": holdout, "min_effect": min_effect, "seed": seed}
-    other = None if compare is None else RoutingStore(compare, num_experts=sources.opened.num_experts)
+# %% ../../nbs/routing/analysis.ipynb #e5064087
+@pipeline(
+    RoutingParameters,
+    Declaration(
+        "routing",
+        ANALYSIS_FORMAT,
+        verify_analysis,
+        headlines=["probe.routing.accuracy", "tokens", "groups"],
+        methods=dict.fromkeys(ANALYSIS_METHODS, "*"),
+    ),
+)
+def analyse_routing(given: RoutingParameters) -> dict[str, Any]:
+    """Join labels to the routing in `store`, and find the experts that each label has.
 
-    with open_run(out, ANALYSIS_FORMAT, resume=resume, overwrite=overwrite) as run:
+    Writes every table to the folder `out`, for `read_analysis`. Returns the contents of `report.json`: the `findings`
+    in sentences, the sizes of the data and of each label, the experts `standing_out`, and the `probe`'s accuracy.
+    """
+    Labeller.of(given.label_field, given.patterns)
+    sources = Sources(**{field.name: getattr(given, field.name) for field in fields(Sources)})
+    other = None if given.compare is None else RoutingStore(given.compare, num_experts=sources.opened.num_experts)
+
+    with open_pipeline(analyse_routing, given) as run:
         identity, inputs = sources.contents(run.folder)
         other_hash, other_inputs = hashes_of(other, run.folder) if other else (None, {})
-        run.require_identity(identity | settings | {"compare": other_hash})
+        run.require_identity(identity | {"compare": other_hash})
         run.manifest.inputs = inputs | other_inputs
-        run.manifest.parameters = sources.parameters(run.folder) | settings
+        run.manifest.parameters = sources.parameters(run.folder) | given.identity()
         run.manifest.parameters["compare"] = other and relative_path(other.path, run.folder)
         if run.was_finished():
             run.log.say("The analysis is already done")
         else:
-            _compute(run, sources, other, scheduler)
+            _compute(run, given, sources, other)
         report = _report(run, sources)
         run.finish(report)
     return report

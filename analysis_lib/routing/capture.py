@@ -5,192 +5,39 @@
 # %% auto #0
 __all__ = ['capture']
 
-# %% ../../nbs/routing/capture.ipynb #874a3dcf
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
-from datetime import datetime
-from functools import partial
-from pathlib import Path
+# %% ../../nbs/routing/capture.ipynb #fb3e125a
 from typing import Any
 
-import torch
-
-from analysis_lib.chains.encoding import Chain, Encoder, Skip
-from analysis_lib.chains.records import Record, read_records
-from analysis_lib.core.errors import InputError, require_whole, some
-from analysis_lib.core.files import StrPath, expanded, sample_path
-from analysis_lib.core.hashing import sha256_file
-from analysis_lib.core.manifest import library_versions, relative_path
-from analysis_lib.core.progress import peak_memory, progress_bar
+from analysis_lib.core.errors import counted
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.readers.text import open_bytes
-from analysis_lib.core.runs import Run, open_run
-from analysis_lib.core.system.cluster import check_scheduler, open_cluster
-from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
-from analysis_lib.models.families import find_routers, layer_numbers
-from analysis_lib.models.loading import load_config
-from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
-from analysis_lib.models.tokenizer_choice import choose_tokenizer
-from analysis_lib.models.weights.pretrained import context_length, skeleton_of
-from analysis_lib.routing.engine.cluster_capture import ModelPlace, fill_remotely, remote_arithmetic
-from analysis_lib.routing.engine.device_map import Placement, open_engine
-from analysis_lib.routing.engine.preflight import Survey, by_shard, survey_records
-from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, fill_in_turn
-from analysis_lib.routing.load import count_load
+from analysis_lib.routing.engine.capture_parameters import CaptureParameters, is_answered
 from analysis_lib.routing.report.capture_findings import capture_report
-from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_name, shard_names
+from analysis_lib.routing.shards import ROUTING_FORMAT
+from analysis_lib.routing.store import verify_capture
 
-# %% ../../nbs/routing/capture.ipynb #082ff6d7
-def _routing_shape(config: Any) -> dict[str, Any]:
-    if config.model_type == "rwkv7":
-        raise InputError("RWKV-7 has no experts to capture. Give a mixture-of-experts model.")
-    skeleton = skeleton_of(config)
-    routers = find_routers(skeleton)
-    if len({router.num_experts for router in routers}) > 1:
-        raise InputError("This model's layers have different numbers of experts, which shards cannot hold.")
-    layers = sorted(layer for router in routers for layer in layer_numbers(skeleton, router))
-    return {"model_type": config.model_type, "layers": layers, "num_experts": routers[0].num_experts}
+# %% ../../nbs/routing/capture.ipynb #629e59b9
+@pipeline(
+    CaptureParameters,
+    Declaration("capture", ROUTING_FORMAT, verify_capture, headlines=["tokens_per_second", "tokens"]),
+)
+def capture(given: CaptureParameters) -> dict[str, Any]:
+    """Run `model` over `records`, and store the experts and gates of every token in the folder `out`.
 
-# %% ../../nbs/routing/capture.ipynb #2c75dd76
-def _chains(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
-    for record in records:
-        with suppress(Skip):
-            yield encoder.encode(record)
-
-
-def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[int, list[Chain]]]:
-    settings = run.manifest.identity
-    records = read_records(run.folder / "records.jsonl", settings["text_field"], settings["with_prompt"])
-    for number, group in by_shard(records, settings["shard_size"]):
-        if number in survey.unfinished:
-            yield number, list(_chains(group, encoder))
-
-
-def _fill_shards(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None]) -> None:
-    versions = library_versions(*CAPTURE_LIBRARIES)
-    if run.previous is not None and run.previous.versions != versions:
-        run.log.say(f"The folder was begun with other library versions ({run.previous.versions}): near ties may differ")
-    run.manifest.versions = versions
-    with progress_bar("Capturing", survey.tokens_to_read, "tokens") as bar:
-
-        def advance(tokens: float) -> None:  # padding and retried batches would overfill the bar
-            bar.update(min(tokens, survey.tokens_to_read - bar.n))
-
-        fill(_unfinished(run, survey, encoder), advance)
-
-
-def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
-    peak = peak_memory().get("resident" if device.type == "cpu" else "gpu", 0)
-    if placement.max_memory is not None and not placement.devices and peak > placement.max_memory:
-        run.log.say(f"This process has taken up to {peak / 1e9:.2f} GB, which is over max_memory")
-
-
-def _stored_records(run: Run, survey: Survey) -> Iterator[RecordRouting]:
-    for number in sorted(survey.shards):
-        shard = Shard(run.folder / shard_name(number))
-        yield from map(shard.record, range(len(shard.sample_ids)))
-
-# %% ../../nbs/routing/capture.ipynb #8e2b6e34
-def _check_settings(settings: dict[str, Any]) -> None:
-    require_whole("shard_size", settings["shard_size"], least=1)
-    if settings["max_tokens"] is not None:
-        require_whole("max_tokens", settings["max_tokens"], least=1)
-    for name in ("with_prompt", "resume", "overwrite"):
-        if not isinstance(settings[name], bool):
-            raise InputError(f"{name} must be True or False, not {settings[name]!r}.")
-    parse_device(settings["device"])
-    if settings["dtype"] != "auto":
-        parse_dtype(settings["dtype"])
-
-
-def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
-    if survey.changed:
-        raise InputError(
-            f"records: in {path}, the text, prompt or place of record {some(map(repr, survey.changed), 3)} is not "
-            f"what {run.folder} captured. A used folder allows only new labels and records added at the end. "
-            "Use another --out, or --overwrite to start afresh."
-        )
-
-# %% ../../nbs/routing/capture.ipynb #e0173994
-def capture(
-    model: StrPath = "ibm-granite/granite-3.1-1b-a400m-instruct",
-    records: StrPath | None = None,
-    out: StrPath = "reports/capture",
-    *,
-    revision: str | None = None,
-    text_field: str = "cot",
-    shard_size: int = 50,
-    device: str = "auto",
-    dtype: str = "auto",
-    max_tokens: int | None = None,
-    with_prompt: bool = True,
-    max_memory: str | int = "auto",
-    device_map: str | None = None,
-    scheduler: Any = None,
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Capture the routing of `model` over `records` (default: the samples) into `out`. Returns `report.json`."""
-    identity = {
-        "text_field": text_field,
-        "shard_size": shard_size,
-        "max_tokens": max_tokens,
-        "with_prompt": with_prompt,
-    }
-    parameters = identity | {"revision": revision, "device": str(device), "dtype": str(dtype)}
-    _check_settings(parameters | {"resume": resume, "overwrite": overwrite})
-    check_scheduler(scheduler)
-    if (placement := Placement.of(max_memory, device_map)).devices and device == "auto":
-        device = "cuda" if device_map == "auto" else placement.devices[0]
-    elif placement.devices and parse_device(device).type != parse_device(placement.devices[0]).type:
-        raise InputError(f"device is {device}, and device_map starts with {placement.devices[0]}. Leave device out.")
-    path = sample_path("chains.jsonl") if records is None else expanded(records)
-    with open_bytes(path):  # a mistyped path is worth knowing before anything is downloaded
+    `RoutingStore(out)` reads the result. A stopped capture goes on when it is called again, and records may be added at
+    the end. Returns the contents of `report.json`: the counts of records and tokens, what was left out, the speed in
+    tokens a second, and each layer's evenness.
+    """
+    with open_bytes(given.records_path()):  # a mistyped path is worth knowing before anything is downloaded
         pass
+    with open_pipeline(capture, given) as run:
+        if is_answered(run, given):
+            shards_made = 0
+            run.log.say(f"{counted(run.manifest.details['records'], 'record')}, all captured already.")
+        else:
+            from analysis_lib.routing.engine.capturing import fill_capture
 
-    with open_run(out, ROUTING_FORMAT, resume=resume, overwrite=overwrite) as run, ExitStack() as stack:
-        run.require_identity(identity)
-        checkpoint = locate_for_run(run, model, revision)
-        config = load_config(checkpoint)
-        run.manifest.details.update(_routing_shape(config))
-        text_config, day = config.get_text_config(), datetime.fromisoformat(run.manifest.created)
-        tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
-        trained = getattr(text_config, "trained_context_length", None)
-        encoder = Encoder(tokenizer, text_config.vocab_size, context_length(text_config), day, max_tokens, trained)
-
-        survey = survey_records(run, read_records(path, text_field, with_prompt), encoder, shard_size)
-        own_copy = path.resolve() == (run.folder / "records.jsonl").resolve()
-        run.manifest.inputs = {} if own_copy else {relative_path(path, run.folder): sha256_file(path)}
-        require_same_model(run, checkpoint)
-        cluster = stack.enter_context(open_cluster(scheduler if survey.unfinished else None, run.folder))
-        place = ModelPlace.of(run, checkpoint)
-        elsewhere = None if cluster is None else partial(remote_arithmetic, cluster, place)
-        target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype, elsewhere)
-        _require_same_records(run, survey, path)
-        for name in ("records.jsonl", "skipped.jsonl", *map(shard_name, survey.unfinished)):
-            run.require_free(name)
-        where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.where, run.folder)
-        run.manifest.parameters = {"model": where, "records": relative_path(path, run.folder)} | parameters
-        run.manifest.details["records"] = survey.totals["records"]
-        run.log.say(survey.summary())
-
-        fill = None
-        if cluster is not None:
-            fill = partial(fill_remotely, run, cluster, place, (target, precision), placement)
-        elif survey.unfinished:
-            engine = open_engine(checkpoint, config, precision, resolve_device(target), placement, run.log.say)
-            fill = partial(fill_in_turn, run, engine)
-            stack.callback(_note_peak, run, placement, target)
-        run.log.note(f"The model runs on {target} in {dtype_name(precision)}" if fill else "No model is needed")
-        run.adopt("records.jsonl", survey.records_copy)
-        run.adopt("skipped.jsonl", survey.skipped_list)
-        for number in shard_names(list(run.manifest.outputs)).keys() - survey.shards:
-            run.remove(shard_name(number))  # damaged, and its records are gone
-        if fill is not None:
-            run.start()
-            _fill_shards(run, survey, encoder, fill)
-
-        details = run.manifest.details
-        load = count_load(_stored_records(run, survey), details["layers"], details["num_experts"])
-        report = capture_report(run.manifest, survey, load, tokenizer)
+            shards_made = fill_capture(run, given)
+        report = capture_report(run, shards_made)
         run.finish(report)
     return report

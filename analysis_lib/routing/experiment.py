@@ -6,22 +6,25 @@
 __all__ = ['steer_specialists']
 
 # %% ../../nbs/routing/experiment.ipynb #f7e903e9
-import math
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from analysis_lib.chains.token_offsets import decode
-from analysis_lib.core.errors import InputError, counted, require_whole
-from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.files import expanded
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Resolved
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.loading import load_config, load_weights
+from analysis_lib.models.parameters import Device, Dtype
 from analysis_lib.models.run_identity import require_same_arithmetic
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.routing.analysis import analyse_routing
@@ -29,6 +32,7 @@ from analysis_lib.routing.causal.controls import loss_changes, steering_findings
 from analysis_lib.routing.causal.held_out_loss import Trial, continuation, lead_in, make_trials, trial_losses
 from analysis_lib.routing.causal.targets import captured_model, choose_experts, choose_label, require_same_routing
 from analysis_lib.routing.engine.layout_checks import batching_holds
+from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.results import (
     RoutingAnalysis,
@@ -76,6 +80,37 @@ def _generate(run: Run, model: Any, tokenizer: Any, trials: list[Trial], factors
         rows, schema=dict.fromkeys(["idx", "lead_in", "plain", "specialists", "random"], pl.String), orient="row"
     )
 
+# %% ../../nbs/routing/experiment.ipynb #de2b7dc5
+class SteerParameters(Parameters):
+    run: Annotated[
+        Place | None, Resolved("A routing run with a holdout; None makes one from the shipped capture of the samples")
+    ] = Field(default=None, kw_only=False)
+    out: Out = Field(default="reports/steer", kw_only=False)
+    label: Annotated[
+        str | None, Resolved("The label whose experts are steered; None takes the one with the largest effect")
+    ] = None
+    top: Annotated[PositiveInt, Identity("How many of its experts, by risk difference")] = 10
+    factor: Annotated[float, Identity("What their gates are multiplied by: 0 ablates, above 1 boosts")] = 0.0
+    controls: Annotated[
+        int,
+        Field(ge=3),
+        Identity("Random sets of experts to compare with; each costs one pass over the held-out chains"),
+    ] = 8
+    max_tokens: Annotated[int, Field(ge=2), Identity("Use only this many tokens of each chain")] = 2048
+    generations: Annotated[NonNegativeInt, Identity("Chains to continue under each condition")] = 2
+    new_tokens: Annotated[PositiveInt, Identity("The length of a continuation")] = 32
+    seed: Annotated[NonNegativeInt, Identity("Decides the random sets")] = 0
+    model: Annotated[Place | None, Resolved("A hub name or a folder; None takes the capture's")] = None
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+
+# %% ../../nbs/routing/experiment.ipynb #6ef3c506
+def verify_steering(folder: Path) -> list[str]:
+    """The faults of the steering run in `folder` that hashes cannot show."""
+    manifest = read_manifest(folder, STEER_FORMAT)
+    conditions = _factors(read_tables(folder, manifest)["experts"], manifest.identity["factor"])
+    return [f"the pass for {name} is not listed" for name in conditions if _pass_name(name) not in manifest.outputs]
+
 # %% ../../nbs/routing/experiment.ipynb #7f21d0df
 def _summary(
     settings: dict[str, Any], held_out: LabelledRouting, experts: pl.DataFrame, plain: pl.DataFrame
@@ -113,12 +148,24 @@ def _held_out(analysis: RoutingAnalysis, folder: Path) -> LabelledRouting:
     return analysis.labelled.only(analysis.summary["held_out"])
 
 
-def _experiment(
-    run: Run, held_out: LabelledRouting, experts: pl.DataFrame, model: StrPath | None, device: str, dtype: str
-) -> None:
-    checkpoint = captured_model(run, held_out, model)
+def _follow_analysis(run: Run, source: Path, experts: pl.DataFrame) -> None:
+    """Hold `run` to the analysis in `source`. If that has been computed again, so is what came of it."""
+    manifest, chosen = read_manifest(source), sha256_value(experts.select("layer", "expert").rows())
+    run.require_identity({"run": f"sha256:{sha256_value(manifest.identity)}"})
+    run.manifest.inputs = {relative_path(source / "specialists.csv", run.folder): manifest.outputs["specialists.csv"]}
+    run.manifest.identity["experts"] = chosen
+    if run.previous is not None and run.previous.identity["experts"] != chosen:
+        run.discard("*", "the analysis now gives other experts")
+    elif run.is_intact(name := "tables/experts.parquet") and not read_table(run.folder, run.manifest, name).equals(
+        experts
+    ):
+        run.discard("tables/*", "the analysis now says something else of these experts")
+
+# %% ../../nbs/routing/experiment.ipynb #16b1179a
+def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, experts: pl.DataFrame) -> None:
+    checkpoint = captured_model(run, held_out, given.model)
     config, settings = load_config(checkpoint), run.manifest.identity
-    target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
+    target, precision = require_same_arithmetic(run, checkpoint, config, given.device, given.dtype)
     if run.was_finished():
         run.log.say("The experiment is already done")
         return
@@ -138,50 +185,43 @@ def _experiment(
     run.manifest.details |= _summary(settings, held_out, experts, plain)
     write_tables(run, tables, as_csv=tuple(tables))
 
-# %% ../../nbs/routing/experiment.ipynb #e129b126
-def steer_specialists(
-    run: StrPath | None = None,
-    out: StrPath = "reports/steer",
-    *,
-    label: str | None = None,
-    top: int = 10,
-    factor: float = 0.0,
-    controls: int = 8,
-    max_tokens: int = 2048,
-    generations: int = 2,
-    new_tokens: int = 32,
-    seed: int = 0,
-    model: StrPath | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Steer the `top` experts for `label` in the analysis `run` (default: the samples'). Returns `report.json`."""
-    counts = {"top": top, "controls": controls, "max_tokens": max_tokens, "generations": generations}
-    counts |= {"new_tokens": new_tokens, "seed": seed}
-    for (name, value), least in zip(counts.items(), (1, 3, 2, 0, 1, 0), strict=True):
-        require_whole(name, value, least)
-    if not isinstance(factor, int | float) or not math.isfinite(factor):
-        raise InputError(f"factor must be a finite number, such as 0 to ablate or 2 to boost, not {factor!r}.")
+# %% ../../nbs/routing/experiment.ipynb #5ec65156
+@pipeline(
+    SteerParameters,
+    Declaration(
+        "steer",
+        STEER_FORMAT,
+        verify_steering,
+        headlines=["changes.specialists.label.loss_change", "changes.excess.label.loss_change"],
+        methods={
+            label_routing: "*",
+            choose_experts: "*",
+            trial_losses: "*",
+            loss_changes: "tables/*",
+            continuation: "tables/*",
+        },
+    ),
+)
+def steer_specialists(given: SteerParameters) -> dict[str, Any]:
+    """Scale the gates of a label's `top` experts on the groups that the `routing` run `run` held out.
 
-    with open_run(out, STEER_FORMAT, resume=resume, overwrite=overwrite) as own:
-        source = own.folder / "routing" if run is None else expanded(run)
-        if run is None:
-            analyse_routing(out=source, holdout=1 / 3, overwrite=overwrite)
-        analysis, manifest = read_analysis(source), read_manifest(source)
-        held_out, label = _held_out(analysis, source), choose_label(analysis, label)
-        experts = choose_experts(analysis, label, top, controls, seed)
-        settings = counts | {"label": label, "factor": factor}
-        own.require_identity({"run": f"sha256:{sha256_value(manifest.identity)}"} | settings)
-        own.require_identity({"experts": sha256_value(experts.select("layer", "expert").rows())})
-        own.manifest.inputs = {
-            relative_path(source / "specialists.csv", own.folder): manifest.outputs["specialists.csv"]
-        }
-        named = recorded_name(model, own.folder)
-        where = {"run": relative_path(source, own.folder), "model": named, "device": str(device), "dtype": str(dtype)}
-        own.manifest.parameters = where | settings
-        _experiment(own, held_out, experts, model, device, dtype)
+    Random sets of experts of like load are steered in the same way, as controls. Returns the contents of `report.json`:
+    the `findings`, the `changes` in loss (nats a token, with intervals), the `experts`, and sample `generations`.
+    """
+    with open_pipeline(steer_specialists, given) as own:
+        source = own.folder / "routing" if given.run is None else expanded(given.run)
+        if given.run is None:
+            analyse_routing(out=source, holdout=1 / 3, overwrite=given.overwrite)
+        analysis = read_analysis(source)
+        held_out, label = _held_out(analysis, source), choose_label(analysis, given.label)
+        experts = choose_experts(analysis, label, given.top, given.controls, given.seed)
+        own.require_identity({"label": label})
+        _follow_analysis(own, source, experts)
+        where = {"run": relative_path(source, own.folder), "model": recorded_name(given.model, own.folder)}
+        own.manifest.parameters = (
+            where | given.identity() | {"label": label, "device": given.device, "dtype": given.dtype}
+        )
+        _experiment(own, given, held_out, experts)
 
         names = ("changes", "experts", "generations")
         tables = {name: read_table(own.folder, own.manifest, f"tables/{name}.parquet") for name in names}
@@ -191,10 +231,3 @@ def steer_specialists(
         }
         own.finish(report)
     return report
-
-# %% ../../nbs/routing/experiment.ipynb #6ef3c506
-def verify_steering(folder: Path) -> list[str]:
-    """The faults of the steering run in `folder` that hashes cannot show."""
-    manifest = read_manifest(folder, STEER_FORMAT)
-    conditions = _factors(read_tables(folder, manifest)["experts"], manifest.identity["factor"])
-    return [f"the pass for {name} is not listed" for name in conditions if _pass_name(name) not in manifest.outputs]

@@ -6,66 +6,50 @@
 __all__ = ['RoutingCapture']
 
 # %% ../../nbs/routing/hooks.ipynb #849457a3
-from collections.abc import Iterator
-from functools import partial
-from itertools import cycle
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Self
 
-import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
-from torch.utils.module_tracker import ModuleTracker
 
-from analysis_lib.core.errors import InputError, some
-from analysis_lib.models.families import find_routers, layer_numbers
+from analysis_lib.core.errors import InputError
+from analysis_lib.routing.engine.recorder import Recorder, Recording
+from analysis_lib.routing.tensors import recorded_tensors
 
-# %% ../../nbs/routing/hooks.ipynb #bd49c2a3
+# %% ../../nbs/routing/hooks.ipynb #e17bd127
 class RoutingCapture:
-    """Records every choice of experts that `model` makes between `start` and `stop`, or in a `with` block."""
+    """Records every choice of experts that `model` makes between `start` and `stop`, or in a `with` block.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._routers = [(router, layer_numbers(model, router)) for router in find_routers(model)]
-        self._layers = sorted(layer for _, layers in self._routers for layer in layers)
-        self._handles: list[RemovableHandle] = []
-        self._seen: dict[int, list[tuple[Tensor, Tensor]]] = {}
+    `record` names what to keep beside the ids and gates: "router_logits", "expert_norms" or both. A model whose family
+    cannot give one raises `InputError`.
+    """
+
+    def __init__(self, model: nn.Module, record: str | Iterable[str] | None = None) -> None:
+        self._recorder = Recorder(model, recorded_tensors(record))
+        self._recording = Recording(self._recorder.layers)
+        self._hooks: ExitStack | None = None
 
     def start(self) -> Self:
         """Put the hooks on, and forget what was recorded before."""
-        if self._handles:
+        if self._hooks is not None:
             raise InputError("This capture is already running. Call stop() before starting it again.")
-        self._seen = {layer: [] for layer in self._layers}
-        for router, layers in self._routers:
-            self._handles.append(router.watch(partial(self._record, cycle(layers))))
+        self._recording = Recording(self._recorder.layers)
+        self._hooks = self._recorder.hooks(lambda: self._recording)
         return self
 
     def stop(self) -> dict[int, dict[str, Tensor]]:
-        """Take the hooks off, and give `topk_ids` (int16) and `topk_gates` (float16) by layer, (token, slot)."""
-        self._remove_hooks()
-        tokens = {layer: sum(len(ids) for ids, _ in self._seen.get(layer, ())) for layer in self._layers}
-        if silent := [layer for layer, count in tokens.items() if count == 0]:
-            raise InputError(f"The hook never fired in layer {some(silent)}. Run the whole model after start().")
-        if len(set(tokens.values())) > 1:
-            raise InputError("The layers saw different numbers of tokens: a forward pass did not finish.")
-        return {
-            layer: {
-                "topk_ids": torch.cat([ids for ids, _ in choices]).cpu(),
-                "topk_gates": torch.cat([gates for _, gates in choices]).cpu(),
-            }
-            for layer, choices in self._seen.items()
-        }
+        """Take the hooks off, and give each layer's tensors by name, on the CPU.
+
+        `topk_ids` (int16), `topk_gates` (float16) and `expert_norms` (float32) are shaped (token, slot), and
+        `router_logits` (float32) is (token, expert).
+        """
+        self.__exit__()
+        return self._recording.by_layer()
 
     def __enter__(self) -> Self:
-        return self if self._handles else self.start()
+        return self.start() if self._hooks is None else self
 
     def __exit__(self, *exception: object) -> None:
-        self._remove_hooks()
-
-    def _record(self, layers: Iterator[int], hidden: Tensor, ids: Tensor, gates: Tensor) -> None:
-        if ModuleTracker().is_bw:  # gradient checkpointing runs a layer again in the backward pass
-            return
-        choice = ids.to(torch.int16, copy=True), gates.detach().to(torch.float16, copy=True)
-        self._seen[next(layers)].append(choice)
-
-    def _remove_hooks(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        if self._hooks is not None:
+            self._hooks.close()
+            self._hooks = None

@@ -106,7 +106,7 @@ class _Gathered:
     def add(self, routing: RecordRouting, group: str, marks: list[Mark], keep_text: bool) -> None:
         kept = [mark for mark in marks if mark[0] < mark[1]]
         self.empty_marks += len(marks) - len(kept)
-        self.negative_gates |= keep_text and bool((routing.topk_gates < 0).any())
+        self.negative_gates |= keep_text and routing.topk_gates is not None and bool((routing.topk_gates < 0).any())
         spans = sorted({(*mark[:2], self.numbers.setdefault(mark[2], len(self.numbers))) for mark in kept})
         ids = None if routing.token_ids is None else routing.token_ids.int().numpy()
         if ids is not None and routing.text and routing.offsets is not None:
@@ -239,6 +239,8 @@ def label_routing(
     notes = _require_labels(labeller, gathered, names) + _notes(gathered, absent, strangers, prompts)
     for note in notes:
         warnings.warn(note, stacklevel=2)
+    if "topk_gates" not in store.tensors:
+        notes.append("The store has no gates, so gate mass and top contexts are left empty.")
     if store.infers_experts:  # the store gives its own warning
         notes.append(f"The shards do not say how many experts there are: taking {store.num_experts} experts a layer.")
     return LabelledRouting(

@@ -13,7 +13,6 @@ from typing import Self
 
 import numpy as np
 import polars as pl
-import torch
 
 from analysis_lib.chains.records import SampleId
 from analysis_lib.core.progress import progress_bar
@@ -74,6 +73,8 @@ class LabelledRouting:
 
     def routing(self, record: LabelledRecord) -> RecordRouting:
         """The routing of `record`, with its tokens and text where those are known."""
+        import torch
+
         stored = self.store[record.idx]
         if stored.token_ids is not None or record.token_ids is None:
             return stored
@@ -112,6 +113,13 @@ def cell_columns(labelled: LabelledRouting, repeats: int = 1) -> dict[str, np.nd
 def ids_of(record: LabelledRecord) -> np.ndarray:
     """The token ids of `record`, or zeros if they are unknown."""
     return np.zeros(record.length, dtype=np.int32) if record.token_ids is None else record.token_ids
+
+
+def gates_of(routing: RecordRouting) -> np.ndarray:
+    """The gates of `routing` in float32, (token, layer, slot), or NaN for each if the store has none."""
+    if routing.topk_gates is None:
+        return np.full(routing.topk_ids.shape, np.nan, dtype=np.float32)
+    return routing.topk_gates.float().contiguous().numpy()
 
 
 def vocabulary_of(records: Iterable[LabelledRecord]) -> np.ndarray:

@@ -10,19 +10,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
-from scipy.stats import entropy
+from scipy.special import entr
 
-from analysis_lib.routing.shards import RecordRouting
-from analysis_lib.routing.store import RoutingStore
+from analysis_lib.routing.store import RoutingStore, stored_ids
 
 # %% ../../nbs/routing/load.ipynb #21d3fd96
-def count_load(records: Iterable[RecordRouting], layers: Sequence[int], experts: int) -> pl.DataFrame:
-    """`expert_load` for any stream of records."""
+def count_load(records: Iterable[np.ndarray], layers: Sequence[int], experts: int) -> pl.DataFrame:
+    """`expert_load` for any stream of records' ids, each (token, layer, slot)."""
     counts, tokens = np.zeros(len(layers) * experts, dtype=np.int64), 0
     first_cell = np.arange(len(layers))[:, None] * experts  # (layer, 1)
-    for record in records:
-        counts += np.bincount((record.topk_ids.numpy() + first_cell).ravel(), minlength=len(counts))
-        tokens += len(record.topk_ids)
+    for ids in records:
+        counts += np.bincount((ids + first_cell).ravel(), minlength=len(counts))
+        tokens += len(ids)
     return pl.DataFrame(
         {
             "layer": np.repeat(layers, experts),
@@ -32,19 +31,27 @@ def count_load(records: Iterable[RecordRouting], layers: Sequence[int], experts:
         }
     )
 
-# %% ../../nbs/routing/load.ipynb #0a4cca82
+# %% ../../nbs/routing/load.ipynb #fa0c9a0c
 def expert_load(store: RoutingStore) -> pl.DataFrame:
-    """A row for each layer and expert: `layer`, `expert`, `tokens` that chose it, and their share `rate`."""
-    return count_load(store.values(), store.layers, store.num_experts)
+    """Count the tokens that each expert was given.
+
+    Returns one row for each `layer` and `expert`: the `tokens` that chose it, and their `rate` among all tokens. A
+    layer's rates sum to its slots, so an even router gives `slots / experts`.
+    """
+    return count_load(stored_ids(store), store.layers, store.num_experts)
 
 # %% ../../nbs/routing/load.ipynb #503bb829
 def layer_evenness(load: pl.DataFrame) -> pl.DataFrame:
-    """A row for each layer of `load`: `layer`, `evenness`, its floor `collapsed`, and `dead_experts`."""
+    """Measure how evenly each layer of `load`, a frame from `expert_load`, uses its experts.
+
+    Returns one row for each `layer`: its `evenness`, the entropy of the load over the most that it could be;
+    `collapsed`, the evenness if every token had the same experts; and `dead_experts`, how many no token chose.
+    """
     rows = []
     for (layer,), experts in load.group_by("layer", maintain_order=True):
         counts, slots = experts["tokens"].to_numpy(), round(experts["rate"].sum())
         evenness, collapsed = 1.0, 1.0  # all that a layer of one expert can be
         if len(counts) > 1:
-            evenness, collapsed = np.array([entropy(counts), np.log(slots)]) / np.log(len(counts))
+            evenness, collapsed = np.array([entr(counts / counts.sum()).sum(), np.log(slots)]) / np.log(len(counts))
         rows.append((layer, float(evenness), float(collapsed), int((counts == 0).sum())))
     return pl.DataFrame(rows, schema=["layer", "evenness", "collapsed", "dead_experts"], orient="row")

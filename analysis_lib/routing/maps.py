@@ -16,11 +16,11 @@ from matplotlib.colors import Colormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from analysis_lib.core.errors import InputError, did_you_mean
+from analysis_lib.core.errors import InputError, did_you_mean, require_among, some
 from analysis_lib.core.fonts import drawable
 from analysis_lib.core.plots import new_figure
 
-# %% ../../nbs/routing/maps.ipynb #1825e908
+# %% ../../nbs/routing/maps.ipynb #23cecba8
 MEASURES = {
     "risk_difference": "Risk difference",
     "within_token_difference": "Within-token difference",
@@ -44,26 +44,52 @@ class Grid:
     axes: tuple[str, str] = ("Layer", "Expert")
 
     @property
+    def words(self) -> str:
+        """What to call the measure: a known one by its name, and any other by its column's."""
+        return MEASURES.get(self.measure, self.measure)
+
+    @property
+    def signed(self) -> bool:
+        return self.measure in _SIGNED or bool((self.values < 0).any())
+
+    @property
     def colours(self) -> Colormap:
-        return colormaps["PuOr_r" if self.measure in _SIGNED else "Blues"].with_extremes(bad="#b8b8b8")
+        return _colours(self.signed)
 
     def limits(self, *others: "Grid") -> tuple[float, float]:
-        """The ends of a colour scale that this shares with `others`."""
+        """The ends of a colour scale that this shares with `others`. It is centred on 0 if any is signed."""
         top = max(float(np.abs(np.nan_to_num(grid.values)).max()) for grid in (self, *others)) or 1.0
-        return (-top if self.measure in _SIGNED else 0.0), top
+        return (-top if any(grid.signed for grid in (self, *others)) else 0.0), top
+
+
+def _colours(signed: bool) -> Colormap:
+    return colormaps["PuOr_r" if signed else "Blues"].with_extremes(bad="#b8b8b8")
+
+# %% ../../nbs/routing/maps.ipynb #59d00e7d
+def _require_mappable(frame: pl.DataFrame, measure: str) -> None:
+    for name in ("layer", "expert"):
+        if name not in frame.columns:
+            raise InputError(f"A map needs the columns layer and expert, and this table has no {name}.")
+        numbers = frame[name].cast(pl.Float64, strict=False)
+        if not frame[name].dtype.is_numeric() or not ((numbers >= 0) & (numbers % 1 == 0)).fill_null(False).all():
+            raise InputError(f"The column {name} must hold whole numbers from 0, with none missing.")
+    known = [name for name, kind in frame.schema.items() if kind.is_numeric() or kind == pl.Boolean]
+    if measure not in known:
+        others = [name for name in known if name not in ("layer", "expert")]
+        raise InputError(
+            f"This table's measures are {some(others, 15)}, not {measure!r}.{did_you_mean(measure, others)}"
+        )
 
 
 def expert_grid(frame: pl.DataFrame, measure: str) -> Grid:
-    """`measure` by layer and expert, from a `frame` with one row for each."""
-    if measure not in (known := [name for name in MEASURES if name in frame.columns]):
-        raise InputError(
-            f"This table's measures are {', '.join(known)}, not {measure!r}.{did_you_mean(measure, known)}"
-        )
+    """`measure` by layer and expert, from a `frame` with at most one row for each."""
+    _require_mappable(frame, measure)
     if frame.is_empty() or frame.select("layer", "expert").is_duplicated().any():
         raise InputError("A map needs one row for each layer and expert. Choose one label: table.filter(label=...).")
-    layers, rows = np.unique(frame["layer"].to_numpy(), return_inverse=True)
-    values = np.full((len(layers), frame["expert"].to_numpy().max() + 1), np.nan)
-    values[rows, frame["expert"].to_numpy()] = frame[measure].to_numpy()
+    layers, rows = np.unique(frame["layer"].cast(pl.Int64).to_numpy(), return_inverse=True)
+    experts, measured = frame["expert"].cast(pl.Int64).to_numpy(), frame[measure].cast(pl.Float64).to_numpy()
+    values = np.full((len(layers), experts.max() + 1), np.nan)
+    values[rows, experts] = np.where(np.isfinite(measured), measured, np.nan)
     return Grid(values, layers.tolist(), measure)
 
 
@@ -86,7 +112,7 @@ def tick_step(count: int, most: int) -> int:
 # %% ../../nbs/routing/maps.ipynb #701200ee
 def _draw(axes: Axes, grid: Grid, limits: tuple[float, float]) -> AxesImage:
     image = axes.imshow(
-        grid.values, cmap=grid.colours, vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="none"
+        grid.values, cmap=_colours(limits[0] < 0), vmin=limits[0], vmax=limits[1], aspect="auto", interpolation="none"
     )
     (rows, columns), step = grid.values.shape, tick_step(len(grid.rows), 12)
     axes.set_yticks(range(0, rows, step), [str(row) for row in grid.rows[::step]])
@@ -103,32 +129,44 @@ def _peak(grid: Grid) -> tuple[int, int, float]:
 def _height(grid: Grid) -> float:
     return min(6.5, 2.2 + 0.09 * len(grid.rows))
 
-# %% ../../nbs/routing/maps.ipynb #9b387366
+# %% ../../nbs/routing/maps.ipynb #6b861e00
 def plot_map(frame: pl.DataFrame, measure: str = "risk_difference") -> Figure:
-    """One label's rows of `specialists`, or `load` or `persistence`, as a map of layers by experts."""
+    """Draw the numeric column `measure` of `frame` as a map of layers by experts.
+
+    `frame` is any polars frame with `layer` and `expert`, and at most one row for each pair: one label's rows of
+    `specialists`, `expert_load`, or a table of your own. A cell with no row or no finite value is grey. The colours are
+    centred on 0 if any value is negative. `save_figure` saves the figure with its numbers.
+    """
     grid = expert_grid(frame, measure)
     layer, expert, value = _peak(grid)
-    subject = MEASURES[measure] + (f" for “{frame['label'][0]}”" if "label" in frame.columns else "")
-    finding = "cannot be estimated" if np.isnan(value) else f"peaks at layer {layer} expert {expert}: {value:.2f}"
+    subject = grid.words
+    if "label" in frame.columns and frame["label"].n_unique() == 1:
+        subject += f" for “{frame['label'][0]}”"
+    size = f"{value:.2f}" if measure in MEASURES else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    finding = "cannot be estimated" if np.isnan(value) else f"peaks at layer {layer} expert {expert}: {size}"
     figure, axes = new_figure(frame, f"{subject} {finding}", _height(grid))
-    figure.colorbar(_draw(axes, grid, grid.limits()), label=MEASURES[measure])
+    figure.colorbar(_draw(axes, grid, grid.limits()), label=drawable(grid.words))
     return figure
 
 # %% ../../nbs/routing/maps.ipynb #e03a0234
 def plot_maps(frame: pl.DataFrame, measure: str = "risk_difference", by: str = "label") -> Figure:
-    """A map for each value of the column `by`, side by side."""
+    """Draw a `plot_map` of `measure` for each value of the column `by`, side by side on one colour scale.
+
+    `by` may have up to four values.
+    """
+    require_among("column", by, frame.columns)
     grids = {str(name): expert_grid(rows, measure) for (name,), rows in frame.group_by(by, maintain_order=True)}
     if not 1 <= len(grids) <= 4:
         raise InputError(f"Up to four maps fit side by side, and {by} has {len(grids):,} values. Filter the table.")
     first, *others = grids.values()
-    figure, axes = new_figure(frame, f"{MEASURES[measure]}: {' beside '.join(grids)}", _height(first))
+    figure, axes = new_figure(frame, f"{first.words}: {' beside '.join(grids)}", _height(first))
     axes.remove()
     panels = figure.subplots(1, len(grids), squeeze=False)[0]
     for panel, (name, grid) in zip(panels, grids.items(), strict=True):
         image = _draw(panel, grid, first.limits(*others))
         panel.set_title(drawable(name), fontsize=10)
         panel.set_ylabel("Layer" if grid is first else "")
-    figure.colorbar(image, ax=panels, label=MEASURES[measure])
+    figure.colorbar(image, ax=panels, label=drawable(first.words))
     return figure
 
 # %% ../../nbs/routing/maps.ipynb #a3616779

@@ -23,6 +23,7 @@ from analysis_lib.chains.token_offsets import Span, align, decode, offsets_by_de
 from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.core.files import file_stamp
 from analysis_lib.routing.shards import RecordRouting
+from analysis_lib.routing.tensors import ALWAYS_RECORDED
 
 # %% ../../nbs/routing/pt_shards.ipynb #b853eb76
 def _readings(record: Record, tokenizer: Any) -> Iterator[tuple[list[int], list[Span] | None, str | None]]:
@@ -67,7 +68,7 @@ def pt_contents(records: Sequence[RecordRouting], layers: Sequence[int]) -> dict
         "sample_ids": [record.idx for record in records],
         "sample_lengths": [len(record.topk_ids) for record in records],
     }
-    for name in ("topk_ids", "topk_gates"):
+    for name in (name for name in ALWAYS_RECORDED if getattr(records[0], name) is not None):
         contents[name] = {
             layer: torch.cat([getattr(record, name)[:, column] for record in records])
             for column, layer in enumerate(layers)
@@ -92,27 +93,29 @@ def _plain_list(value: Any) -> list:
 
 
 def _checked(contents: Any) -> dict[str, Any]:
-    names = ("sample_ids", "sample_lengths", "topk_ids", "topk_gates")
+    names = ("sample_ids", "sample_lengths", "topk_ids")
     if missing := [name for name in names if not isinstance(contents, dict) or name not in contents]:
         raise ValueError(f"it lacks {some(missing)}")
-    if not all(isinstance(contents[name], dict) for name in names[2:]):
+    held = [name for name in ALWAYS_RECORDED if name == "topk_ids" or contents.get(name) is not None]
+    if not all(isinstance(contents[name], dict) for name in held):
         raise ValueError("topk_ids and topk_gates must each be a dict from layer to tensor")
     sample_ids, lengths = (_plain_list(contents[name]) for name in names[:2])
-    ids, gates = ({int(layer): tensor for layer, tensor in contents[name].items()} for name in names[2:])
+    tensors = {name: {int(layer): tensor for layer, tensor in contents[name].items()} for name in held}
     if not all(map(is_sample_id, sample_ids)):
         raise ValueError("sample_ids must be texts or numbers")
     if len(sample_ids) != len(lengths) or not all(type(length) is int and length >= 0 for length in lengths):
         raise ValueError("sample_lengths must hold a whole number for each of sample_ids")
-    if not ids or ids.keys() != gates.keys():
+    ids = tensors["topk_ids"]
+    if not ids or any(layers.keys() != ids.keys() for layers in tensors.values()):
         raise ValueError("topk_ids and topk_gates must have the same layers")
     shape = (sum(lengths), ids[min(ids)].shape[-1] if ids[min(ids)].ndim > 1 else 1)
     for layer in ids:
-        if ids[layer].shape != shape or gates[layer].shape != shape:
-            found = f"{tuple(ids[layer].shape)} and {tuple(gates[layer].shape)}"
+        if any(layers[layer].shape != shape for layers in tensors.values()):
+            found = " and ".join(str(tuple(layers[layer].shape)) for layers in tensors.values())
             raise ValueError(f"layer {layer} has shapes {found}, and sample_lengths call for {shape}")
-        if ids[layer].is_floating_point() or not gates[layer].is_floating_point():
+        if any(layers[layer].is_floating_point() != (name == "topk_gates") for name, layers in tensors.items()):
             raise ValueError(f"layer {layer} must have whole ids and floating-point gates")
-    return dict(zip(names, (sample_ids, lengths, ids, gates), strict=True))
+    return {"sample_ids": sample_ids, "sample_lengths": lengths, **tensors}
 
 
 @lru_cache(maxsize=2)
@@ -138,6 +141,7 @@ class PtShard:
         self.sample_ids: list[SampleId] = contents["sample_ids"]
         self.layers: list[int] = sorted(contents["topk_ids"])
         self.top_k: int = contents["topk_ids"][self.layers[0]].shape[1]
+        self.tensors = [name for name in ALWAYS_RECORDED if name in contents]
         self._starts = [0, *accumulate(contents["sample_lengths"])]
 
     def record(self, position: int) -> RecordRouting:
@@ -146,12 +150,13 @@ class PtShard:
             raise InputError(f"{self.path} has changed since the store was opened. Open it again.")
         contents, idx = _load(self.path, self._stamp), self.sample_ids[position]
         tokens = slice(*self._starts[position : position + 2])
-        ids, gates = (
-            torch.stack([contents[name][layer][tokens].detach() for layer in self.layers], dim=1)
-            for name in ("topk_ids", "topk_gates")
-        )
+        tensors = {
+            name: torch.stack([contents[name][layer][tokens].detach() for layer in self.layers], dim=1)
+            for name in self.tensors
+        }
+        ids, gates = tensors["topk_ids"], tensors["topk_gates"].half() if "topk_gates" in tensors else None
         if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < self._limit:
             raise InputError(f"{self.path}: record {idx!r} has expert ids outside 0 to {self._limit - 1}.")
-        if not gates.half().isfinite().all():
+        if gates is not None and not gates.isfinite().all():
             raise InputError(f"{self.path}: record {idx!r} has gates that are not finite. Capture it again.")
-        return RecordRouting(idx, ids.short(), gates.half())
+        return RecordRouting(idx, ids.short(), gates)

@@ -6,6 +6,7 @@
 __all__ = ['RoutingAnalysis', 'read_analysis']
 
 # %% ../../nbs/routing/results.ipynb #f99097cb
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -14,10 +15,14 @@ from typing import Any
 
 import polars as pl
 
+from analysis_lib.core.errors import some
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import Format, read_manifest
+from analysis_lib.core.methods import older_methods, revisions_of
 from analysis_lib.core.run_tables import read_tables
+from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
+from analysis_lib.routing.overlap import routing_overlap
 from analysis_lib.routing.probe import probe_labels
 from analysis_lib.routing.specialists import find_specialists
 from analysis_lib.routing.stats.inputs import rejoin
@@ -37,15 +42,33 @@ class RoutingAnalysis:
         """The labelled routing, with any held-out groups. For a run, this opens its store and records again."""
         return self._join()
 
+# %% ../../nbs/routing/results.ipynb #88f05dac
+@dataclass(frozen=True)
+class Statistic:
+    """A `method` of labelled routing that gives a frame, or an object of frames, and the settings that it takes."""
+
+    method: Callable[..., Any]
+    settings: tuple[str, ...] = ()
+
+
+STATISTICS = {
+    "usage": Statistic(expert_usage, ("scheduler",)),
+    "specialists": Statistic(find_specialists, ("min_effect", "scheduler")),
+    "probe": Statistic(probe_labels, ("seed",)),
+}
+ANALYSIS_METHODS: list[Any] = [label_routing, routing_overlap, *(each.method for each in STATISTICS.values())]
+
 # %% ../../nbs/routing/results.ipynb #08d08969
 def analysis_of(
-    labelled: LabelledRouting, min_effect: float = 0.05, probe_seed: int | None = None, cluster: Any = None
+    labelled: LabelledRouting, min_effect: float = 0.05, seed: int | None = None, cluster: Any = None
 ) -> RoutingAnalysis:
-    """The analysis of `labelled`, with a probe if it has a seed."""
-    tables = dict(vars(expert_usage(labelled, scheduler=cluster)))
-    tables |= vars(find_specialists(labelled, min_effect=min_effect, scheduler=cluster))
-    if probe_seed is not None:
-        tables["probe"] = probe_labels(labelled, seed=probe_seed)
+    """The analysis of `labelled`. Without a `seed`, the statistics that need one are left out."""
+    settings = {"min_effect": min_effect, "seed": seed, "scheduler": cluster}
+    tables: dict[str, pl.DataFrame] = {}
+    for name, statistic in STATISTICS.items():
+        if seed is not None or "seed" not in statistic.settings:
+            found = statistic.method(labelled, **{setting: settings[setting] for setting in statistic.settings})
+            tables |= {name: found} if isinstance(found, pl.DataFrame) else vars(found)
     summary = {
         "records": len(labelled.records),
         "tokens": labelled.tokens,
@@ -59,11 +82,18 @@ def analysis_of(
 # %% ../../nbs/routing/results.ipynb #11f39515
 ANALYSIS_FORMAT = Format(name="routing_analysis", version=1)
 
-# %% ../../nbs/routing/results.ipynb #0232b63b
+# %% ../../nbs/routing/results.ipynb #3edc6819
 def read_analysis(run: StrPath) -> RoutingAnalysis:
-    """The analysis in the folder of a `routing` run."""
+    """Read the analysis in the folder of the `routing` run `run`.
+
+    Its `tables` are polars frames by name, such as "specialists", "verdicts" and "load". They are the numbers as they
+    were stored: if a method has been corrected since, this warns, and running `routing` again computes them anew.
+    """
     folder = expanded(run)
     manifest = read_manifest(folder, ANALYSIS_FORMAT)
+    if older := older_methods(manifest.methods, revisions_of(ANALYSIS_METHODS)):
+        cause = f"{folder} was computed by an earlier revision of {some(older)}"
+        warnings.warn(f"{cause}. Run the same routing command again for today's numbers.", stacklevel=2)
     return RoutingAnalysis(
         read_tables(folder, manifest), manifest.details, partial(rejoin, folder.absolute(), manifest)
     )

@@ -7,44 +7,59 @@ __all__ = ['RecordRouting']
 
 # %% ../../nbs/routing/shards.ipynb #8abef19c
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
-from torch import Tensor
+from safetensors.numpy import save
 
 from analysis_lib.chains.records import SampleId
-from analysis_lib.core.errors import InputError, first_line
+from analysis_lib.core.errors import InputError, did_you_mean, first_line
 from analysis_lib.core.files import file_stamp
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import Format
+from analysis_lib.routing.tensors import ALWAYS_RECORDED, TENSORS
+
+if TYPE_CHECKING:  # torch takes seconds to import, and is not needed until a record is
+    from torch import Tensor
 
 # %% ../../nbs/routing/shards.ipynb #74a5c045
 @dataclass(frozen=True, eq=False)
 class RecordRouting:
-    """The routing of one record. The last three fields are None for `.pt` shards, which hold no tokens."""
+    """The routing of one record, as torch tensors on the CPU.
+
+    Beside the fields it has `router_logits` (token, layer, expert) and `expert_norms` (token, layer, slot), in float32,
+    which are read from disk when first used. What the store does not hold is None: `.pt` shards have no tokens or text.
+    """
 
     idx: SampleId
-    topk_ids: Tensor  # (token, layer, slot), int16
-    topk_gates: Tensor  # (token, layer, slot), float16
-    token_ids: Tensor | None = None  # (token,), int64
-    offsets: Tensor | None = None  # (token, 2), int64: each token's start and end in `text`, in characters
+    topk_ids: "Tensor"  # (token, layer, slot), int16
+    topk_gates: "Tensor | None" = None  # (token, layer, slot), float16
+    token_ids: "Tensor | None" = None  # (token,), int64
+    offsets: "Tensor | None" = None  # (token, 2), int64: each token's start and end in `text`, in characters
     text: str | None = None
+    extras: Mapping[str, "Tensor"] = field(default_factory=dict, repr=False)  # what else was recorded, by name
 
     @property
     def num_tokens(self) -> int:
         """The length of the token axis."""
         return len(self.topk_ids)
 
-# %% ../../nbs/routing/shards.ipynb #8194ace0
-ROUTING_FORMAT = Format(name="routing_capture", version=1)
+    def __getattr__(self, name: str) -> "Tensor | None":
+        if name not in TENSORS:
+            raise AttributeError(f"A record has no {name!r}.{did_you_mean(name, TENSORS)}")
+        return self.extras.get(name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *TENSORS})
+
+# %% ../../nbs/routing/shards.ipynb #cb9c3b7f
+ROUTING_FORMAT = Format(name="routing_capture", version=2)
 
 
 def shard_name(number: int) -> str:
@@ -57,18 +72,19 @@ def shard_names(outputs: Sequence[str]) -> dict[int, str]:
     names = (name for name in outputs if name.startswith("shards/"))
     return dict(sorted((int(Path(name).stem.removeprefix("shard_")), name) for name in names))
 
-
+# %% ../../nbs/routing/shards.ipynb #8194ace0
 def shard_bytes(records: Sequence[RecordRouting], keys: Sequence[str], num_experts: int) -> bytes:
     """A shard of `records`. `keys` identify what the model read for each, for resuming."""
     texts = [(record.text or "").encode() for record in records]
-    types = {
-        "token_ids": torch.int32,
-        "offsets": torch.int32,
-        "topk_ids": torch.uint8 if num_experts <= 256 else torch.int16,
-        "topk_gates": torch.float16,
+    types = {"token_ids": "int32", "offsets": "int32"}
+    types |= {name: each.dtype for name, each in TENSORS.items() if getattr(records[0], name) is not None}
+    if num_experts <= 256:
+        types["topk_ids"] = "uint8"
+    tensors = {
+        name: np.concatenate([getattr(record, name).numpy() for record in records], dtype=dtype, casting="unsafe")
+        for name, dtype in types.items()
     }
-    tensors = {name: torch.cat([getattr(r, name) for r in records]).to(dtype) for name, dtype in types.items()}
-    tensors["text"] = torch.from_numpy(np.frombuffer(b"".join(texts), dtype=np.uint8).copy())
+    tensors["text"] = np.frombuffer(b"".join(texts), dtype=np.uint8)
     header = {
         "sample_ids": [record.idx for record in records],
         "sample_lengths": [len(record.topk_ids) for record in records],
@@ -76,6 +92,25 @@ def shard_bytes(records: Sequence[RecordRouting], keys: Sequence[str], num_exper
         "keys": list(keys),
     }
     return save(tensors, metadata={"records": json.dumps(header)})
+
+# %% ../../nbs/routing/shards.ipynb #0ea5b418
+class _Extras(Mapping[str, "Tensor"]):
+    def __init__(self, shard: "Shard", position: int) -> None:
+        self._shard, self._position = shard, position
+        self._read: dict[str, Any] = {name: None for name in shard.tensors if name not in ALWAYS_RECORDED}
+
+    def __getitem__(self, name: str) -> "Tensor":
+        import torch
+
+        if self._read[name] is None:
+            self._read[name] = torch.from_numpy(self._shard.arrays(self._position, [name])[name])
+        return self._read[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read)
+
+    def __len__(self) -> int:
+        return len(self._read)
 
 # %% ../../nbs/routing/shards.ipynb #3b63d8cd
 class Shard:
@@ -87,34 +122,43 @@ class Shard:
             header = json.loads(file.metadata()["records"])
             self.sample_ids: list[SampleId] = header["sample_ids"]
             self.keys: list[str] = header["keys"]
+            self.tensors = [name for name in TENSORS if name in set(file.keys())]
             self._token_starts = [0, *accumulate(header["sample_lengths"])]
             self._text_starts = [0, *accumulate(header["text_bytes"])]
         self._stamp = file_stamp(self.path)
 
     def record(self, position: int) -> RecordRouting:
         """The record at `position` in this shard."""
+        import torch
+
+        arrays = self.arrays(position)
+        text = arrays.pop("text").tobytes().decode()
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return RecordRouting(self.sample_ids[position], **tensors, text=text, extras=_Extras(self, position))
+
+    def arrays(self, position: int, names: Sequence[str] | None = None) -> dict[str, np.ndarray]:
+        """`names` of the record at `position`, or else all but its extras. `text` is in UTF-8."""
+        usual = [*(name for name in ALWAYS_RECORDED if name in self.tensors), "token_ids", "offsets", "text"]
         tokens = slice(*self._token_starts[position : position + 2])
         text = slice(*self._text_starts[position : position + 2])
+        types = {"token_ids": "int64", "offsets": "int64"} | {name: each.dtype for name, each in TENSORS.items()}
         with self._open() as file:
             if file_stamp(self.path) != self._stamp:
                 raise ValueError("it has changed since the store was opened")
             if self._unchecked_hash is not None and sha256_file(self.path) != self._unchecked_hash:
                 raise ValueError("its hash is not the manifest's")
             self._unchecked_hash = None
-            # NumPy makes the copies: waking torch's threads for so little takes several times as long.
-            return RecordRouting(
-                self.sample_ids[position],
-                topk_ids=torch.from_numpy(file.get_slice("topk_ids")[tokens].numpy().astype(np.int16)),
-                topk_gates=torch.from_numpy(file.get_slice("topk_gates")[tokens].numpy().copy()),
-                token_ids=file.get_slice("token_ids")[tokens].long(),
-                offsets=file.get_slice("offsets")[tokens].long(),
-                text=file.get_tensor("text")[text].numpy().tobytes().decode(),
-            )
+            return {
+                name: file.get_tensor(name)[text]
+                if name == "text"
+                else file.get_slice(name)[tokens].astype(types[name])
+                for name in names or usual
+            }
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
         try:
-            with safe_open(self.path, "pt") as file:
+            with safe_open(self.path, "np") as file:
                 yield file
         except (SafetensorError, FileNotFoundError, ValueError, KeyError, TypeError) as error:
             mend = "Run the capture again, which makes only what it must, and open the store again"

@@ -7,62 +7,17 @@ __all__ = ['steer']
 
 # %% ../../nbs/routing/steering.ipynb #ada124d0
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import cycle
 from numbers import Integral, Real
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.models.families import Router, find_routers, ids_and_gates, layer_numbers
-
-# %% ../../nbs/routing/steering.ipynb #6799abef
-def _times(gates: Tensor, factors: Tensor) -> Tensor:
-    return (gates * factors).to(gates.dtype)  # in float32 at least, so that the factor itself is not rounded
-
-
-def _scale_arguments(router: Router, tables: Iterator[Tensor]) -> RemovableHandle:
-    def hook(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        ids, gates = ids_and_gates(router.layer, [*args, *kwargs.values()][1:])
-        scaled = _times(gates, next(tables).to(ids.device)[ids.long()])
-        swapped = {name: scaled if value is gates else value for name, value in kwargs.items()}
-        return tuple(scaled if value is gates else value for value in args), swapped
-
-    return router.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-
-# %% ../../nbs/routing/steering.ipynb #834e7886
-def _chosen(router: Router, output: tuple, table: Tensor) -> Tensor:
-    assert router.read is not None
-    return table[router.read(output)[0]].reshape(output[1].shape)
-
-
-# Which entry of the router's output holds the gates, and the factor for each of them.
-_OUTPUTS: dict[str, tuple[int, Callable[[Router, tuple, Tensor], Tensor]]] = {
-    "Llama4TextMoe": (0, lambda router, output, table: table),
-    "JetMoeMoE": (2, lambda router, output, table: table.repeat_interleave(table.new_tensor(output[3]).long())),
-    "LongcatFlashMoE": (1, _chosen),
-    "ZayaSparseMoeBlock": (1, _chosen),
-}
-
-
-def _scale(router: Router, tables: Iterator[Tensor]) -> RemovableHandle:
-    def scale_vectors(_: nn.Module, args: tuple, vectors: Tensor) -> Tensor:
-        return _times(vectors, next(tables).to(vectors.device)[args[0]][..., None])
-
-    def scale_output(_: nn.Module, args: tuple, output: tuple) -> tuple:
-        entry, factors = _OUTPUTS[str(router.adapter)]
-        scaled = _times(output[entry], factors(router, output, next(tables).to(output[entry].device)))
-        return *output[:entry], scaled, *output[entry + 1 :]
-
-    if router.adapter is None:
-        return _scale_arguments(router, tables)
-    if router.adapter == "DogeCDMoE":
-        return router.block.up_embed.register_forward_hook(scale_vectors)
-    return router.module.register_forward_hook(scale_output, prepend=True)
+from analysis_lib.models.families import find_routers, layer_numbers
 
 # %% ../../nbs/routing/steering.ipynb #84cd5ed2
 def _tables(experts: dict[int, int], factors: Mapping[tuple[int, int], float]) -> dict[int, Tensor]:
@@ -82,15 +37,24 @@ def _tables(experts: dict[int, int], factors: Mapping[tuple[int, int], float]) -
         tables[layer][expert] = float(factor)
     return tables
 
+
+def _looked_up(tables: Iterator[Tensor], ids: Tensor) -> Tensor:
+    return next(tables).to(ids.device)[ids]  # a looped layer has a table for each pass
+
 # %% ../../nbs/routing/steering.ipynb #6f25ca99
 @contextmanager
 def steer(model: nn.Module, factors: Mapping[tuple[int, int], float]) -> Iterator[None]:
-    """Multiply the gate of each `(layer, expert)` by its factor, within a `with` block. 0 ablates the expert."""
+    """Multiply the gate of each `(layer, expert)` in `factors` by its factor, within a `with` block.
+
+    0 ablates the expert, and a factor above 1 boosts it. Layers and experts are numbered as in a capture. The router
+    still chooses as it would, and the other gates are not renormalised. `model` is as it was after the block.
+    """
     routers = [(router, layer_numbers(model, router)) for router in find_routers(model)]
     tables = _tables({layer: router.num_experts for router, layers in routers for layer in layers}, factors)
     steered, device = {layer for layer, _ in factors}, next(model.parameters()).device
     with ExitStack() as hooks:
         for router, layers in routers:
             if steered.intersection(layers):
-                hooks.enter_context(_scale(router, cycle([tables[layer].to(device) for layer in layers])))
+                in_turn = cycle([tables[layer].to(device) for layer in layers])
+                hooks.enter_context(router.scale_gates(partial(_looked_up, in_turn)))
         yield

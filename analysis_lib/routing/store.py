@@ -11,17 +11,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 
 from analysis_lib.chains.records import SampleId, id_key
-from analysis_lib.core.errors import InputError
+from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
-from analysis_lib.routing.pt_shards import PtShard, pt_contents, pt_paths
 from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_names
+from analysis_lib.routing.tensors import ALWAYS_RECORDED
+
+if TYPE_CHECKING:
+    from analysis_lib.routing.pt_shards import PtShard
 
 # %% ../../nbs/routing/store.ipynb #ef13765d
 def _captured_shards(folder: Path, manifest: Manifest) -> list[Shard]:
@@ -30,11 +33,18 @@ def _captured_shards(folder: Path, manifest: Manifest) -> list[Shard]:
     return [Shard(folder / name, manifest.outputs[name]) for name in shard_names(list(manifest.outputs)).values()]
 
 
-def _script_shards(paths: list[Path], num_experts: int | None) -> list[PtShard]:
-    shards = [PtShard(path, num_experts) for path in paths]
+def _script_shards(folder: Path, num_experts: int | None) -> "list[PtShard]":
+    from analysis_lib.routing.pt_shards import PtShard, pt_paths  # which needs torch, as a capture does not
+
+    shards = [PtShard(path, num_experts) for path in pt_paths(folder)]
+    if not shards:
+        raise InputError(f"{folder} is not a folder with a capture's {MANIFEST} or with shard_0000.pt files.")
+    first = shards[0]
     for shard in shards:
-        if (shard.layers, shard.top_k) != (shards[0].layers, shards[0].top_k):
-            raise InputError(f"{shard.path} has other layers or slots than {paths[0].name}. Keep one model's shards.")
+        if (shard.layers, shard.top_k) != (first.layers, first.top_k):
+            raise InputError(f"{shard.path} has other layers or slots than {first.path.name}. Keep one model's shards.")
+        if shard.tensors != first.tensors:
+            raise InputError(f"Only one of {shard.path} and {first.path.name} has topk_gates. Give all, or none.")
     return shards
 
 
@@ -52,10 +62,15 @@ def _is_capture(folder: Path) -> bool:
 
 # %% ../../nbs/routing/store.ipynb #01debf87
 class RoutingStore(Mapping[SampleId, RecordRouting]):
-    """The routing in the folder `path`. `.pt` shards do not say how many experts there are: `num_experts` can."""
+    """The routing in the folder `path`, as a read-only dictionary from each record's id to its `RecordRouting`.
+
+    `path` is a finished `capture` run, or a folder of `shard_0000.pt` files. Those do not say how many experts a layer
+    has, which `num_experts` can. Records are read as they are asked for, so a store may be larger than memory.
+    """
 
     layers: list[int]  # the model's own number for each entry of the layer axis
     top_k: int
+    tensors: list[str]  # the names that each record has, such as topk_gates or router_logits
     sample_ids: list[SampleId]
 
     def __init__(self, path: StrPath, *, num_experts: int | None = None) -> None:
@@ -68,12 +83,11 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
             self.layers, self.top_k = manifest.details["layers"], manifest.details["top_k"]
             if num_experts not in (None, recorded := manifest.details["num_experts"]):
                 raise InputError(f"{path} has {recorded} experts a layer, not {num_experts}. Leave num_experts out.")
-            num_experts = recorded
-        elif paths := pt_paths(self.path):
-            self._shards = _script_shards(paths, num_experts)
-            self.layers, self.top_k = self._shards[0].layers, self._shards[0].top_k
+            num_experts, self.tensors = recorded, manifest.details.get("tensors", list(ALWAYS_RECORDED))
         else:
-            raise InputError(f"{path} is not a folder with a capture's {MANIFEST} or with shard_0000.pt files.")
+            self._shards = _script_shards(self.path, num_experts)
+            first = self._shards[0]
+            self.layers, self.top_k, self.tensors = first.layers, first.top_k, first.tensors
         self._num_experts, self.infers_experts = num_experts, not num_experts
         self.sample_ids = [idx for shard in self._shards for idx in shard.sample_ids]
         self._places: dict[str, tuple[Shard | PtShard, int]] = {}
@@ -113,7 +127,11 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
         return f"<RoutingStore: {len(self):,} records, {len(self.layers)} layers, top {self.top_k}>"
 
     def export_pt(self, dir: StrPath) -> list[Path]:
-        """Write the routing as `shard_0000.pt` files in the folder `dir`, which must hold none yet."""
+        """Write the ids and gates as `shard_0000.pt` files in the folder `dir`, which must hold none. Returns them."""
+        import torch
+
+        from analysis_lib.routing.pt_shards import pt_contents
+
         folder = expanded(dir)
         if any(folder.glob("shard_*.pt")):
             raise InputError(f"{folder} already holds .pt shards. Remove them, or export to another folder.")
@@ -145,6 +163,22 @@ def checked_copy(store: RoutingStore) -> Path | None:
     return copy
 
 
+def stored_ids(store: RoutingStore) -> Iterator[np.ndarray]:
+    """The `topk_ids` of each record of `store`. For a capture this needs no torch."""
+    for shard, position in store._places.values():
+        if isinstance(shard, Shard):
+            yield shard.arrays(position, ["topk_ids"])["topk_ids"]
+        else:
+            yield shard.record(position).topk_ids.numpy()
+
+
+def first_arrays(store: RoutingStore) -> dict[str, np.ndarray]:
+    """The first record of the capture `store`, as NumPy arrays."""
+    shard, position = store._places[id_key(store.sample_ids[0])]
+    assert isinstance(shard, Shard)
+    return shard.arrays(position)
+
+
 def store_paths(store: RoutingStore) -> list[Path]:
     """The first and the last shard of `store`, by which to tell that another machine has it."""
     return [shard.path for shard in (*store._shards[:1], *store._shards[-1:])]
@@ -163,7 +197,12 @@ def verify_capture(folder: Path) -> list[str]:
     faults = []
     if len(store) != details["records"]:
         faults.append(f"the shards hold {len(store):,} records and the manifest counts {details['records']:,}")
-    for record in store.values():
-        if record.topk_ids.shape[1:] != (len(store.layers), store.top_k) or record.topk_ids.max() >= store.num_experts:
-            faults.append(f"record {record.idx!r} does not fit the manifest's layers, top_k and num_experts")
+    for shard in store._shards:
+        if shard.tensors != store.tensors:
+            faults.append(
+                f"{shard.path.name} holds {some(shard.tensors)}, and the manifest names {some(store.tensors)}"
+            )
+    for idx, ids in zip(store, stored_ids(store), strict=True):
+        if ids.shape[1:] != (len(store.layers), store.top_k) or ids.max() >= store.num_experts:
+            faults.append(f"record {idx!r} does not fit the manifest's layers, top_k and num_experts")
     return faults

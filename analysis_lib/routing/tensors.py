@@ -6,37 +6,72 @@
 __all__ = []
 
 # %% ../../nbs/routing/tensors.ipynb #ffd222d2
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from analysis_lib.core.errors import require_among
 
-# %% ../../nbs/routing/tensors.ipynb #47e8e0bc
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from analysis_lib.models.families import Router
+
+# %% ../../nbs/routing/tensors.ipynb #e82c43b6
+@dataclass(frozen=True)
+class Visit:
+    """Some tokens at one router, and what it chose for them."""
+
+    router: "Router"
+    hidden: "Tensor"  # (token, width)
+    ids: "Tensor"  # (token, slot)
+    gates: "Tensor"  # (token, slot)
+    scored: object = None  # what the router's scorer returned, if a tensor needs the logits
+
+# %% ../../nbs/routing/tensors.ipynb #98842f73
+def _router_logits(visit: Visit) -> "Tensor":
+    return visit.router.logits(visit.scored).reshape(len(visit.ids), visit.router.num_experts)
+
+
+def _expert_norms(visit: Visit) -> "Tensor":
+    (tokens, slots), ids = visit.ids.shape, visit.ids.flatten().long()
+    norms = visit.gates.new_empty(len(ids)).float()
+    for pairs in ids.argsort(stable=True).split(tokens):
+        norms[pairs] = visit.router.expert_outputs(visit.hidden[pairs // slots], ids[pairs]).float().norm(dim=-1)
+    return norms.view(tokens, slots)
+
+# %% ../../nbs/routing/tensors.ipynb #091bb3d0
 @dataclass(frozen=True)
 class NamedTensor:
-    """One quantity that can be recorded. `dtype` is the name that NumPy and torch share."""
+    """One quantity, shaped (token, layer, `axis`). `dtype` is the name that NumPy and torch share."""
 
-    axes: tuple[str, ...]
+    axis: str
     dtype: str
     meaning: str
+    read: Callable[[Visit], "Tensor"]  # (token, axis)
+    needs: str | None = None  # the method of a `Router` that some family may lack
 
 
 TENSORS = {
-    "topk_ids": NamedTensor(("token", "layer", "slot"), "int16", "The chosen experts"),
-    "topk_gates": NamedTensor(("token", "layer", "slot"), "float16", "What each one's output is multiplied by"),
+    "topk_ids": NamedTensor("slot", "int16", "The chosen experts", lambda visit: visit.ids),
+    "topk_gates": NamedTensor("slot", "float16", "What each one's output is multiplied by", lambda visit: visit.gates),
     "router_logits": NamedTensor(
-        ("token", "layer", "expert"), "float32", "The router's scores, before any softmax, bias or selection"
+        "expert", "float32", "The router's scores, before any softmax, bias or selection", _router_logits, "logits"
     ),
     "expert_norms": NamedTensor(
-        ("token", "layer", "slot"), "float32", "The L2 norm of each chosen expert's output, before its gate"
+        "slot",
+        "float32",
+        "The L2 norm of each chosen expert's output, before its gate",
+        _expert_norms,
+        "expert_outputs",
     ),
 }
 ALWAYS_RECORDED = ("topk_ids", "topk_gates")
 
-
-def recorded_names(record: str | Iterable[str] | None = None) -> tuple[str, ...]:
+# %% ../../nbs/routing/tensors.ipynb #f9b17798
+def recorded_tensors(record: str | Iterable[str] | None = None) -> dict[str, NamedTensor]:
     """The tensors that are recorded when `record` is asked for, in the table's order."""
     asked = [record] if isinstance(record, str) else list(record or ())
     for name in asked:
         require_among("recordable tensor", name, list(TENSORS))
-    return tuple(name for name in TENSORS if name in ALWAYS_RECORDED or name in asked)
+    return {name: tensor for name, tensor in TENSORS.items() if name in ALWAYS_RECORDED or name in asked}

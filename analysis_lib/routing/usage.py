@@ -17,7 +17,15 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.methods import method
 from analysis_lib.core.system.cluster import Cluster, open_cluster
 from analysis_lib.core.system.memory import total_memory
-from analysis_lib.routing.labelled import LabelledRouting, cell_columns, has_tokens, ids_of, passing, vocabulary_of
+from analysis_lib.routing.labelled import (
+    LabelledRouting,
+    cell_columns,
+    gates_of,
+    has_tokens,
+    ids_of,
+    passing,
+    vocabulary_of,
+)
 from analysis_lib.routing.load import layer_evenness
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.stats.cluster_counts import Unit, counted_remotely
@@ -63,7 +71,7 @@ class UsageCounts:
         add_choices(ids[-1:], np.zeros(1, dtype=np.int64), self.at_end)
         if self.within.size:
             add_pairs(ids, self.within, self.across)
-        return add_gates(ids, routing.topk_gates.float().contiguous().numpy(), self.mass, self.repeats)
+        return add_gates(ids, gates_of(routing), self.mass, self.repeats)
 
     def absorb(self, other: "UsageCounts") -> None:
         """Add the totals of `other`, whose vocabulary is a part of this one's."""

@@ -9,7 +9,6 @@ __all__ = ['main']
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
 from analysis_lib import __version__
 from analysis_lib.core.errors import InputError, RunFailed, did_you_mean
@@ -19,7 +18,14 @@ from analysis_lib.core.system.signals import Stopped
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.grids import parse_sweep_arguments, sweep_help
 from analysis_lib.runner.in_kernel import plain_warnings
-from analysis_lib.runner.notebook_parameters import Parameter, Pipeline, find_pipeline, read_pipeline, shipped_pipelines
+from analysis_lib.runner.notebook_parameters import (
+    Parameter,
+    Pipeline,
+    declared_function,
+    find_pipeline,
+    read_pipeline,
+    shipped_pipelines,
+)
 
 # %% ../../nbs/runner/cli.ipynb #1b6feb63
 _USAGE = """\
@@ -57,10 +63,10 @@ def _verify(arguments: Sequence[str]) -> int:
     return 0
 
 # %% ../../nbs/runner/cli.ipynb #a5670c38
-def _follow() -> int:
+def _follow(follower: str) -> int:
     """Under torchrun, rank 0 runs the notebook, and the others only train."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # no handler of Python's runs while it waits for rank 0
-    import_module("analysis_lib.training.ranks").follow()
+    declared_function(follower)()
     return 0  # even after a stop: at any other status torchrun would end rank 0 too
 
 
@@ -81,8 +87,9 @@ def _run(arguments: Sequence[str]) -> int:
     values = parse_arguments(pipeline, arguments[1:])
     out = values.pop("out", None if pipeline.chooses_out else pipeline.parameters["out"].default or default_out)
 
-    if "processes" in pipeline.parameters and pipeline.name in shipped_pipelines() and (launched_rank() or (0,))[0]:
-        return _follow()
+    rank, _ = launched_rank() or (0, 1)
+    if rank and pipeline.declared.get("follower"):
+        return _follow(pipeline.declared["follower"])
     from analysis_lib.runner.reports import run_and_report
 
     page = run_and_report(

@@ -41,30 +41,16 @@ def report_figures(report: Mapping[str, Any], lists: bool = True) -> dict[str, i
     return dict(_walk(report, "", lists))
 
 # %% ../../nbs/runner/comparing.ipynb #0d623ecb
-_HEADLINES = {
-    "capture": ["tokens_per_second", "tokens"],
-    "crops": ["epochs.0.dropped_share", "epochs.0.padding_bucketed", "epochs.0.rate"],
-    "folds": [f"summary.{fold}.questions" for fold in ("train", "development", "temperature", "test")],
-    "load_model": ["bits_per_byte", "perplexity", "decode_tokens_per_second"],
-    "routing": ["probe.routing.accuracy", "tokens", "groups"],
-    "score": ["measures.development.accuracy.before.value", "measures.development.nll.after.value", "temperature"],
-    "steer": ["changes.specialists.label.loss_change", "changes.excess.label.loss_change"],
-    "suggest": ["missing.count", "improbable.count"],
-    "study": ["validation_loss", "first.saturation", "last.evenness", "last.stands_out"],
-    "tokenize": ["splits.train.stored_tokens", "splits.validation.stored_tokens", "vocab_size"],
-    "train_gpt": ["full_validation.last.loss", "full_validation.last.bits_per_character", "tokens_per_second"],
-    "train_yaml": ["top1", "top5", "suggestions.deleted.top1"],
-}
-
-
-def choose_measures(pipeline: str, runs: Sequence[Mapping[str, Any]], asked: Sequence[str] | None = None) -> list[str]:
+def choose_measures(
+    headlines: Sequence[str], runs: Sequence[Mapping[str, Any]], asked: Sequence[str] | None = None
+) -> list[str]:
     """The figures to compare, of those that the finished `runs` have."""
     names = list(dict.fromkeys(name for figures in runs for name in figures))
     for name in asked or ():
         if runs and name not in names:
             hint = did_you_mean(name, names) or f" They have {some(names, 12)}."
             raise InputError(f"No run's report.json has the figure {name!r}.{hint} The runs are kept.")
-    if chosen := asked or [name for name in _HEADLINES.get(pipeline, ()) if name in names]:
+    if chosen := asked or [name for name in headlines if name in names]:
         return list(dict.fromkeys(chosen))
     varying = [name for name in names if len({figures.get(name) for figures in runs}) > 1]
     return sorted(varying or names, key=lambda name: bool(re.search("second|time|bytes", name)))[:4]

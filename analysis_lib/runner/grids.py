@@ -18,9 +18,14 @@ from analysis_lib.core.configs import merged
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.manifest import Format
 from analysis_lib.runner.arguments import flag_pairs, look_up, parse_arguments, pipeline_help
 from analysis_lib.runner.notebook_parameters import Parameter, Pipeline
 from analysis_lib.runner.values import as_written, convert, read_parameter_file
+
+# %% ../../nbs/runner/grids.ipynb #c7ca529f
+SWEEP_FORMAT = Format(name="sweep", version=1)
+SWEEP_DECLARATION = {"format": SWEEP_FORMAT.model_dump(), "nests": True}
 
 # %% ../../nbs/runner/grids.ipynb #f48207cc
 _SWEEPS_OWN = {"out", "output_dir", "resume", "overwrite"}

@@ -11,6 +11,8 @@ import signal
 import warnings
 from importlib import import_module
 
+from analysis_lib.core.system.allocator import own_this_process
+
 # %% ../../nbs/runner/in_kernel.ipynb #f52bd61e
 def plain_warnings() -> None:
     """Show warnings as their message alone, for the rest of this process."""
@@ -20,6 +22,7 @@ def plain_warnings() -> None:
 def prepare_kernel() -> None:
     """Make this kernel fit to run a pipeline for the command that is its parent."""
     plain_warnings()
+    own_this_process()
     text = import_module("tqdm.std")
     vars(import_module("tqdm.auto")).update(tqdm=text.tqdm, trange=text.trange)
     command = os.getppid()

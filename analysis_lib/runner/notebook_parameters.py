@@ -9,7 +9,8 @@ __all__ = []
 import ast
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -86,12 +87,14 @@ class Pipeline:
     parameters: dict[str, Parameter]
     chooses_out: bool = False  # with that tag on its parameters, it shows a `RunFolder` and is given no default
     code: str = ""
+    declared: dict[str, Any] = field(default_factory=dict)  # what its function declares; a user's notebook has none
 
 
 def read_pipeline(path: Path) -> Pipeline:
     """The pipeline in the notebook `path`."""
     try:
-        cells = json.loads(path.read_bytes())["cells"]
+        notebook = json.loads(path.read_bytes())
+        cells, declared = notebook["cells"], dict(notebook.get("metadata", {}).get("workbench", {}))
         tagged = ["".join(cell["source"]) for cell in cells if "parameters" in cell["metadata"].get("tags", ())]
         prose = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
         code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
@@ -102,7 +105,13 @@ def read_pipeline(path: Path) -> Pipeline:
     except (OSError, ValueError, KeyError, TypeError, AttributeError, SyntaxError) as error:
         raise InputError(f"{path} is not a pipeline notebook: {first_line(error)}.") from None
     summary = re.search(r"^> (.+)", prose, re.MULTILINE)
-    return Pipeline(path.stem, path, summary[1] if summary else "", parameters, chooses_out, code)
+    return Pipeline(path.stem, path, summary[1] if summary else "", parameters, chooses_out, code, declared)
+
+
+def declared_function(name: str) -> Any:
+    """The function that a declaration names, as `module:function`."""
+    module, function = name.split(":")
+    return getattr(import_module(module), function)
 
 
 def shipped_pipelines() -> dict[str, Path]:

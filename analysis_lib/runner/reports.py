@@ -6,6 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/runner/reports.ipynb #cbc42ee2
+import json
+import os
+import sys
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
@@ -16,23 +19,13 @@ from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
 from analysis_lib.core.display import FOLDER_TYPE, INNER_TYPE
+from analysis_lib.core.errors import InputError, RunFailed
 from analysis_lib.core.files import atomic_path, expanded
+from analysis_lib.core.pipelines import REPORT_ONLY_VARIABLE
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import locked
 from analysis_lib.runner.kernel import execute_notebook, open_kernel
 from analysis_lib.runner.notebook_parameters import find_pipeline
-
-# %% ../../nbs/runner/reports.ipynb #a7fc1644
-def run_and_report(path: Path, parameters: Mapping[str, Any], out: str, name: str) -> Path:
-    """Run the notebook `path`, and return its page. That is in `out`, unless the notebook chose a folder."""
-    with open_kernel() as kernel:
-        notebook = execute_notebook(path, parameters, kernel)
-        inner = [run for run in take_output(notebook, INNER_TYPE) or () if not Path(run[1], "report.html").exists()]
-        for pipeline, place, given in progress_bar("Reporting", len(inner), "stages", iterable=inner, delay=3):
-            executed = execute_notebook(find_pipeline(pipeline).path, {**given, "out": place}, kernel, quiet=True)
-            take_output(executed, FOLDER_TYPE)
-            write_reports(executed, Path(place), f"{pipeline} report")
-    return write_reports(notebook, expanded(take_output(notebook, FOLDER_TYPE) or out), f"{name} report")
 
 # %% ../../nbs/runner/reports.ipynb #57ba620d
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -84,3 +77,25 @@ def write_reports(notebook: NotebookNode, folder: Path, title: str) -> Path:
             with atomic_path(folder / name) as temporary:
                 temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
     return folder / "report.html"
+
+# %% ../../nbs/runner/reports.ipynb #a7fc1644
+def run_and_report(path: Path, parameters: Mapping[str, Any], out: str, name: str) -> Path:
+    """Run the notebook `path`, and return its page. That is in `out`, unless the notebook chose a folder."""
+    with open_kernel() as kernel:
+        notebook = execute_notebook(path, parameters, kernel)
+        inner = [run for run in take_output(notebook, INNER_TYPE) or () if not Path(run[1], "report.html").exists()]
+        for pipeline, place, given in progress_bar("Reporting", len(inner), "stages", iterable=inner, delay=3):
+            executed = execute_notebook(find_pipeline(pipeline).path, {**given, "out": place}, kernel, quiet=True)
+            take_output(executed, FOLDER_TYPE)
+            write_reports(executed, Path(place), f"{pipeline} report")
+    return write_reports(notebook, expanded(take_output(notebook, FOLDER_TYPE) or out), f"{name} report")
+
+# %% ../../nbs/runner/reports.ipynb #01309e9e
+def report_finished_run() -> None:
+    """Write the reports of the run that standard input describes, without doing any of its work again."""
+    job = json.load(sys.stdin)
+    os.environ[REPORT_ONLY_VARIABLE] = "1"
+    try:
+        run_and_report(find_pipeline(job["pipeline"]).path, job["parameters"], job["folder"], job["pipeline"])
+    except (InputError, RunFailed, OSError) as error:
+        sys.exit(str(error))

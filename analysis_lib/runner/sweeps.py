@@ -15,27 +15,26 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.configs import dotted
-from analysis_lib.core.errors import InputError, counted, require_whole, some
+from analysis_lib.core.errors import InputError, as_whole, counted, some
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import (
     MANIFEST,
-    Format,
     library_versions,
     read_manifest,
     verify_files,
     write_manifest,
 )
+from analysis_lib.core.methods import older_methods
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run, open_run
 from analysis_lib.runner.comparing import choose_measures, figure_column, report_figures, sweep_findings, sweep_table
-from analysis_lib.runner.grids import Combination, combinations
+from analysis_lib.runner.grids import SWEEP_FORMAT, Combination, combinations
 from analysis_lib.runner.jobs import run_jobs
 from analysis_lib.runner.notebook_parameters import Pipeline, find_pipeline, shipped_pipelines
 
 # %% ../../nbs/runner/sweeps.ipynb #9cffe47a
-SWEEP_FORMAT = Format(name="sweep", version=1)
 REPORT_NOTEBOOK = Path(str(files("analysis_lib.pipelines"))) / "sweep/report.ipynb"
 
 
@@ -59,6 +58,12 @@ def _key(pipeline: Pipeline, combination: Combination, folder: Path) -> str | No
     return None
 
 
+def _is_outdated(pipeline: Pipeline, folder: Path) -> bool:
+    if pipeline.declared.get("frozen") or not (folder / MANIFEST).exists():
+        return False
+    return bool(older_methods(read_manifest(folder).methods, pipeline.declared.get("methods", {})))
+
+
 def _read_report(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, RecursionError):
         if isinstance(report := json.loads((folder / "report.json").read_bytes()), dict):
@@ -69,15 +74,16 @@ def _read_report(folder: Path) -> dict[str, Any]:
 def _run_all(run: Run, pipeline: Pipeline, runs: dict[str, Combination], jobs: int, overwrite: bool) -> dict[str, str]:
     keys = run.manifest.details.setdefault("finished", {})
     faults: dict[str, str] = {}
-    afresh = (
-        {"overwrite": True} if overwrite and "overwrite" in pipeline.parameters and pipeline.name != "folds" else {}
-    )
+    afresh = {}
+    if overwrite and "overwrite" in pipeline.parameters and not pipeline.declared.get("frozen"):
+        afresh = {"overwrite": True}
     queue = {
         name: each.parameters | afresh | {"out": str(run.folder / name)}
         for name, each in runs.items()
         if name not in keys
         or keys[name] != _key(pipeline, each, run.folder / name)
         or not (run.folder / name / "report.html").exists()
+        or _is_outdated(pipeline, run.folder / name)
     }
     run.log.say(f"{counted(len(runs), 'run')}, of which {len(runs) - len(queue):,} finished before")
     if not queue:
@@ -130,11 +136,11 @@ def _went_on_otherwise(run: Run, runs: dict[str, Combination]) -> list[str]:
 
 
 def _compare(
-    run: Run, pipeline: str, runs: dict[str, Combination], faults: dict[str, str], asked: Sequence[str] | None
+    run: Run, pipeline: Pipeline, runs: dict[str, Combination], faults: dict[str, str], asked: Sequence[str] | None
 ) -> dict[str, Any]:
     reports = {name: _read_report(run.folder / name) for name in runs if name not in faults}
     figures = {name: report_figures(report) for name, report in reports.items()}
-    measures = choose_measures(pipeline, list(figures.values()), asked)
+    measures = choose_measures(pipeline.declared.get("headlines", ()), list(figures.values()), asked)
     rows, shown = [], []
     for name, each in runs.items():
         status = "failed" if name in faults else "complete"
@@ -146,12 +152,13 @@ def _compare(
     run.manifest.inputs = {name: sha256_file(run.folder / name) for name in inputs if (run.folder / name).exists()}
     write_tables(run, {"sweep": table}, as_csv=("sweep",))
     columns = [figure_column(measure, axes) for measure in measures]
-    findings = _went_on_otherwise(run, {name: runs[name] for name in reports if pipeline != "study"})
+    # A pipeline of stages makes again whichever a change touches, so it ends as if it had been planned so.
+    findings = [] if pipeline.declared.get("nests") else _went_on_otherwise(run, {name: runs[name] for name in reports})
     findings += sweep_findings(table, columns) + _cautions([run.folder / name for name in reports], axes)
     listed = [
         row | {"figures": {name: found[name] for name in measures}} for row, found in zip(rows, shown, strict=True)
     ]
-    report = {"status": "complete", "findings": findings, "pipeline": pipeline, "axes": axes, "measures": columns}
+    report = {"status": "complete", "findings": findings, "pipeline": pipeline.name, "axes": axes, "measures": columns}
     return report | {"failed": len(faults), "runs": listed}
 
 # %% ../../nbs/runner/sweeps.ipynb #75e468dd
@@ -171,7 +178,7 @@ def run_sweep(
     `grid` is a file or a dict, and all runs share `parameters`. A run that fails is counted in `failed`.
     """
     found = find_pipeline(str(pipeline))
-    require_whole("jobs", jobs, 1)
+    jobs = as_whole("jobs", jobs, 1)
     if "out" not in found.parameters:
         raise InputError(f"{found.path} has no parameter `out`. A sweep needs one, and a report.json written there.")
     runs = {f"runs/{each.name}": each for each in combinations(found, grid, parameters)}
@@ -180,7 +187,5 @@ def run_sweep(
         run.manifest.details["runs"] = {name: each.point for name, each in runs.items()}
         run.manifest.versions = library_versions("papermill", "polars")
         faults = _run_all(run, found, runs, jobs, overwrite)
-        run.finish(
-            report := _compare(run, found.name, runs, faults, [measure] if isinstance(measure, str) else measure)
-        )
+        run.finish(report := _compare(run, found, runs, faults, [measure] if isinstance(measure, str) else measure))
     return report

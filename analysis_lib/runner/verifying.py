@@ -6,43 +6,30 @@
 __all__ = []
 
 # %% ../../nbs/runner/verifying.ipynb #d23e7834
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.manifest import MANIFEST, Format, Manifest, check_format, read_manifest, verify_files
+from analysis_lib.core.methods import older_methods
+from analysis_lib.runner.grids import SWEEP_DECLARATION
+from analysis_lib.runner.notebook_parameters import declared_function, read_pipeline, shipped_pipelines
 
-# %% ../../nbs/runner/verifying.ipynb #27702f5a
-_VERIFIERS = {
-    "routing_capture": "analysis_lib.routing.store:verify_capture",
-    "routing_analysis": "analysis_lib.routing.results:verify_analysis",
-    "routing_steer": "analysis_lib.routing.experiment:verify_steering",
-    "tokenize": "analysis_lib.corpus.tokenizing:verify_tokenizing",
-    "sentence_windows": "analysis_lib.corpus.indexes:verify_index",
-    "crop_audit": "analysis_lib.corpus.audit:verify_audit",
-    "training_run": "analysis_lib.training.folder:verify_training",
-    "yaml_suggestions": "analysis_lib.yamlbert.suggesting:verify_suggestions",
-    "folds": "analysis_lib.folds.checking:verify_folds",
-    "scores": "analysis_lib.scoring.score:verify_scores",
-    "model_report": "analysis_lib.scoring.inspection:verify_model_report",
-}
-_NESTING = {"study": 1, "sweep": 1}  # these formats, up to these versions, have other runs' manifests as inputs
-_STORE_VERIFIER = "analysis_lib.corpus.checking:verify_store"
+# %% ../../nbs/runner/verifying.ipynb #d7dcde60
+def _declarations() -> list[dict[str, Any]]:
+    return [read_pipeline(path).declared for path in shipped_pipelines().values()] + [SWEEP_DECLARATION]
 
 
-def _verifier(name: str) -> Any:
-    module, function = name.split(":")
-    return getattr(import_module(module), function)
-
-
-def _is_token_store(folder: Path) -> bool:
-    """A token store is shared with other programs, so its manifest is not a run's."""
-    return any(folder.glob("*.offsets.bin"))
+def _declared_for(format: Format) -> dict[str, Any] | None:
+    for declared in _declarations():
+        if declared["format"]["name"] == format.name:
+            return declared
+        if format.name in declared.get("other_formats", {}):
+            return {"verify": declared["other_formats"][format.name]}
+    return None
 
 
 def _inner_faults(folder: Path, manifest: Manifest, absent: list[str]) -> list[str]:
-    check_format(folder, manifest.format, Format(name=manifest.format.name, version=_NESTING[manifest.format.name]))
     for name in manifest.inputs.keys() - absent:
         if name.endswith(f"/{MANIFEST}") and ".." not in Path(name).parts and not Path(name).is_absolute():
             verify_run((folder / name).parent)
@@ -51,21 +38,27 @@ def _inner_faults(folder: Path, manifest: Manifest, absent: list[str]) -> list[s
 
 def verify_run(folder: Path) -> str:
     """Check the run in `folder`. Returns what was checked, or raises `InputError` with the faults."""
-    if _is_token_store(folder):
-        hashed = _verifier(_STORE_VERIFIER)(folder)
-        return f"{folder} is a sound token store, and matches the {hashed:,} hashes that its manifest has."
+    for each in _declarations():
+        for pattern, verifier in each.get("other_folders", {}).items():
+            if any(folder.glob(pattern)):
+                return declared_function(verifier)(folder)
     manifest = read_manifest(folder)
-    result = verify_files(folder, manifest)
+    result, declared = verify_files(folder, manifest), _declared_for(manifest.format) or {}
     faults, notes = result.faults, []
-    if manifest.format.name in _NESTING:
-        faults = faults or _inner_faults(folder, manifest, result.absent_inputs)
-        notes += ["So does each run inside it."] * any(name.endswith(f"/{MANIFEST}") for name in manifest.inputs)
-    elif manifest.format.name not in _VERIFIERS:
+    if not declared:
         notes.append(f"This release does not know the format {manifest.format.name!r}, so it checked only hashes.")
-    elif not faults:
-        faults = _verifier(_VERIFIERS[manifest.format.name])(folder)
+    if "format" in declared:
+        check_format(folder, manifest.format, Format(**declared["format"]))
+    if declared.get("verify") and not faults:
+        faults = declared_function(declared["verify"])(folder)
+    if declared.get("nests") and not faults:
+        faults = _inner_faults(folder, manifest, result.absent_inputs)
+        if any(name.endswith(f"/{MANIFEST}") for name in manifest.inputs):
+            notes.append("So does each run inside it.")
+    if older_methods(manifest.methods, declared.get("methods", {})):
+        notes.append("A method has been revised since. Run the same command again for today's numbers.")
     if faults:
-        frozen = manifest.format.name == "folds" and manifest.status == "complete"
+        frozen = declared.get("frozen") and manifest.status == "complete"
         mend = "build again in another folder" if frozen else "run the same command again to remake damaged outputs"
         raise InputError(f"{folder} does not match its manifest: {some(faults, 10)}. Restore the files, or {mend}.")
     if result.absent_inputs:

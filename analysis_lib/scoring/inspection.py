@@ -9,24 +9,27 @@ __all__ = ['inspect_model']
 import math
 import time
 from collections.abc import Sequence
-from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
 import torch
+from pydantic import Field, PositiveInt, field_validator
 
-from analysis_lib.core.errors import InputError, as_share, counted, require_whole
+from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Places, Resolved, Share
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import peak_memory
 from analysis_lib.core.run_tables import read_table, read_tables, write_tables
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.core.tokenization.model_input import plain_ids, start_token
 from analysis_lib.corpus.inputs import find_files
-from analysis_lib.models.devices import dtype_name, parse_device, parse_dtype, resolve_device
+from analysis_lib.models.devices import dtype_name, parse_dtype, resolve_device
 from analysis_lib.models.loading import carry_out, check_arguments, configure_runtime, load_config, plan_weights
+from analysis_lib.models.parameters import Backend, Device, Dtype, Revision, TokenizerName
 from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.scoring.model_report import model_findings, tensor_kinds, tensor_table
@@ -37,22 +40,8 @@ from analysis_lib.scoring.self_checks import measure_speed, run_checks, sample_t
 MODEL_REPORT_FORMAT = Format(name="model_report", version=1)
 
 
-def _check_settings(settings: dict[str, Any]) -> None:
-    for name, least in {"passages": 1, "passage_length": 16, "new_tokens": 1, "seed": 0}.items():
-        require_whole(name, settings[name], least)
-    if settings["seed"] >= 2**63:
-        raise InputError(f"seed must be less than 2**63, not {settings['seed']}.")
-    if not isinstance(settings["prompt"], str) or any("\ud800" <= each <= "\udfff" for each in settings["prompt"]):
-        raise InputError(f"prompt must be Unicode text, not {ascii(settings['prompt'])}.")
-    if not isinstance(settings["temperature"], int | float) or not (
-        settings["temperature"] == 0 or 0.001 <= settings["temperature"] < math.inf
-    ):
-        raise InputError(f"temperature must be 0, or a number from 0.001 up, not {settings['temperature']!r}.")
-    as_share("top_p", settings["top_p"])
-
-
-def _read_texts(run: Run, texts: Sequence[StrPath] | StrPath | None, settings: dict[str, Any]) -> list[Passage]:
-    named = [texts] if isinstance(texts, str | PathLike) else list(texts or [sample_path("text/ferry.txt")])
+def _read_texts(run: Run, texts: Sequence[StrPath] | None, settings: dict[str, Any]) -> list[Passage]:
+    named = list(texts or [sample_path("text/ferry.txt")])
     try:
         files, left_out = find_files(named, settings["text_field"], run.folder)
     except InputError as error:
@@ -132,61 +121,44 @@ def _report(run: Run) -> dict[str, Any]:
     findings = model_findings(report, tensors, losses)
     return {"status": "complete", "findings": findings, **report, "tensors": tensor_kinds(tensors).to_dicts()}
 
-# %% ../../nbs/scoring/inspection.ipynb #a533a5ca
-def inspect_model(
-    model: StrPath | None = None,
-    out: StrPath = "reports/load_model",
-    *,
-    dtype: str = "auto",
-    backend: str = "auto",
-    prompt: str = "The answer is",
-    texts: Sequence[StrPath] | StrPath | None = None,
-    text_field: str | None = None,
-    passages: int = 32,
-    passage_length: int = 1000,
-    new_tokens: int = 64,
-    temperature: float = 0.8,
-    top_p: float = 0.9,
-    seed: int = 0,
-    tokenizer: StrPath | None = None,
-    revision: str | None = None,
-    device: str = "auto",
-    state_dtype: str = "float32",
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Load `model` (default: a tiny shipped RWKV-7), check it, and measure it on `texts`. Returns `report.json`."""
-    check_arguments(dtype, backend, state_dtype)
-    parse_device(device)
-    settings: dict[str, Any] = {
-        "backend": backend,
-        "state_dtype": dtype_name(parse_dtype(state_dtype)),
-        "prompt": prompt,
-    }
-    settings |= {"text_field": text_field, "passages": passages, "passage_length": passage_length}
-    settings |= {"new_tokens": new_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    _check_settings(settings)
-    with open_run(out, MODEL_REPORT_FORMAT, resume=resume, overwrite=overwrite) as run:
-        run.require_identity(settings)
-        named = {"model": recorded_name(model, run.folder), "tokenizer": recorded_name(tokenizer, run.folder)}
-        run.manifest.parameters = named | {"revision": revision, "device": str(device), "dtype": str(dtype)} | settings
-        chosen = _read_texts(run, texts, settings)
-        checkpoint = locate_for_run(run, sample_path("rwkv7") if model is None else model, revision)
-        config = load_config(checkpoint)
-        configure_runtime(config, backend, state_dtype)
-        found = choose_tokenizer(checkpoint, config, tokenizer)
-        require_same_model(run, checkpoint)
-        found = _tokenizer(run, found, checkpoint, config)
-        target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
-        if run.was_finished():
-            run.log.say("The model has been inspected already")
-        else:
-            loaded, tensors = _load(run, checkpoint, config, precision, target)
-            tables = {"tensors": tensors} | _try_out(run, loaded, found, chosen)
-            run.manifest.versions = library_versions("torch", "transformers", "tokenizers", "numba")
-            write_tables(run, tables, as_csv=tuple(tables))
-        run.finish(report := _report(run))
-    return report
+# %% ../../nbs/scoring/inspection.ipynb #b58c9d9b
+class InspectionParameters(Parameters):
+    model: Annotated[
+        Place | None, Resolved("A hub name, a folder or a file of weights; None takes a tiny shipped RWKV-7")
+    ] = Field(default=None, kw_only=False)
+    out: Out = Field(default="reports/load_model", kw_only=False)
+    dtype: Dtype = "auto"
+    backend: Backend = "auto"
+    prompt: Annotated[str, Field(min_length=0), Identity("The text that the sample goes on from")] = "The answer is"
+    texts: Annotated[
+        Places | None, Resolved("Text files, tables, folders or globs for the perplexity; None takes a shipped story")
+    ] = None
+    text_field: Annotated[str | None, Identity("The column that holds a table's text")] = None
+    passages: Annotated[PositiveInt, Identity("How many passages of the texts to score, drawn at random")] = 32
+    passage_length: Annotated[int, Field(ge=16), Identity("The most characters in a passage")] = 1000
+    new_tokens: Annotated[PositiveInt, Identity("The length of the sample")] = 64
+    temperature: Annotated[float, Identity("For the sample; 0 takes the likeliest token")] = 0.8
+    top_p: Annotated[Share, Identity("For the sample: the share of the probability to draw from")] = 0.9
+    seed: Annotated[int, Field(ge=0, lt=2**63), Identity("Decides the passages and the sample")] = 0
+    tokenizer: TokenizerName = None
+    revision: Revision = None
+    device: Device = "auto"
+    state_dtype: Annotated[str, Identity("For RWKV-7: the precision in which its memory is kept between calls")] = (
+        "float32"
+    )
+
+    @field_validator("temperature")
+    @classmethod
+    def _samples(cls, temperature: float) -> float:
+        if temperature != 0 and temperature < 0.001:
+            raise InputError(f"temperature must be 0, or a number from 0.001 up, not {temperature!r}.")
+        return temperature
+
+    @field_validator("state_dtype", mode="plain")
+    @classmethod
+    def _named(cls, state_dtype: Any) -> str:
+        check_arguments("auto", "auto", state_dtype)
+        return dtype_name(parse_dtype(state_dtype))
 
 # %% ../../nbs/scoring/inspection.ipynb #b6235447
 def verify_model_report(folder: Path) -> list[str]:
@@ -196,3 +168,41 @@ def verify_model_report(folder: Path) -> list[str]:
         return []
     found = perplexity_figures(read_tables(folder, manifest)["passages"])["perplexity"]
     return [] if math.isclose(found, stated) else [f"the passages give a perplexity of {found}, not {stated}"]
+
+# %% ../../nbs/scoring/inspection.ipynb #0ac8446c
+@pipeline(
+    InspectionParameters,
+    Declaration(
+        "load_model",
+        MODEL_REPORT_FORMAT,
+        verify_model_report,
+        headlines=["bits_per_byte", "perplexity", "decode_tokens_per_second"],
+        methods={passage_losses: "*", run_checks: "*"},
+    ),
+)
+def inspect_model(given: InspectionParameters) -> dict[str, Any]:
+    """Load `model` strictly, check that it computes consistently, and measure it on `texts`.
+
+    Returns the contents of `report.json`: the `findings`, the `tensors` by kind, the `checks`, the `perplexity` and
+    `bits_per_byte`, a `sample`, and the memory in bytes and the speed in tokens a second.
+    """
+    with open_pipeline(inspect_model, given) as run:
+        named = {name: recorded_name(getattr(given, name), run.folder) for name in ("model", "tokenizer")}
+        run.manifest.parameters = named | given.model_dump(include={"revision", "device", "dtype"}) | given.identity()
+        chosen = _read_texts(run, given.texts, given.identity())
+        checkpoint = locate_for_run(run, sample_path("rwkv7") if given.model is None else given.model, given.revision)
+        config = load_config(checkpoint)
+        configure_runtime(config, given.backend, given.state_dtype)
+        found = choose_tokenizer(checkpoint, config, given.tokenizer)
+        require_same_model(run, checkpoint)
+        found = _tokenizer(run, found, checkpoint, config)
+        target, precision = require_same_arithmetic(run, checkpoint, config, given.device, given.dtype)
+        if run.was_finished():
+            run.log.say("The model has been inspected already")
+        else:
+            loaded, tensors = _load(run, checkpoint, config, precision, target)
+            tables = {"tensors": tensors} | _try_out(run, loaded, found, chosen)
+            run.manifest.versions = library_versions("torch", "transformers", "tokenizers", "numba")
+            write_tables(run, tables, as_csv=tuple(tables))
+        run.finish(report := _report(run))
+    return report

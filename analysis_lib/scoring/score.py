@@ -12,21 +12,25 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from analysis_lib.core.errors import InputError, require_whole
+from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Resolved
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.folds.build import build_folds
 from analysis_lib.folds.prompts import Prompter, chat_template
 from analysis_lib.folds.results import FoldBuild, read_folds
-from analysis_lib.models.devices import dtype_name, parse_device, resolve_device
-from analysis_lib.models.loading import check_arguments, configure_runtime, load_config, load_weights
+from analysis_lib.models.devices import dtype_name, resolve_device
+from analysis_lib.models.loading import configure_runtime, load_config, load_weights
+from analysis_lib.models.parameters import Backend, Device, Dtype, Revision, TokenizerName
 from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.scoring.answers import answer_rows
@@ -91,47 +95,70 @@ def _report(run: Run) -> dict[str, Any]:
     report |= {name: run.manifest.identity[name] for name in ("revision", "device", "dtype")}
     return report | {name: tables[name].to_dicts() for name in ("panels", "measures")}
 
+# %% ../../nbs/scoring/score.ipynb #ea8f5a42
+class ScoreParameters(Parameters):
+    folds: Annotated[Place | None, Resolved("A folds run; None builds the shipped recipe")] = Field(
+        default=None, kw_only=False
+    )
+    model: Annotated[Place, Resolved("A hub name, a folder or a file of weights")] = Field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", kw_only=False
+    )
+    out: Out = Field(default="reports/score", kw_only=False)
+    allow_test: Annotated[bool, Extendable("Read and score the test fold too")] = False
+    resamples: Annotated[int, Field(ge=100), Identity("Of the families, for each interval")] = 2000
+    seed: Annotated[NonNegativeInt, Identity("Decides the resamples")] = 0
+    batch_tokens: Annotated[PositiveInt, Operational("The most tokens in one pass, padding included")] = 2048
+    tokenizer: TokenizerName = None
+    revision: Revision = None
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    backend: Backend = "auto"
+
+# %% ../../nbs/scoring/score.ipynb #971c0240
+def verify_scores(folder: Path) -> list[str]:
+    """The faults of the `score` run in `folder` that hashes cannot show."""
+    scores = read_scores(folder)
+    scored = scores.answers.filter(pl.col("skipped").is_null())
+    fitted = fit_temperature(Answers.of(scored.filter(fold="temperature")))
+    stated = scores.measures.filter(pl.col("panel").is_null(), fold="development", measure="nll", stage="after")[
+        "value"
+    ]
+    found = row_measures(Answers.of(scored.filter(fold="development")), fitted)["nll"].mean()
+    pairs = {"a temperature": (fitted, scores.temperature), "an NLL": (found, stated.item())}
+    return [
+        f"the answers give {name} of {one}, not {other}"
+        for name, (one, other) in pairs.items()
+        if not math.isclose(one, other, rel_tol=1e-6)
+    ]
+
 # %% ../../nbs/scoring/score.ipynb #611ef22c
-def score_folds(
-    folds: StrPath | None = None,
-    model: StrPath = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    out: StrPath = "reports/score",
-    *,
-    allow_test: bool = False,
-    resamples: int = 2000,
-    seed: int = 0,
-    batch_tokens: int = 2048,
-    tokenizer: StrPath | None = None,
-    revision: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    backend: str = "auto",
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Score `model` on the build `folds` (default: the shipped recipe's), and calibrate it. Returns `report.json`."""
-    for name, value, least in (("resamples", resamples, 100), ("seed", seed, 0), ("batch_tokens", batch_tokens, 1)):
-        require_whole(name, value, least)
-    if not isinstance(allow_test, bool):
-        raise InputError(f"allow_test must be true or false, not {allow_test!r}.")
-    check_arguments(dtype, backend, "float32")
-    parse_device(device)
-    with open_run(out, SCORES_FORMAT, resume=resume, overwrite=overwrite) as run:
-        run.require_identity(settings := {"resamples": resamples, "seed": seed, "backend": backend})
-        built, names = _open_folds(run, folds, allow_test)
-        checkpoint = locate_for_run(run, model, revision)
-        configure_runtime(config := load_config(checkpoint), backend, "float32")
+@pipeline(
+    ScoreParameters,
+    Declaration(
+        "score",
+        SCORES_FORMAT,
+        verify_scores,
+        headlines=["measures.development.accuracy.before.value", "measures.development.nll.after.value", "temperature"],
+        methods={answer_rows: "*", score_tables: "tables/*"},
+    ),
+)
+def score_folds(given: ScoreParameters) -> dict[str, Any]:
+    """Score `model` on the questions of the build `folds`, and fit one temperature on its temperature fold.
+
+    The test fold is not read unless `allow_test`. `read_scores(out)` reads the tables. Returns the contents of
+    `report.json`: the `findings`, the `temperature`, and the `measures` before and after it, with intervals.
+    """
+    with open_pipeline(score_folds, given) as run:
+        built, names = _open_folds(run, given.folds, given.allow_test)
+        checkpoint = locate_for_run(run, given.model, given.revision)
+        config = load_config(checkpoint)
+        configure_runtime(config, given.backend, "float32")
         require_same_model(run, checkpoint)
-        prompter = _prompter(run, checkpoint, config, tokenizer)
-        target, precision = require_same_arithmetic(run, checkpoint, config, device, dtype)
-        paths = {"folds": folds, "model": model, "tokenizer": tokenizer}
-        run.manifest.parameters = {name: recorded_name(path, run.folder) for name, path in paths.items()} | settings
-        run.manifest.parameters |= {
-            "allow_test": allow_test,
-            "revision": revision,
-            "device": str(device),
-            "dtype": str(dtype),
-        }
+        prompter = _prompter(run, checkpoint, config, given.tokenizer)
+        target, precision = require_same_arithmetic(run, checkpoint, config, given.device, given.dtype)
+        paths = {name: recorded_name(getattr(given, name), run.folder) for name in ("folds", "model", "tokenizer")}
+        run.manifest.parameters = paths | given.identity()
+        run.manifest.parameters |= given.model_dump(include={"allow_test", "revision", "device", "dtype"})
         run.manifest.details.setdefault("test_read", False)
         if run.was_finished() and set(names) <= set(run.manifest.details["folds"]):
             run.log.say("These folds have been scored already")
@@ -139,9 +166,9 @@ def score_folds(
             loaded = cache(lambda: load_weights(checkpoint, config, precision, resolve_device(target)))
             run.log.note(f"Scoring on {target} in {dtype_name(precision)}")
             answers = _answers(
-                run, built, names, lambda fold, rows: answer_rows(loaded(), prompter, fold, rows, batch_tokens)
+                run, built, names, lambda fold, rows: answer_rows(loaded(), prompter, fold, rows, given.batch_tokens)
             )
-            fitted, tables = score_tables(answers, resamples, seed)
+            fitted, tables = score_tables(answers, given.resamples, given.seed)
             run.manifest.details |= fitted | {
                 "folds": names,
                 **{name: built.manifest[name] for name in ("name", "limit_per_file")},
@@ -167,20 +194,3 @@ def read_scores(folder: StrPath) -> Scores:
     manifest = read_manifest(folder, SCORES_FORMAT)
     tables = read_tables(expanded(folder), manifest)
     return Scores(manifest.details["temperature"], **tables)
-
-# %% ../../nbs/scoring/score.ipynb #971c0240
-def verify_scores(folder: Path) -> list[str]:
-    """The faults of the `score` run in `folder` that hashes cannot show."""
-    scores = read_scores(folder)
-    scored = scores.answers.filter(pl.col("skipped").is_null())
-    fitted = fit_temperature(Answers.of(scored.filter(fold="temperature")))
-    stated = scores.measures.filter(pl.col("panel").is_null(), fold="development", measure="nll", stage="after")[
-        "value"
-    ]
-    found = row_measures(Answers.of(scored.filter(fold="development")), fitted)["nll"].mean()
-    pairs = {"a temperature": (fitted, scores.temperature), "an NLL": (found, stated.item())}
-    return [
-        f"the answers give {name} of {one}, not {other}"
-        for name, (one, other) in pairs.items()
-        if not math.isclose(one, other, rel_tol=1e-6)
-    ]

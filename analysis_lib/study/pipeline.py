@@ -6,30 +6,35 @@
 __all__ = ['run_study']
 
 # %% ../../nbs/study/pipeline.ipynb #97c808ab
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from analysis_lib.core.errors import require_whole
-from analysis_lib.core.files import StrPath, expanded, sample_path
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from analysis_lib.core.files import expanded, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import MANIFEST, Format, library_versions, recorded_name
+from analysis_lib.core.parameters import Extendable, Operational, Parameters, Place, Places, Share
+from analysis_lib.core.pipelines import Declaration, declaration_of, open_pipeline, pipeline
 from analysis_lib.core.run_tables import read_table, write_tables
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.corpus.audit import audit_crops
 from analysis_lib.corpus.tokenizing import tokenize_text
+from analysis_lib.corpus.vocabulary import SMALLEST_VOCABULARY
 from analysis_lib.folds.build import build_folds
-from analysis_lib.models.devices import parse_device
+from analysis_lib.models.parameters import DeviceName
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.results import read_analysis
-from analysis_lib.routing.specialists import check_min_effect
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.scoring.inspection import inspect_model
 from analysis_lib.scoring.score import score_folds
 from analysis_lib.study.findings import study_report
 from analysis_lib.study.formation import formation_tables
-from analysis_lib.study.settings import checkpoint_steps, study_config
-from analysis_lib.study.stages import Input, Stage, Stages, export_steps, recipe_input, records_input, text_input
+from analysis_lib.study.inputs import export_steps, recipe_input, records_input, text_input
+from analysis_lib.study.settings import STUDY_MODEL, STUDY_TRAINING, checkpoint_steps, study_config
+from analysis_lib.study.stages import Input, Stage, Stages
+from analysis_lib.training.folder import LOCK_WAIT
 from analysis_lib.training.gpt import train_gpt
 from analysis_lib.training.gpt_config import GptConfig
 
@@ -41,7 +46,6 @@ def _train(stages: Stages, tokens: Input, config: GptConfig) -> Stage:
     settings = config.training
     stages.run(
         "crops",
-        "crops",
         audit_crops,
         token_dir=tokens,
         context_length=config.model.context_length,
@@ -51,7 +55,6 @@ def _train(stages: Stages, tokens: Input, config: GptConfig) -> Stage:
     )
     deciding = settings.identity() | settings.model_dump(include={"max_steps", "keep_every", "device", *_EVALUATION})
     return stages.run(
-        "train_gpt",
         "train_gpt",
         train_gpt,
         architecture=config.architecture,
@@ -66,9 +69,9 @@ def _look_inside(
 ) -> None:
     chains = sample_path("chains.jsonl")  # its usual text is among the samples that a study trains on
     unseen = {"texts": Input([str(chains)], sha256_file(chains)), "text_field": "cot"}
-    stages.run(f"load_model_{step}", "load_model", inspect_model, model=model, **unseen, **arithmetic)
-    captured = stages.run(f"capture_{step}", "capture", capture, model=model, records=records, **arithmetic)
-    stages.run(f"routing_{step}", "routing", analyse_routing, store=captured.as_input(), **labelling)
+    stages.run(f"load_model_{step}", inspect_model, model=model, **unseen, **arithmetic)
+    captured = stages.run(f"capture_{step}", capture, model=model, records=records, **arithmetic)
+    stages.run(f"routing_{step}", analyse_routing, store=captured.as_input(), **labelling)
 
 # %% ../../nbs/study/pipeline.ipynb #b539cf29
 STUDY_FORMAT = Format(name="study", version=1)
@@ -90,52 +93,91 @@ def _finish(run: Run, stages: dict[str, Stage], steps: list[int]) -> dict[str, A
     run.finish(report := study_report(stages, steps, tables))
     return report
 
-# %% ../../nbs/study/pipeline.ipynb #aa8bf497
-def run_study(
-    inputs: StrPath | Sequence[StrPath] | None = None,
-    out: StrPath = "reports/study",
-    *,
-    text_field: str | None = None,
-    vocab_size: int | None = None,
-    model: Mapping[str, Any] | None = None,
-    training: Mapping[str, Any] | None = None,
-    steps: int = 160,
-    checkpoints: int = 5,
-    seed: int = 42,
-    records: StrPath | None = None,
-    label_field: str | None = None,
-    group_field: str | None = None,
-    min_effect: float = 0.05,
-    recipe: StrPath | None = None,
-    resamples: int = 2000,
-    device: str = "auto",
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Train a mixture of experts on `inputs`, and follow its routing over `records`. Returns `report.json`."""
-    kept = checkpoint_steps(steps, checkpoints)
-    config = study_config(model, training, kept, seed, device)
-    parse_device(device)
-    check_min_effect(min_effect)
-    require_whole("resamples", resamples, 100)
-    folder = expanded(out)
-    text, questions = text_input(inputs, text_field, folder), recipe_input(recipe, folder)
-    chains = records_input(records, label_field=label_field, group_field=group_field)
-    reading = {"text_field": text_field, "vocab_size": vocab_size}
-    labelling = {"label_field": label_field, "group_field": group_field, "min_effect": min_effect}
-    arithmetic = {"device": device, "dtype": "float32"}
+# %% ../../nbs/study/pipeline.ipynb #9ba59510
+def _listed(table: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in table.items())
 
-    with open_run(out, STUDY_FORMAT, resume=resume, overwrite=overwrite, wait=2) as run:
-        run.manifest.parameters = reading | labelling | {"resamples": resamples, "device": device, "seed": seed}
-        run.manifest.parameters |= {"model": model, "training": training, "steps": steps, "checkpoints": checkpoints}
-        run.manifest.parameters |= {"records": recorded_name(records, folder), "recipe": recorded_name(recipe, folder)}
+
+class StudyParameters(Parameters):
+    inputs: Annotated[
+        Places | None, Extendable("Text files, tables, folders or globs to train on; None takes the shipped samples")
+    ] = Field(default=None, kw_only=False)
+    out: Annotated[Place, Operational("The run folder; each stage is under its stages/")] = Field(
+        default="reports/study", kw_only=False
+    )
+    text_field: Annotated[str | None, Extendable("The column that holds that text, in tables")] = None
+    vocab_size: Annotated[
+        int | None, Field(ge=SMALLEST_VOCABULARY), Extendable("Of the BPE to train; None suits the amount of text")
+    ] = None
+    model: Annotated[dict[str, Any] | None, Extendable(f"--model.KEY, as for train_gpt: {_listed(STUDY_MODEL)}")] = None
+    training: Annotated[
+        dict[str, Any] | None, Extendable(f"--training.KEY, as for train_gpt: {_listed(STUDY_TRAINING)}")
+    ] = None
+    steps: Annotated[PositiveInt, Extendable("The length of the training")] = 160
+    checkpoints: Annotated[
+        int, Field(ge=2, le=8), Extendable("How many to look at, from 2 to 8; each is at half the steps of the next")
+    ] = 5
+    seed: Annotated[
+        NonNegativeInt, Extendable("Decides the weights, the order and the crops; the splits stay the same")
+    ] = 42
+    records: Annotated[
+        Place | None, Extendable("A table of labelled chains, in the field cot or steps; None takes the samples")
+    ] = None
+    label_field: Annotated[str | None, Extendable("Take labels from this field alone")] = None
+    group_field: Annotated[
+        str | None, Extendable("The field that names a record's group, such as its problem; None makes each its own")
+    ] = None
+    min_effect: Annotated[Share, Extendable("The least difference in selection rate that counts as a finding")] = 0.05
+    recipe: Annotated[
+        Place | None, Extendable("A TOML recipe of the questions to score on; None takes a shipped one")
+    ] = None
+    resamples: Annotated[int, Field(ge=100), Extendable("For the intervals of the score")] = 2000
+    device: Annotated[DeviceName, Extendable("auto, cpu, cuda or cuda:N")] = "auto"
+    overwrite: Annotated[bool, Operational("Run every stage again, but for finished folds")] = False
+
+# %% ../../nbs/study/pipeline.ipynb #efd04892
+_STAGED = (tokenize_text, audit_crops, train_gpt, inspect_model, capture, analyse_routing, score_folds)
+_METHODS = {method: "" for stage in _STAGED for method in declaration_of(stage).methods} | {
+    formation_tables: "tables/*"
+}
+
+# %% ../../nbs/study/pipeline.ipynb #309715bd
+@pipeline(
+    StudyParameters,
+    Declaration(
+        "study",
+        STUDY_FORMAT,
+        headlines=["validation_loss", "first.saturation", "last.evenness", "last.stands_out"],
+        methods=_METHODS,
+        nests=True,
+    ),
+)
+def run_study(given: StudyParameters) -> dict[str, Any]:
+    """Train a small mixture of experts on `inputs`, follow its routing of `records` over checkpoints, and score it.
+
+    Each stage is a run folder of its own under `out/stages`. Returns the contents of `report.json`: the `findings`, the
+    figures at the `first` and the `last` checkpoint, and the `stages`.
+    """
+    kept, folder = checkpoint_steps(given.steps, given.checkpoints), expanded(given.out)
+    config = study_config(given.model, given.training, kept, given.seed, given.device)
+    text, questions = text_input(given.inputs, given.text_field, folder), recipe_input(given.recipe, folder)
+    chains = records_input(given.records, label_field=given.label_field, group_field=given.group_field)
+    reading = given.model_dump(include={"text_field", "vocab_size"})
+    labelling = given.model_dump(include={"label_field", "group_field", "min_effect"})
+    arithmetic = {"device": given.device, "dtype": "float32"}
+
+    with open_pipeline(run_study, given, wait=LOCK_WAIT) as run:
+        run.manifest.parameters = {
+            name: getattr(given, name) for name, kind in given.kinds().items() if isinstance(kind, Extendable)
+        }
+        run.manifest.parameters |= {name: recorded_name(getattr(given, name), folder) for name in ("records", "recipe")}
         run.manifest.parameters["inputs"] = text.value and [recorded_name(name, folder) for name in text.value]
-        stages = Stages(run, overwrite)
-        tokens = stages.run("tokenize", "tokenize", tokenize_text, inputs=text, **reading)
+        stages = Stages(run, given.overwrite)
+        tokens = stages.run("tokenize", tokenize_text, inputs=text, **reading)
         models = export_steps(run, _train(stages, tokens.as_input(), config).folder, kept)
         for step, exported in models.items():
             _look_inside(stages, step, exported, chains, arithmetic, labelling)
-        folds = stages.run("folds", "folds", build_folds, recipe=questions).as_input()
-        stages.run("score", "score", score_folds, folds=folds, model=models[steps], resamples=resamples, **arithmetic)
+        folds = stages.run("folds", build_folds, recipe=questions).as_input()
+        stages.run("score", score_folds, folds=folds, model=models[kept[-1]], resamples=given.resamples, **arithmetic)
         stages.set_aside_others()
         return _finish(run, stages.done, kept)

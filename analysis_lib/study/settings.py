@@ -10,25 +10,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from analysis_lib.core.configs import validated
-from analysis_lib.core.errors import InputError, require_whole
+from analysis_lib.core.errors import InputError, as_whole
 from analysis_lib.training.gpt_config import GptConfig, model_sizes
 
 # %% ../../nbs/study/settings.ipynb #b796009b
-MOST_CHECKPOINTS = 8
-
-
 def checkpoint_steps(steps: int, checkpoints: int) -> list[int]:
     """The `checkpoints` steps to look at. All but the last, `steps`, are multiples of the first."""
-    require_whole("checkpoints", checkpoints, 2)
-    if checkpoints > MOST_CHECKPOINTS:
-        raise InputError(f"checkpoints must be at most {MOST_CHECKPOINTS}, not {checkpoints}.")
-    require_whole(f"With {checkpoints} checkpoints, steps", steps, 1 << (checkpoints - 1))
+    as_whole(f"With {checkpoints} checkpoints, steps", steps, 1 << (checkpoints - 1))
     first = steps >> (checkpoints - 1)
     return [*(first << doublings for doublings in range(checkpoints - 1)), steps]
 
 # %% ../../nbs/study/settings.ipynb #857eb8e0
-_MODEL = {"context_length": 1024, "d_model": 64, "n_heads": 4, "n_layers": 4, "d_ff": 64, "n_experts": 8, "top_k": 2}
-_TRAINING = {"batch_size": 16, "learning_rate": 3e-3, "warmup_steps": 10, "eval_every": 20}
+STUDY_MODEL = {
+    "context_length": 1024,
+    "d_model": 64,
+    "n_heads": 4,
+    "n_layers": 4,
+    "d_ff": 64,
+    "n_experts": 8,
+    "top_k": 2,
+}
+STUDY_TRAINING = {"batch_size": 16, "learning_rate": 3e-3, "warmup_steps": 10, "eval_every": 20}
 _SET_BY = {"seed": "seed", "device": "device", "max_steps": "steps", "epochs": "steps", "keep_every": "checkpoints"}
 
 
@@ -39,7 +41,7 @@ def study_config(
     for key in _SET_BY.keys() & (training or {}):
         raise InputError(f"In a study, training.{key} follows from {_SET_BY[key]}. Give that instead.")
     own = {"seed": seed, "device": device, "max_steps": steps[-1], "epochs": steps[-1], "keep_every": steps[0]}
-    tables = {"model": {**_MODEL, **(model or {})}, "training": {**_TRAINING, **(training or {}), **own}}
+    tables = {"model": {**STUDY_MODEL, **(model or {})}, "training": {**STUDY_TRAINING, **(training or {}), **own}}
     config = validated(GptConfig, {"architecture": "tiny_moe", **tables}, "study")
     model_sizes(config, store_vocabulary=1)  # refuses sizes that do not fit together, before any stage has run
     return config

@@ -7,25 +7,20 @@ __all__ = []
 
 # %% ../../nbs/study/stages.ipynb #22487206
 import json
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.chains.records import read_records
-from analysis_lib.core.errors import InputError, did_you_mean
-from analysis_lib.core.files import StrPath, expanded, remove_temporary, sample_path, sweep_temporaries, write_json
-from analysis_lib.core.hashing import sha256_file, sha256_input, sha256_value
+from analysis_lib.core.errors import InputError
+from analysis_lib.core.files import sweep_temporaries, write_json
+from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import read_manifest, verify_files
+from analysis_lib.core.methods import older_methods, revisions_of
+from analysis_lib.core.pipelines import declaration_of
 from analysis_lib.core.runs import Run, locked
-from analysis_lib.corpus.inputs import find_files
-from analysis_lib.folds.recipes import part_files, read_recipe
-from analysis_lib.training.checkpoint_keeper import numbered_checkpoint
-from analysis_lib.training.checkpoints import LAST
-from analysis_lib.training.exporting import MODEL_NAMES, export_model
 
 # %% ../../nbs/study/stages.ipynb #e7a7af2f
 @dataclass(frozen=True)
@@ -83,15 +78,18 @@ class Stages:
         self._run, self._overwrite = run, overwrite
         self.done: dict[str, Stage] = {}
 
-    def run(self, name: str, pipeline: str, function: Callable[..., Mapping[str, Any]], **given: Any) -> Stage:
-        """Bring `stages/NAME` to what `function`, the pipeline's, makes of `given`."""
+    def run(self, name: str, function: Callable[..., Mapping[str, Any]], **given: Any) -> Stage:
+        """Bring `stages/NAME` to what the pipeline `function` makes of `given`."""
+        declared = declaration_of(function)
         folder = self._run.folder / "stages" / name
         parameters = {field: each.value if isinstance(each, Input) else each for field, each in given.items()}
         contents = {field: each.contents if isinstance(each, Input) else each for field, each in given.items()}
-        key = sha256_value([pipeline, contents])[:12]
+        key = sha256_value([declared.name, contents])[:12]
         result = self._put_in_place(folder, key)
-        afresh = self._overwrite and pipeline != "folds"  # a finished build is never overwritten
-        if ran := afresh or result is None:
+        afresh = self._overwrite and not declared.frozen
+        outdated = result is not None and older_methods(read_manifest(folder).methods, revisions_of(declared.methods))
+        ran = afresh or result is None or (bool(outdated) and not declared.frozen)
+        if ran:
             self._run.start()
             self._run.log.say(f"Stage {name}")
             write_json(folder / _MARK, {"key": key})
@@ -100,7 +98,7 @@ class Stages:
                 raise KeyboardInterrupt
             result = _result(folder)
             write_json(folder / _MARK, {"key": key, "result": result, "report": _reported(folder, parameters)})
-        self.done[name] = Stage(pipeline, folder, parameters, str(result), ran)
+        self.done[name] = Stage(declared.name, folder, parameters, str(result), ran)
         return self.done[name]
 
     def set_aside_others(self) -> None:
@@ -130,57 +128,3 @@ class Stages:
         names = (earlier / f"{folder.name}-{why}{f'-{number}' * (number > 1)}" for number in count(1))
         with locked(folder, wait=2):
             folder.rename(next(name for name in names if not name.exists()))
-
-# %% ../../nbs/study/stages.ipynb #53b049a4
-def text_input(inputs: StrPath | Sequence[StrPath] | None, text_field: str | None, out: Path) -> Input:
-    """The `inputs` of `tokenize`."""
-    several = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    named = None if several is None else [os.fspath(name) for name in several]
-    if named == []:
-        raise InputError("inputs is empty. Give text files, folders or globs.")
-    files, _ = find_files(named or [sample_path("text")], text_field, out)
-    return Input(named, {file.name: sha256_input(file.path) for file in files})
-
-# %% ../../nbs/study/stages.ipynb #243ee849
-def records_input(records: StrPath | None, **fields: str | None) -> Input:
-    """The `records` of `capture`, some of which must have each of `fields`."""
-    path = sample_path("chains.jsonl") if records is None else expanded(records)
-    wanted = [name for name in fields.values() if name]
-    names = {name for record in read_records(path, fields=wanted) for name in record.values}
-    for parameter, name in fields.items():
-        if name and name not in names:
-            raise InputError(f"{parameter}: no record of {path} has {name!r}.{did_you_mean(name, names)}")
-    return Input(records and os.fspath(records), sha256_input(path))
-
-
-def recipe_input(recipe: StrPath | None, out: Path) -> Input:
-    """The `recipe` of `folds`."""
-    path = sample_path("questions/recipe.toml") if recipe is None else expanded(recipe)
-    parts = read_recipe(path).parts
-    for fold in sorted({"temperature", "development"} - {part.fold for part in parts}):
-        raise InputError(f"{path} has no part for the fold {fold}, which scoring needs. Add one.")
-    files = [part_files(part, path, out) for part in parts]
-    digests = {file: sha256_input(file) for file in {file for each in files for file in each}}
-    named = [[(file.name, digests[file]) for file in each] for each in files]
-    return Input(recipe and os.fspath(recipe), [sha256_input(path), named])
-
-# %% ../../nbs/study/stages.ipynb #2ff30638
-def export_steps(run: Run, training: Path, steps: list[int]) -> dict[int, Input]:
-    """Keep `models/step_N` of `run` as the model at each of `steps` of the run in `training`, the last at its end."""
-    sources, models, wanted = {}, {}, set()
-    for step in steps:
-        checkpoint = training / (LAST if step == steps[-1] else numbered_checkpoint(step))
-        place = f"models/step_{step}"
-        sources[place], names = sha256_file(checkpoint), [f"{place}/{name}" for name in MODEL_NAMES]
-        if run.manifest.details.get("exported", {}).get(place) != sources[place] or not all(map(run.is_intact, names)):
-            run.manifest.details.get("exported", {}).pop(place, None)  # until all its files are in place
-            export_model(checkpoint, exported := run.scratch_file())
-            for name in MODEL_NAMES:
-                run.adopt(f"{place}/{name}", exported / name)
-            remove_temporary(exported)
-        models[step] = Input(str(run.folder / place), [run.manifest.outputs[name] for name in names])
-        wanted.update(names)
-    for name in [name for name in run.manifest.outputs if name.startswith("models/") and name not in wanted]:
-        run.remove(name)
-    run.manifest.details["exported"] = sources
-    return models

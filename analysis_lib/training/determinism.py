@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from analysis_lib.core.manifest import library_versions
+from analysis_lib.core.system.environment import temporary_environment
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.training.settings import LoopSettings
 
@@ -50,7 +51,7 @@ def generators_kept(device: torch.device) -> Iterator[None]:
 @contextmanager
 def repeatable(settings: LoopSettings) -> Iterator[torch.device]:
     """Seed the generators and fix the threads and kernels. Yields the device."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when CUDA first multiplies
+    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with a fixed one
     device, threads = resolve_device(settings.device), torch.get_num_threads()
     flags: Any = torch.utils.deterministic
     strict, lenient = (
@@ -62,7 +63,7 @@ def repeatable(settings: LoopSettings) -> Iterator[torch.device]:
         torch.set_num_threads(settings.cpu_threads or threads)
         torch.use_deterministic_algorithms(True)
         flags.fill_uninitialized_memory = False
-        with generators_kept(device), torch.enable_grad():
+        with temporary_environment(CUBLAS_WORKSPACE_CONFIG=workspace), generators_kept(device), torch.enable_grad():
             random.seed(settings.seed)
             np.random.seed(settings.seed % 2**32)
             torch.manual_seed(settings.seed)

@@ -7,14 +7,13 @@ __all__ = []
 
 # %% ../../nbs/training/folder.ipynb #cc717414
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import Diverged, InputError, RunFailed, counted
-from analysis_lib.core.files import StrPath, write_json
+from analysis_lib.core.files import write_json
 from analysis_lib.core.manifest import library_versions, read_manifest
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.core.system.signals import StopRequest, handling_stops
 from analysis_lib.training.checkpoints import BEST, LAST, read_checkpoint
 from analysis_lib.training.history import TRAINING_FORMAT, run_metrics
@@ -22,9 +21,7 @@ from analysis_lib.training.metrics import METRICS
 from analysis_lib.training.state import State, require_later_end
 
 # %% ../../nbs/training/folder.ipynb #ac92fb54
-def open_training(out: StrPath, resume: bool, overwrite: bool) -> AbstractContextManager[Run]:
-    """Lock `out`. The workers of a killed run hold its lock for a moment longer, so this waits a little."""
-    return open_run(out, TRAINING_FORMAT, resume=resume, overwrite=overwrite, wait=2)
+LOCK_WAIT = 2  # seconds: the workers of a killed run hold its lock for a moment longer
 
 
 def plan_end(run: Run, end: Mapping[str, int]) -> None:

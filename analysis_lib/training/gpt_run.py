@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/gpt_run.ipynb #584d411d
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,8 +29,8 @@ from analysis_lib.training.checkpoint_keeper import Keeper, every_steps
 from analysis_lib.training.checkpoints import Checkpoints
 from analysis_lib.training.determinism import repeatable
 from analysis_lib.training.exporting import MODEL_NAMES, tokenizer_files, write_model
-from analysis_lib.training.folder import open_training, plan_end, run_to_end, start_training
-from analysis_lib.training.gpt_config import GptConfig, model_sizes
+from analysis_lib.training.folder import plan_end, run_to_end, start_training
+from analysis_lib.training.gpt_config import GptConfig, TrainingTable, model_sizes
 from analysis_lib.training.gpt_report import (
     count_baselines,
     progress_figures,
@@ -78,7 +79,11 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
         raise InputError("index_dir and output_dir are the same folder. Leave index_dir out, or give another.")
     data = store_identity(store, getattr(intact_index(index), "store", {}))
     run.require_identity({"architecture": config.architecture, "token_dir": data})
-    run.require_identity(dotted({"model": sizes, "training": settings.identity()}))
+    usual = {
+        "model": model_sizes(GptConfig(architecture=config.architecture), 1),
+        "training": TrainingTable().identity(),
+    }
+    run.require_identity(dotted({"model": sizes, "training": settings.identity()}), dotted(usual))
     require_log_dir(logs)
     indexed = _indexed(store, index, sizes["context_length"], config)
     windows = indexed["splits"]["train"]["windows"]
@@ -129,7 +134,9 @@ def _finish(run: Run, plan: _Plan, keeper: Keeper, stop: StopRequest) -> dict[st
 
 def _train(run: Run, plan: _Plan, rate: Rate, team: Team, stop: StopRequest) -> dict[str, Any]:
     settings, details = plan.config.training, run.manifest.details
-    details["baselines"] = baselines = details.get("baselines") or count_baselines(plan.store)
+    if run.outdated or not details.get("baselines"):
+        details["baselines"] = count_baselines(plan.store)
+    baselines = details["baselines"]
     with repeatable(settings) as device, open_task(plan.blueprint, settings, plan.store, plan.index) as task:
         extras = {"blueprint": plan.blueprint, "tokenizer": tokenizer_files(plan.store)}
         state = State(team.updater(task, settings, device, stop), run.manifest.identity, extras)
@@ -149,10 +156,12 @@ def _train(run: Run, plan: _Plan, rate: Rate, team: Team, stop: StopRequest) -> 
     return report | {"findings": training_findings(report)}
 
 # %% ../../nbs/training/gpt_run.ipynb #aa4e7c5a
-def train_in_folder(config: GptConfig, rate: Rate, resume: bool, overwrite: bool, team: Team) -> dict[str, Any]:
+def train_in_folder(
+    config: GptConfig, rate: Rate, opened: Callable[[], AbstractContextManager[Run]], overwrite: bool, team: Team
+) -> dict[str, Any]:
     """Bring the run that `config` describes to its end. With no `token_dir`, its store is made of the samples."""
     store = None if config.token_dir is None else open_store(config.token_dir)
-    with open_training(str(config.output_dir), resume, overwrite) as run:
+    with opened() as run:
         if store is None:
             if run.previous is not None and not (run.folder / "tokenize").is_dir():
                 raise InputError(f"{run.folder} was made with a token_dir, and none is given. Give it, or its config.")

@@ -15,12 +15,14 @@ from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import PositiveInt
 from torch import distributed
 
-from analysis_lib.core.errors import InputError, RunFailed, first_line, require_whole
+from analysis_lib.core.errors import InputError, RunFailed, as_whole, first_line
+from analysis_lib.core.parameters import Operational
 from analysis_lib.core.system.environment import launched_rank, temporary_environment
 from analysis_lib.core.system.signals import StopRequest, die_with_parent, handling_stops
 from analysis_lib.training.data_parallel import LeadingUpdater, SharedUpdater, exchange, is_lost_peer
@@ -139,9 +141,17 @@ class Team:
             self._leading.leave()
 
 
+Processes = Annotated[
+    PositiveInt,
+    Operational(
+        "Data-parallel processes on this node, each with a GPU or a share of the cores; under torchrun, leave it out"
+    ),
+]
+
+
 def train_together(processes: int, train: Callable[[Team], dict[str, Any]]) -> dict[str, Any]:
     """The report of `train`, which rank 0 calls and the others follow."""
-    require_whole("processes", processes, least=1)
+    processes = as_whole("processes", processes, least=1)
     rank, size = launched_rank() or (0, processes)
     if processes not in (1, size):
         raise InputError(f"processes is {processes}, and torchrun started {size}. Leave it out.")

@@ -63,10 +63,20 @@ def _moved(step: int, before: int, now: int, settings: LoopSettings) -> str:
 
 # %% ../../nbs/training/state.ipynb #41ecef13
 class State:
-    """A run's state. `identity` may not change when it resumes, and `extras` are the task's, to store beside it."""
+    """A run's state. `identity` may not change when it resumes, and `extras` are the task's, to store beside it.
 
-    def __init__(self, updater: Updater, identity: Mapping[str, Any], extras: Mapping[str, Any]) -> None:
+    `defaults` has the keys of `identity`, or some of them, and stands in for those that a checkpoint lacks.
+    """
+
+    def __init__(
+        self,
+        updater: Updater,
+        identity: Mapping[str, Any],
+        extras: Mapping[str, Any],
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         self.updater, self.identity, self.extras, self.position = updater, dict(identity), dict(extras), Position()
+        self.defaults = dict(defaults or {})
         self.end, self.machine = updater.settings.end(updater.task.batches_per_epoch), environment(updater.device)
         self.machine["processes"] = updater.processes
         self.first_end, self.total_steps = self.end, self.end["total_steps"]
@@ -90,8 +100,10 @@ class State:
 
     def load_state_dict(self, stored: Mapping[str, Any], place: object) -> None:
         """Go on from the checkpoint `stored`, which was read from `place`."""
+        made_with = self.defaults | stored["identity"]
         for name, value in self.identity.items():
-            if (before := stored["identity"].get(name)) != value:
+            before = made_with.get(name)
+            if before != value:
                 raise InputError(f"{place} was made with {name} = {before!r}, not {value!r}, so it cannot be resumed.")
         require_later_end(place, stored["end" if stored["step"] > self.total_steps else "first_end"], self.end)
         self.first_end = stored["first_end"]

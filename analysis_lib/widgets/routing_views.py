@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
 
+import numpy as np
 import polars as pl
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
@@ -171,7 +172,9 @@ def _contexts_html(now: Selection, frame: pl.DataFrame) -> str:
         before, token, after = (escape(row[part].replace("\n", "↵")) for part in ("before", "token", "after"))
         cells = [f"{row['gate']:.2f}", row["idx"], Markup(f"{before}<mark>{token or row['position']}</mark>{after}")]
         rows.append(row_html(cells, {"record": row["idx"], "position": row["position"], "view": "chain"}))
-    return table_html(dict.fromkeys(["Gate", "Record", "Context"]), rows) if rows else "<p>It was never chosen.</p>"
+    if not rows:
+        return "<p>It was never chosen, or the store has no gates.</p>"
+    return table_html(dict.fromkeys(["Gate", "Record", "Context"]), rows)
 
 # %% ../../nbs/widgets/routing_views.ipynb #ad94f380
 _PAGE_TOKENS = 400
@@ -187,19 +190,21 @@ def _chain_frame(now: Selection) -> pl.DataFrame:
 
 
 def _chain_html(now: Selection, frame: pl.DataFrame) -> str:
-    largest, pieces, before = frame.select(pl.max("gate")).item() or 0, [], ""
+    largest, pieces, before = frame.select(pl.col("gate").fill_nan(None).max()).item() or 0, [], ""
     for _, _, position, token, labels, gate, *slots in frame.rows():
         if labels != before and (labels or token.strip()):
             pieces.append(f"<b>{escape(labels or 'no label')}</b>")
             before = labels
         lines = [
-            f"expert {e}: {g:.3f}" + " ◀" * (e == now.expert) for e, g in zip(slots[::2], slots[1::2], strict=True)
+            f"expert {e}{'' if np.isnan(g) else f': {g:.3f}'}{' ◀' if e == now.expert else ''}"
+            for e, g in zip(slots[::2], slots[1::2], strict=True)
         ]
         hover = escape("\n".join([f"Token {position}, layer {now.layer}", *lines]))
         style = "" if gate is None else f' style="color:#000;background:{to_hex(gate_colour(gate, largest))}"'
         found = ' class="wb-found"' * (0 < position == now.position and position % _PAGE_TOKENS > 0)
         pieces.append(f'<span title="{hover}"{style}{found}>{escape(token)}</span>')
-    key = f"{now.subject}: coloured where chosen, darker up to a gate of {largest:.2f}. Hover for every slot."
+    shading = f", darker up to a gate of {largest:.2f}" if largest else ""
+    key = f"{now.subject}: coloured where chosen{shading}. Hover for every slot."
     pager = pager_html("position", frame["position"][0], _PAGE_TOKENS, frame["length"][0], "Tokens")
     return f'<p>{key}</p><div class="wb-text">{"".join(pieces)}</div>{pager}'
 

@@ -6,34 +6,45 @@
 __all__ = ['YamlBertConfig']
 
 # %% ../../nbs/yamlbert/config.ipynb #8d863b9e
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from analysis_lib.core.configs import Table, validated
+from analysis_lib.core.parameters import Extendable, Identity, Operational
 from analysis_lib.core.system.environment import cores
 from analysis_lib.models.devices import parse_device
+from analysis_lib.models.parameters import DeviceName
 from analysis_lib.training.settings import LoopSettings
 
-# %% ../../nbs/yamlbert/config.ipynb #42340f8b
-class _Fields(Table):
-    d_model: PositiveInt = 128
-    num_layers: PositiveInt = 3
-    num_heads: PositiveInt = 4
-    tree_pos_variant: Literal["full", "no_depth", "no_sibling", "sequential"] = "full"
-    tree_bias: bool = True
-    max_length: int = Field(default=256, ge=8, le=4096)
-    dropout: float = Field(default=0.1, ge=0, lt=1)
-    lr: PositiveFloat = 2e-3
-    schedule: Literal["constant", "cosine"] = "constant"
-    warmup_steps: NonNegativeInt = 0
-    batch_size: PositiveInt = 32
-    num_epochs: PositiveInt = 60
-    seed: int = Field(default=42, ge=0, lt=2**63)
-    device: str = "auto"
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    cpu_threads: NonNegativeInt = 0
-    num_workers: NonNegativeInt | None = None
+# %% ../../nbs/yamlbert/config.ipynb #bda0e92a
+class YamlBertFields(Table):
+    """The fields of a config, which are parameters of `train_yaml` too."""
+
+    d_model: Annotated[PositiveInt, Identity("The model's width")] = 128
+    num_layers: Annotated[PositiveInt, Identity("Its layers")] = 3
+    num_heads: Annotated[PositiveInt, Identity("Attention heads")] = 4
+    tree_pos_variant: Annotated[
+        Literal["full", "no_depth", "no_sibling", "sequential"],
+        Identity("full (depth and sibling), no_depth, no_sibling or sequential"),
+    ] = "full"
+    tree_bias: Annotated[bool, Identity("Bias attention by tree distance")] = True
+    max_length: Annotated[
+        int, Field(ge=8, le=4096), Identity("The most nodes in a window; a longer document has several")
+    ] = 256
+    dropout: Annotated[float, Field(ge=0, lt=1), Identity("On the embedding, and on what each block adds")] = 0.1
+    lr: Annotated[PositiveFloat, Identity("The learning rate")] = 2e-3
+    schedule: Annotated[Literal["constant", "cosine"], Identity("constant, or cosine down to a tenth of lr")] = (
+        "constant"
+    )
+    warmup_steps: Annotated[NonNegativeInt, Identity("Steps over which the rate rises")] = 0
+    batch_size: Annotated[PositiveInt, Identity("Windows in a batch")] = 32
+    num_epochs: Annotated[PositiveInt, Extendable("Passes over the documents; more can be added later")] = 60
+    seed: Annotated[int, Field(ge=0, lt=2**63), Identity("For weights, order, masks and dropout")] = 42
+    device: Annotated[DeviceName, Operational("auto, cpu, cuda or cuda:N")] = "auto"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], Identity("fp32, bf16 or fp16")] = "fp32"
+    cpu_threads: Annotated[NonNegativeInt, Operational("0 leaves torch's thread count")] = 0
+    num_workers: Annotated[NonNegativeInt | None, Operational("DataLoader workers; None suits the machine")] = None
 
     @model_validator(mode="after")
     def _divides(self) -> Self:
@@ -41,12 +52,16 @@ class _Fields(Table):
             raise ValueError(f"d_model, {self.d_model}, must be a multiple of num_heads, {self.num_heads}")
         return self
 
-# %% ../../nbs/yamlbert/config.ipynb #ebc280e2
-class YamlBertConfig(_Fields):
-    """A frozen config. Give any of its fields by name."""
+# %% ../../nbs/yamlbert/config.ipynb #deee212a
+class YamlBertConfig(YamlBertFields):
+    """The sizes of a YAML-BERT and how it is trained, frozen.
+
+    Give any field by name. They are the parameters of `train_yaml` from `d_model` to `num_workers`, with the same
+    defaults. An unknown or ill-typed one raises `InputError`.
+    """
 
     def __init__(self, **fields: Any) -> None:
-        super().__init__(**dict(validated(_Fields, fields, "YamlBertConfig")))
+        super().__init__(**dict(validated(YamlBertFields, fields, "YamlBertConfig")))
 
 # %% ../../nbs/yamlbert/config.ipynb #fe82e551
 MODEL_FIELDS = {"d_model", "num_layers", "num_heads", "tree_pos_variant", "tree_bias", "max_length", "dropout"}
@@ -72,4 +87,5 @@ def loop_settings(config: YamlBertConfig, **more: Any) -> LoopSettings:
 
 def config_identity(config: YamlBertConfig) -> dict[str, Any]:
     """The fields that cannot change in a run."""
-    return config.model_dump(exclude={"num_epochs", "device", "cpu_threads", "num_workers"})
+    fields = YamlBertFields.model_fields
+    return {name: value for name, value in config if any(isinstance(mark, Identity) for mark in fields[name].metadata)}

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.readers.text import decode_text, open_bytes
+from analysis_lib.core.readers.text import decode_text, open_bytes, unzipped
 from analysis_lib.corpus.inputs import files_under, named_paths
 
 # %% ../../nbs/yamlbert/files.ipynb #ef72c057
@@ -52,7 +52,7 @@ def _member_data(name: str, opened: Callable[[], IO[bytes] | None]) -> bytes | s
     try:
         if (file := opened()) is None:
             return "it is not a file"
-        return (gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file).read(MAX_FILE_BYTES + 1)
+        return unzipped(file).read(MAX_FILE_BYTES + 1)
     except (KeyError, RecursionError, gzip.BadGzipFile):
         return "it is a broken link or a damaged gzip file"
 

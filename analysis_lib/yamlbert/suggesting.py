@@ -9,25 +9,29 @@ __all__ = ['suggest']
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
+from pydantic import Field
 
-from analysis_lib.core.errors import InputError, as_share, counted, some
-from analysis_lib.core.files import StrPath, json_bytes, sample_path
+from analysis_lib.core.errors import InputError, counted, some
+from analysis_lib.core.files import json_bytes, sample_path
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import Format, library_versions, read_manifest, relative_path
+from analysis_lib.core.parameters import Extendable, Operational, Out, Parameters, Place, Places, Share
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import write_table
-from analysis_lib.core.runs import Run, open_run
+from analysis_lib.core.runs import Run
 from analysis_lib.models.devices import resolve_device
+from analysis_lib.models.parameters import DeviceName
 from analysis_lib.training.checkpoints import LAST
 from analysis_lib.yamlbert.documents import Corpus
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.planted_faults import IMPROBABLE_BELOW, MISSING_ABOVE
 from analysis_lib.yamlbert.suggestions import improbable_keys, missing_keys
 from analysis_lib.yamlbert.task import stored_model
-from analysis_lib.yamlbert.training import Inputs, record_inputs, skipped_table, train_yaml
+from analysis_lib.yamlbert.training import record_inputs, skipped_table, train_yaml
 
 # %% ../../nbs/yamlbert/suggesting.ipynb #16f54412
 SUGGEST_FORMAT = Format(name="yaml_suggestions", version=1)
@@ -82,24 +86,55 @@ def _suggest(run: Run, model: YamlBertModel, corpus: Corpus, checkpoint: Path) -
     report["unknown_kinds"] = sorted({document.kind for document in corpus.documents} - known - {""})
     return report | {"findings": _findings(report), "measured": _measurements(checkpoint)}
 
+# %% ../../nbs/yamlbert/suggesting.ipynb #034f3687
+class SuggestParameters(Parameters):
+    model: Annotated[
+        Place | None, Extendable("A train_yaml run, or one of its checkpoints; None trains one on the shipped samples")
+    ] = Field(default=None, kw_only=False)
+    inputs: Annotated[
+        Places | None, Extendable("Files, folders, globs and archives of manifests; None is a faulty sample")
+    ] = Field(default=None, kw_only=False)
+    out: Out = Field(default="reports/suggest", kw_only=False)
+    missing_above: Annotated[Share, Extendable("The least probability of a missing key that is listed")] = MISSING_ABOVE
+    improbable_below: Annotated[
+        Share, Extendable("A key that is present is listed if its probability is below this")
+    ] = IMPROBABLE_BELOW
+    device: Annotated[DeviceName, Operational("auto, cpu, cuda or cuda:N")] = "auto"
+    resume: Annotated[bool, Operational("Go on in a used folder, replacing its lists; if off, one is refused")] = True
+
+# %% ../../nbs/yamlbert/suggesting.ipynb #853db60a
+def verify_suggestions(folder: Path) -> list[str]:
+    """The faults of the `suggest` run in `folder` that hashes cannot show."""
+    read_manifest(folder, SUGGEST_FORMAT)
+    lists = json.loads((folder / "suggestions.json").read_bytes())
+    return [
+        f"{name}.csv is miscounted"
+        for name in _SCHEMAS
+        if len(pl.read_csv(folder / f"{name}.csv", infer_schema=False)) != len(lists[name])
+    ]
+
 # %% ../../nbs/yamlbert/suggesting.ipynb #fc94dec1
-def suggest(
-    model: StrPath | None = None,
-    inputs: Inputs | None = None,
-    out: StrPath = "reports/suggest",
-    *,
-    missing_above: float = MISSING_ABOVE,
-    improbable_below: float = IMPROBABLE_BELOW,
-    device: str = "auto",
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Check the manifests `inputs` with `model`, a `train_yaml` run or checkpoint. Returns `report.json`."""
-    thresholds = {"missing_above": missing_above, "improbable_below": improbable_below}
-    thresholds, target = {name: as_share(name, value) for name, value in thresholds.items()}, resolve_device(device)
+@pipeline(
+    SuggestParameters,
+    Declaration(
+        "suggest",
+        SUGGEST_FORMAT,
+        verify_suggestions,
+        headlines=["missing.count", "improbable.count"],
+        methods={missing_keys: "*", improbable_keys: "*"},
+    ),
+)
+def suggest(given: SuggestParameters) -> dict[str, Any]:
+    """Name the keys that the manifests `inputs` are probably missing, and those that are improbable where they stand.
+
+    Returns the contents of `report.json`. Its lists `missing` and `improbable` have the `file`, `line`, `path` and
+    `probability` of each key, with the most striking first.
+    """
+    model, inputs, device, overwrite = given.model, given.inputs, given.device, given.overwrite
+    thresholds, target = given.model_dump(include={"missing_above", "improbable_below"}), resolve_device(device)
     if model is None and inputs is not None:
         raise InputError("model is missing. Give the --out of a train_yaml run.")
-    with open_run(out, SUGGEST_FORMAT, resume=resume, overwrite=overwrite) as run:
+    with open_pipeline(suggest, given) as run:
         run.manifest.inputs, run.manifest.parameters = {}, thresholds | {"device": device}
         corpus = record_inputs(run, "inputs", sample_path("faulty.yaml") if inputs is None else inputs)
         if model is None:
@@ -122,14 +157,3 @@ def suggest(
                 return json.loads((run.folder / "report.json").read_bytes())
         run.finish(report := _suggest(run, loaded.to(target), corpus, checkpoint))
     return report
-
-# %% ../../nbs/yamlbert/suggesting.ipynb #853db60a
-def verify_suggestions(folder: Path) -> list[str]:
-    """The faults of the `suggest` run in `folder` that hashes cannot show."""
-    read_manifest(folder, SUGGEST_FORMAT)
-    lists = json.loads((folder / "suggestions.json").read_bytes())
-    return [
-        f"{name}.csv is miscounted"
-        for name in _SCHEMAS
-        if len(pl.read_csv(folder / f"{name}.csv", infer_schema=False)) != len(lists[name])
-    ]

@@ -85,7 +85,7 @@ class YamlBertTrainer:
             task = stack.enter_context(open_task(self.model, self.dataset, None, settings, device))
             identity = config_identity(self.config) | self.dataset._identity()
             extras = checkpoint_extras(self.config, self.dataset)
-            state = State(Updater(task, settings, device), identity, extras)
+            state = State(Updater(task, settings, device), identity, extras, config_identity(YamlBertConfig()))
             _resume(state, None if self.resume_from is None else expanded(self.resume_from), folder)
             print(f"Model parameters: {state.parameters:,}\nDevice: {state.machine['device']}")
             keeper = Keeper(state, Checkpoints(folder), every_epochs(self.checkpoint_every * kept, epochs * kept))

@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 from os import PathLike
-from typing import Any
+from typing import Annotated, Any
 
 import polars as pl
+from pydantic import Field, NonNegativeInt
 
-from analysis_lib.core.errors import InputError, as_whole
+from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.manifest import relative_path
+from analysis_lib.core.parameters import Operational, Out, Parameters, Places, Resolved
+from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run
@@ -25,12 +28,12 @@ from analysis_lib.core.system.signals import StopRequest
 from analysis_lib.training.checkpoint_keeper import Keeper
 from analysis_lib.training.checkpoints import Checkpoints
 from analysis_lib.training.determinism import repeatable
-from analysis_lib.training.folder import open_training, plan_end, run_to_end, start_training
-from analysis_lib.training.history import run_metrics, tokens_per_second
+from analysis_lib.training.folder import LOCK_WAIT, plan_end, run_to_end, start_training, verify_training
+from analysis_lib.training.history import TRAINING_FORMAT, run_metrics, tokens_per_second
 from analysis_lib.training.loop import Loop
-from analysis_lib.training.ranks import Team, train_together
+from analysis_lib.training.ranks import Processes, Team, follow, train_together
 from analysis_lib.training.state import State
-from analysis_lib.yamlbert.config import YamlBertConfig, config_identity, loop_settings
+from analysis_lib.yamlbert.config import YamlBertConfig, YamlBertFields, loop_settings
 from analysis_lib.yamlbert.dataset import YamlDataset
 from analysis_lib.yamlbert.documents import Corpus, read_manifests, split_corpus
 from analysis_lib.yamlbert.evaluation import (
@@ -160,41 +163,45 @@ def _train(
     }
     return report | {"findings": yaml_findings(report)}
 
-# %% ../../nbs/yamlbert/training.ipynb #a498f630
-def train_yaml(
-    inputs: Inputs | None = None,
-    out: StrPath = "reports/train_yaml",
-    *,
-    validation_inputs: Inputs | None = None,
-    d_model: int = 128,
-    num_layers: int = 3,
-    num_heads: int = 4,
-    tree_pos_variant: str = "full",
-    tree_bias: bool = True,
-    max_length: int = 256,
-    dropout: float = 0.1,
-    lr: float = 2e-3,
-    schedule: str = "constant",
-    warmup_steps: int = 0,
-    batch_size: int = 32,
-    num_epochs: int = 60,
-    seed: int = 42,
-    device: str = "auto",
-    precision: str = "fp32",
-    cpu_threads: int = 0,
-    num_workers: int | None = None,
-    checkpoint_every: int = 20,
-    processes: int = 1,
-    resume: bool = True,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Train YAML-BERT on `inputs` (default: the samples), and measure it. Returns `report.json`."""
-    config = YamlBertConfig(**{name: value for name, value in locals().items() if name in YamlBertConfig.model_fields})
-    checkpoint_every = as_whole("checkpoint_every", checkpoint_every, 0)
+# %% ../../nbs/yamlbert/training.ipynb #6f655af3
+class TrainYamlParameters(YamlBertFields, Parameters):
+    inputs: Annotated[
+        Places | None, Resolved("Files, folders, globs and archives of manifests; None is the samples")
+    ] = Field(default=None, kw_only=False)
+    out: Out = Field(default="reports/train_yaml", kw_only=False)
+    validation_inputs: Annotated[Places | None, Resolved("Manifests to leave out and measure on; None is a tenth")] = (
+        None
+    )
+    checkpoint_every: Annotated[
+        NonNegativeInt, Operational("Epochs between numbered checkpoints; the last always gets one")
+    ] = 20
+    processes: Processes = 1
+
+# %% ../../nbs/yamlbert/training.ipynb #f07efb77
+@pipeline(
+    TrainYamlParameters,
+    Declaration(
+        "train_yaml",
+        TRAINING_FORMAT,
+        verify_training,
+        headlines=["top1", "top5", "suggestions.deleted.top1"],
+        methods={document_scores: "tables/*", measure_suggestions: "tables/*"},
+        follower=follow,
+    ),
+)
+def train_yaml(given: TrainYamlParameters) -> dict[str, Any]:
+    """Train YAML-BERT on the Kubernetes manifests `inputs`, and measure it on held-out ones against a count table.
+
+    A stopped run goes on bit for bit when it is called again. Returns the contents of `report.json`: the `status`, the
+    `findings`, the shares `top1` and `top5` of masked keys that it names, and how its `suggestions` fare on planted
+    faults.
+    """
+    config = YamlBertConfig(**given.model_dump(include=set(YamlBertConfig.model_fields)))
+    inputs, validation_inputs, checkpoint_every = given.inputs, given.validation_inputs, given.checkpoint_every
 
     def lead(team: Team) -> dict[str, Any]:
-        with open_training(out, resume, overwrite) as run:
-            run.require_identity({"architecture": "yaml_bert"} | config_identity(config))
+        with open_pipeline(train_yaml, given, wait=LOCK_WAIT) as run:
+            run.require_identity({"architecture": "yaml_bert"})
             run.manifest.parameters |= config.model_dump() | {"checkpoint_every": checkpoint_every}
             data = _read(run, sample_path("manifests") if inputs is None else inputs, validation_inputs, config)
             if len(data.skipped):
@@ -202,4 +209,4 @@ def train_yaml(
             plan_end(run, loop_settings(config).end(-(-len(data.train) // config.batch_size)))
             return run_to_end(run, partial(_train, run, data, config, checkpoint_every, team))
 
-    return train_together(processes, lead)
+    return train_together(given.processes, lead)

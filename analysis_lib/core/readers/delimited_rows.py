@@ -19,6 +19,19 @@ from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.readers.json_rows import MAX_ROW_CHARACTERS
 from analysis_lib.core.readers.text import open_text
 
+# %% ../../../nbs/core/readers/delimited_rows.ipynb #e685029b
+def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """The rows of `reader`. The limit on a cell is the whole process's, so it is raised for one row at a time."""
+    while True:
+        limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+        try:
+            cells = next(reader, None)
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        yield cells
+
 # %% ../../../nbs/core/readers/delimited_rows.ipynb #e720e07b
 @dataclass(frozen=True)
 class _Layout:
@@ -31,7 +44,6 @@ class _Layout:
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """The rows from the header on, each with the line where it starts. Blank ones are left out."""
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         with open_text(self.path, self.encoding) as text:
             lines = islice(text, self.header_line - 1, None)
             quote = '"' if self.quoted else None
@@ -40,7 +52,7 @@ class _Layout:
             )
             line = self.header_line
             try:
-                for cells in reader:
+                for cells in _with_long_cells(reader):
                     if any(cell.strip("\x1a \t\n") for cell in cells):
                         yield line, cells
                     line = self.header_line + reader.line_num

@@ -13,15 +13,24 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, TextIO, cast
+
+import charset_normalizer
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded
 
 # %% ../../../nbs/core/readers/text.ipynb #ce425dde
+def unzipped(file: IO[bytes]) -> IO[bytes]:
+    """`file`, or what it holds if it is gzipped."""
+    gzipped = cast(io.BufferedReader, file).peek(2)[:2] == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if gzipped else file
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The bytes of the user's file `path`, unzipped if it is gzipped."""
@@ -34,17 +43,11 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path} cannot be read: permission denied.") from None
     with opened as file:
         try:
-            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            yield unzipped(file)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{path} is a damaged gzip file ({first_line(error)}). Copy it again.") from None
 
 # %% ../../../nbs/core/readers/text.ipynb #85f952b5
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
@@ -53,36 +56,21 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
-
-def _declared_encoding(path: StrPath, head: bytes) -> str | None:
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise InputError(f"{path} is {what}.")
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 8, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even or odd:
-        raise InputError(f"{path} holds zero bytes, so it is not a text file. Save it as UTF-8 text.")
-    return None
-
-# %% ../../../nbs/core/readers/text.ipynb #e1aa8548
+# %% ../../../nbs/core/readers/text.ipynb #0943f42c
 _CHUNK = 1 << 20
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _NOT_WESTERN = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
-    with open_bytes(path) as file:
-        while chunk := file.read(_CHUNK):
-            yield chunk
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(partial(file.read, _CHUNK), b"")
 
 
-def _first_line_not_utf8(path: Path) -> int | None:
+def _first_line_not_utf8(file: IO[bytes]) -> int | None:
     decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
     try:
-        for chunk in _chunks(path):
+        for chunk in _chunks(file):
             line += decoder.decode(chunk).count("\n")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
@@ -90,33 +78,46 @@ def _first_line_not_utf8(path: Path) -> int | None:
     return None
 
 
+def _encoding_of(file: IO[bytes], name: StrPath) -> str:
+    head = file.read(_CHUNK)
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise InputError(f"{name} is {what}.")
+    line, wide = _first_line_not_utf8(file), b"\0" in head[:4096]
+    if line is None and not wide:
+        return "utf-8-sig"
+    candidates, mess = (_WIDE, 0.2) if wide else (["utf_16", "cp1252"], 10)
+    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=mess).best()
+    if found is None and wide:
+        raise InputError(
+            f"{name} holds zero bytes: it is not a text file, or is damaged UTF-16. Save it as UTF-8 text."
+        )
+    if found is None or (found.encoding == "cp1252" and any(map(_NOT_WESTERN.search, _chunks(file)))):
+        raise InputError(f"{name}, line {line}: the encoding is not UTF-8, or is mixed. Save the file as UTF-8.")
+    if found.encoding == "cp1252":
+        warnings.warn(f"{name}, line {line}: not UTF-8, so the file is read as Windows-1252.", stacklevel=2)
+    return codecs.lookup(found.encoding).name
+
+
 def detect_encoding(path: Path) -> str:
     """The encoding of the text file `path`."""
     with open_bytes(path) as file:
-        declared = _declared_encoding(path, file.read(4096))
-    if declared is not None:
-        return declared
-    line = _first_line_not_utf8(path)
-    return "utf-8-sig" if line is None else _western(path, line, _chunks(path))
-
-
-def _western(path: StrPath, line: int, chunks: Iterable[bytes]) -> str:
-    if any(map(_NOT_WESTERN.search, chunks)):
-        raise InputError(f"{path}, line {line}: the encoding is not UTF-8, or is mixed. Save the file as UTF-8.")
-    warnings.warn(f"{path}, line {line}: not UTF-8, so the file is read as Windows-1252.", stacklevel=2)
-    return "cp1252"
+        return _encoding_of(file, path)
 
 # %% ../../../nbs/core/readers/text.ipynb #4c1b0c43
+@contextmanager
+def _decoding(file: IO[bytes], encoding: str, name: StrPath) -> Iterator[TextIO]:
+    with io.TextIOWrapper(file, encoding=encoding) as text:
+        try:
+            yield text
+        except UnicodeDecodeError as error:
+            raise InputError(f"{name} is damaged {encoding} ({error.reason}). Save it as UTF-8.") from None
+
+
 def decode_text(data: bytes, name: str) -> str:
     """What `open_text` would read from a file `name` that held `data`."""
-    encoding = _declared_encoding(name, data[:4096])
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        if encoding is not None:
-            raise InputError(f"{name} is damaged {encoding} ({error.reason}). Save it as UTF-8.") from None
-        line = 1 + error.object[: error.start].count(b"\n")
-    return io.TextIOWrapper(io.BytesIO(data), _western(name, line, [data])).read()
+    with _decoding(io.BytesIO(data), _encoding_of(io.BytesIO(data), name), name) as text:
+        return text.read()
 
 
 @contextmanager
@@ -124,8 +125,5 @@ def open_text(path: StrPath, encoding: str | None = None) -> Iterator[TextIO]:
     """The user's text file `path`, in `encoding` or the one that it turns out to have."""
     path = expanded(path)
     encoding = encoding or detect_encoding(path)
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding=encoding) as text:
-        try:
-            yield text
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path} is damaged {encoding} ({error.reason}). Save it as UTF-8.") from None
+    with open_bytes(path) as file, _decoding(file, encoding, path) as text:
+        yield text

@@ -19,6 +19,13 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _MEGABYTE = 1 << 20
 _USER_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
 _reusing: list[bool] = []
+_owned = False
+
+
+def own_this_process() -> None:
+    """Let the workbench change the C library's settings, since no user's code will outlive its work here."""
+    global _owned
+    _owned = True
 
 
 @cache
@@ -28,8 +35,9 @@ def _glibc() -> Any | None:
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Keep freed memory for reuse until the block ends. Does nothing without glibc."""
-    if (libc := _glibc()) is None or any(name in os.environ for name in _USER_SETTINGS):
+    """Keep freed memory for reuse until the block ends. Does nothing without glibc, or in a user's process."""
+    libc = _glibc()
+    if libc is None or not _owned or any(name in os.environ for name in _USER_SETTINGS):
         yield
         return
     libc.mallopt(_MMAP_THRESHOLD, 32 * _MEGABYTE)  # older versions refuse the next line

@@ -11,6 +11,7 @@ import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 
 from analysis_lib.core.errors import InputError
@@ -18,8 +19,8 @@ from analysis_lib.core.errors import InputError
 # %% ../../../nbs/core/system/memory.ipynb #96dab9ad
 def parse_size(name: str, text: object) -> int:
     """The bytes in `text`, such as "2GB" or "512 MiB". An int of a megabyte or more is taken as it is."""
-    if type(text) is int and text >= 10**6:
-        return text
+    if isinstance(text, Integral) and int(text) >= 10**6:
+        return int(text)
     if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mgt])(i?)b?", str(text).strip(), re.IGNORECASE | re.ASCII)):
         raise InputError(f"{name} must be auto, or a size such as 2GB or 512MiB, not {text!r}.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "mgt".index(found[2].lower())))
@@ -31,15 +32,22 @@ def _field(path: Path, name: str) -> int:
     return int(number) * (1024 if unit else 1)
 
 
-def _group_rooms(root: Path, groups: str) -> Iterator[int]:
+def _group_limits(root: Path, groups: str) -> Iterator[tuple[int, int]]:
+    """The limit of each control group that has one, and how much of it is in use."""
     for _, controllers, path in (line.split(":", 2) for line in groups.splitlines()):
         if controllers in ("", "memory"):
             limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
             for folder in (root / controllers / each.relative_to("/") for each in (Path(path), *Path(path).parents)):
                 with suppress(OSError, ValueError, IndexError):
-                    yield int((folder / limit).read_text()) - _field(folder / "memory.stat", used)
+                    yield int((folder / limit).read_text()), _field(folder / "memory.stat", used)
 
 
+def _own_limits() -> list[tuple[int, int]]:
+    with suppress(OSError):
+        return list(_group_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text()))
+    return []
+
+# %% ../../../nbs/core/system/memory.ipynb #6239591f
 def resident_memory() -> int:
     """The bytes that this process holds now, or 0 where the system does not say."""
     with suppress(OSError, IndexError):
@@ -48,16 +56,15 @@ def resident_memory() -> int:
 
 
 def total_memory() -> int:
-    """The bytes that this machine has."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The bytes that this machine has, or that its container or job is limited to."""
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for limit, _ in _own_limits())])
 
 
 def available_memory() -> int:
     """The bytes that this process may still take."""
-    rooms = [total_memory()]
+    rooms = [total_memory(), *(limit - used for limit, used in _own_limits())]
     with suppress(OSError, IndexError):
         rooms.append(_field(Path("/proc/meminfo"), "MemAvailable"))
         if (limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
             rooms.append(limit - _field(Path("/proc/self/status"), "VmData"))
-        rooms += _group_rooms(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
     return min(rooms)

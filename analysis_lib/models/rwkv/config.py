@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from analysis_lib.core.errors import InputError, did_you_mean, require_whole
+from analysis_lib.core.errors import InputError, as_whole, did_you_mean
 from analysis_lib.core.files import StrPath, write_json
 from analysis_lib.models.devices import dtype_name, parse_dtype
 
@@ -75,7 +75,7 @@ class RWKV7Config(PreTrainedConfig):
         if self.intermediate_size is None and isinstance(self.hidden_size, int):
             self.intermediate_size = 4 * self.hidden_size
         for name in SIZES:
-            require_whole(name, getattr(self, name), least=1)
+            setattr(self, name, as_whole(name, getattr(self, name), least=1))
         if self.hidden_size % self.head_size:
             raise InputError(f"hidden_size {self.hidden_size} is not a multiple of head_size {self.head_size}.")
         require_epsilon("layer_norm_epsilon", self.layer_norm_epsilon)

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError, require_whole, some
+from analysis_lib.core.errors import InputError, as_whole, some
 from analysis_lib.models.devices import declared_dtype
 from analysis_lib.models.rwkv.checkpoint_layouts import BLINKDL, Source, layout_of, refuse_relations, sources_of
 from analysis_lib.models.rwkv.config import NATIVE_NAMES, SIZES, RWKV7Config, require_epsilon
@@ -73,7 +73,7 @@ def _declared_sizes(described: dict[str, Any]) -> dict[str, Any]:
     for name, value in described.items():
         own = NATIVE_NAMES.get(name, name)
         if value is not None and (own in SIZES or own.endswith("_norm_epsilon")):
-            require_whole(name, value, least=1) if own in SIZES else require_epsilon(name, value)
+            as_whole(name, value, least=1) if own in SIZES else require_epsilon(name, value)
             if sizes.setdefault(own, value) != value:
                 raise InputError(f"{name} is {value}, but its other name has {sizes[own]}.")
     native, heads = described.get("architectures") == [_NATIVE_CLASS], described.get("num_heads")
@@ -94,7 +94,7 @@ def _declared_options(described: dict[str, Any]) -> dict[str, Any]:
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
         if (value := described.get(name)) is not None:
             for each in value if isinstance(value, list) and name == "eos_token_id" else [value]:
-                require_whole(name, each, least=0)
+                as_whole(name, each, least=0)
         options |= {name: value} if name in described else {}
     dtype = described.get("dtype") or described.get("torch_dtype")
     return options | {"dtype": dtype and declared_dtype(dtype)}

@@ -93,7 +93,7 @@ def require_same_routing(model: Any, labelled: LabelledRouting) -> None:
     record = max(labelled.records, key=lambda record: record.length)
     stored = labelled.store[record.idx].topk_ids[:256].numpy()
     (routed,) = CaptureEngine(model, batch_tokens=256).route([torch.from_numpy(ids_of(record)[:256]).long()])
-    ids = routed[0][0].numpy()
+    ids = routed[0]["topk_ids"].numpy()
     overlap = shared_slots(stored, ids).mean() / labelled.top_k if ids.shape == stored.shape else 0
     if overlap < (1 + labelled.top_k / labelled.num_experts) / 2:
         raise InputError(

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/engine/batching.ipynb #8358e872
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
 from typing import Any
@@ -19,11 +19,12 @@ from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.core.system.memory import total_memory
-from analysis_lib.models.families import Choice, text_decoder
+from analysis_lib.models.families import text_decoder
 from analysis_lib.routing.engine.layout_checks import batching_holds, is_out_of_memory, pieces_hold
 from analysis_lib.routing.engine.layouts import cut, laid_out, run_pieces, token_slices
-from analysis_lib.routing.engine.recorder import watch_runs
+from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs
 from analysis_lib.routing.engine.streaming import LayerStream
+from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../../nbs/routing/engine/batching.ipynb #ce434121
 _NO_LIMIT = 2**62
@@ -86,7 +87,8 @@ def _waves(batches: list[list[int]], sizes: list[int], most: int) -> Iterator[li
 class CaptureEngine:
     """Routes token sequences through `model`. `note` is told of each decision that affects speed.
 
-    `stream` reads the layers of a hollow model. A sequence of over `longest` tokens goes in pieces.
+    `stream` reads the layers of a model on the meta device. A sequence of over `longest` tokens goes in pieces.
+    `record` names the tensors to keep beside the ids and gates.
     """
 
     def __init__(
@@ -96,18 +98,21 @@ class CaptureEngine:
         note: Callable[[str], None] = _ignore,
         stream: LayerStream | None = None,
         longest: int | None = None,
+        record: Iterable[str] | None = None,
     ) -> None:
+        self._recorder = Recorder(model, recorded_tensors(record))
         self.model, self._note, self.stream = model, note, stream
         self.batch_tokens = batch_tokens or usual_batch_tokens(model.device)
         self.wave_tokens = 0 if stream is None else stream.wave_tokens
         self.layout: str | None = None
         self._piece_tokens = longest or _NO_LIMIT
         self._rope_threshold = _rope_threshold(text_decoder(model).config)
+        self._affordable_pairs = _affordable_pairs(model)
 
     def route(
         self, sequences: Sequence[Tensor], advance: Callable[[float], Any] = _ignore, shards: Sequence[int] = ()
-    ) -> Iterator[dict[int, Choice]]:
-        """For each wave, the ids and gates of its sequences by index, shaped (token, layer, slot)."""
+    ) -> Iterator[dict[int, Routed]]:
+        """For each wave, the named tensors of its sequences by index, shaped (token, layer, ...)."""
         waiting = dict(enumerate(sequences))
         while waiting:
             wave: list[list[int]] = []
@@ -151,19 +156,23 @@ class CaptureEngine:
         return [[index] for index in sorted(lengths.keys() - set(shared))] + batches
 
     def _piece_size(self, length: int) -> int:
-        return min(self._piece_tokens, max(1, _affordable_pairs(self.model) // length))
+        return min(self._piece_tokens, max(1, self._affordable_pairs // length))
 
-    def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Choice]:
+    def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Routed]:
         assert self.layout is not None
         with reusing_memory():
             if len(first := wave[0][0]) > (piece := self._piece_size(len(first))):
                 run = partial(run_pieces, self.model, _proven_pieces(self.model, first, piece, self._note))
-                return watch_runs(self.model, [run], False, advance)
+                return record_runs(self._recorder, [run], stop_early=False, advance=advance)
             with laid_out(self.model, self.layout) as forward:
-                turns = [] if self.stream is None else [self.stream.together]
-                found = watch_runs(self.model, [partial(forward, batch) for batch in wave], True, advance, *turns)
-        places = [token_slices(self.layout, list(map(len, batch))) for batch in wave]
-        return [(ids[each], gates[each]) for (ids, gates), own in zip(found, places, strict=True) for each in own]
+                turns: Any = {} if self.stream is None else {"together": self.stream.together}
+                runs = [partial(forward, batch) for batch in wave]
+                found = record_runs(self._recorder, runs, stop_early=True, advance=advance, **turns)
+        return [
+            {name: tensor[tokens] for name, tensor in routed.items()}
+            for routed, batch in zip(found, wave, strict=True)
+            for tokens in token_slices(self.layout, list(map(len, batch)))
+        ]
 
     def _shrink(self, wave: list[list[int]]) -> None:
         failed = list(chain(*wave))

@@ -113,6 +113,7 @@ class _ShardJob:
     placement: Placement
     folder: Path
     num_experts: int
+    record: list[str]
     engine: Any = None
     notes: list[str] = field(default_factory=list)
 
@@ -121,7 +122,7 @@ class _ShardJob:
         if self.engine is None:
             checkpoint, device = self.place.open(), own_device(self.device)
             self.engine = open_engine(
-                checkpoint, load_config(checkpoint), self.dtype, device, self.placement, self.notes.append
+                checkpoint, load_config(checkpoint), self.dtype, device, self.placement, self.notes.append, self.record
             )
         filling = Filling(number, chains, Shard(self.folder / shard_name(number)) if is_begun else None)
         details: dict[str, Any] = {"num_experts": self.num_experts}
@@ -148,7 +149,8 @@ def fill_remotely(
     """Have `cluster` fill `shards` of `run`, and commit each as it comes."""
     details, said, since = run.manifest.details, set(), time.perf_counter()
     placement = replace(placement, sharers=cluster.most_on_a_host())
-    job = _ShardJob(place, str(arithmetic[0]), arithmetic[1], placement, run.folder.resolve(), details["num_experts"])
+    device, dtype, folder = str(arithmetic[0]), arithmetic[1], run.folder.resolve()
+    job = _ShardJob(place, device, dtype, placement, folder, details["num_experts"], details["tensors"])
     items = ((number, chains, run.is_intact(shard_name(number))) for number, chains in shards)
     for made in cluster.map(job, items, ordered=False):
         if not (path := run.folder / made["file"]).is_file() or sha256_file(path) != made["sha256"]:

@@ -6,20 +6,23 @@
 __all__ = []
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #1906d2f5
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.system.memory import available_memory, parse_size, resident_memory
 from analysis_lib.models.devices import parse_device, resolve_device
+from analysis_lib.models.families import find_routers
 from analysis_lib.models.loading import load_weights
 from analysis_lib.models.weights.checkpoints import Checkpoint
 from analysis_lib.models.weights.meta_model import HollowModel, share_out, spread
 from analysis_lib.routing.engine.batching import CaptureEngine, usual_batch_tokens
 from analysis_lib.routing.engine.streaming import LayerStream
+from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #8e92b65b
 @dataclass(frozen=True)
@@ -49,12 +52,14 @@ class Placement:
         return int(0.9 * free) if self.max_memory is None else min(free, self.max_memory - used)
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #f1fe2bda
-def _token_bytes(hollow: HollowModel) -> tuple[int, int]:
+def _token_bytes(hollow: HollowModel, record: Sequence[str]) -> tuple[int, int]:
     config = hollow.model.get_decoder().config
     hidden, slots = config.hidden_size, getattr(config, "num_experts_per_tok", None) or 8
     widest = max(len(weight) for layer in hollow.layers for weight in layer.parameters() if weight.ndim == 2)
     working, waiting = 4 * (16 * hidden + 4 * widest), 3 * hidden * hollow.model.dtype.itemsize
-    return working, waiting + 2048 + 8 * slots * len(hollow.layers)
+    sizes = {"slot": slots, "expert": find_routers(hollow.model)[0].num_experts, "width": hidden}
+    recorded = sum(sizes[each.axis] * np.dtype(each.dtype).itemsize for each in recorded_tensors(record).values())
+    return working, waiting + 2048 + 2 * recorded * len(hollow.layers)  # twice, as it is copied
 
 
 _SPARE = 64 * 10**6  # for kernels, caches and the shard being written
@@ -66,9 +71,9 @@ def _gigabytes(size: float) -> str:
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #42504190
 def _streamed(
-    hollow: HollowModel, device: torch.device, placement: Placement, note: Callable[[str], None]
+    hollow: HollowModel, device: torch.device, placement: Placement, note: Callable[[str], None], record: Sequence[str]
 ) -> CaptureEngine:
-    (working, waiting), tokens = _token_bytes(hollow), usual_batch_tokens(device)
+    (working, waiting), tokens = _token_bytes(hollow, record), usual_batch_tokens(device)
     room = placement.room(device) - hollow.other_bytes - hollow.loading_bytes - _SPARE
     if (short := _LEAST_BATCH * (working + waiting) - room) > 0:
         mend = "Free some" if placement.max_memory is None else "Raise max_memory"
@@ -81,11 +86,16 @@ def _streamed(
     sizes = f"{_gigabytes(max(hollow.layer_bytes))} of {_gigabytes(hollow.whole_bytes)}"
     note(f"Streaming one layer at a time ({sizes}), for up to {wave:,} tokens in batches of {tokens:,}")
     hollow.start(device)
-    return CaptureEngine(hollow.model, tokens, note, LayerStream(hollow, device, wave), room // (working + waiting))
+    stream, longest = LayerStream(hollow, device, wave), room // (working + waiting)
+    return CaptureEngine(hollow.model, tokens, note, stream, longest, record)
 
 
 def _spread(
-    hollow: HollowModel, names: tuple[str, ...], placement: Placement, note: Callable[[str], None]
+    hollow: HollowModel,
+    names: tuple[str, ...],
+    placement: Placement,
+    note: Callable[[str], None],
+    record: Sequence[str],
 ) -> CaptureEngine:
     if names == ("auto",) and not (names := tuple(f"cuda:{each}" for each in range(torch.cuda.device_count()))):
         raise InputError("device_map auto spreads a model over the GPUs, and torch sees none. Leave it out.")
@@ -96,7 +106,7 @@ def _spread(
         raise InputError(f"The model's {size} do not fit on {', '.join(names)}. Leave device_map out, to stream it.")
     note("Layers: " + ", ".join(f"{places.count(at)} on {device}" for at, device in enumerate(devices)))
     spread(hollow, devices[0], [devices[at] for at in places])
-    return CaptureEngine(hollow.model, note=note)
+    return CaptureEngine(hollow.model, note=note, record=record)
 
 
 def open_engine(
@@ -106,16 +116,17 @@ def open_engine(
     device: torch.device,
     placement: Placement,
     note: Callable[[str], None],
+    record: Sequence[str] = (),
 ) -> CaptureEngine:
     """An engine for the model of `checkpoint`, placed as its size and `placement` allow."""
     hollow = HollowModel(checkpoint, config, dtype)
     if placement.devices:
-        return _spread(hollow, placement.devices, placement, note)
-    per_token, passing = sum(_token_bytes(hollow)), hollow.loading_bytes - max(hollow.layer_bytes)
+        return _spread(hollow, placement.devices, placement, note, record)
+    per_token, passing = sum(_token_bytes(hollow, record)), hollow.loading_bytes - max(hollow.layer_bytes)
     room = placement.room(device) - hollow.whole_bytes - passing - _SPARE
     if device.type in ("cpu", "cuda") and room < per_token * usual_batch_tokens(torch.device("cpu")):
-        return _streamed(hollow, device, placement, note)
+        return _streamed(hollow, device, placement, note, record)
     if device.type == "cuda" and hollow.whole_bytes > 0.8 * available_memory() / placement.sharers:
-        return _spread(hollow, (str(device),), placement, note)  # which does not pass whole through main memory
+        return _spread(hollow, (str(device),), placement, note, record)  # which does not pass whole through main memory
     longest = room // per_token if device.type == "cpu" else None  # a GPU says when it runs out
-    return CaptureEngine(load_weights(checkpoint, config, dtype, device), note=note, longest=longest)
+    return CaptureEngine(load_weights(checkpoint, config, dtype, device), note=note, longest=longest, record=record)

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #e0c20645
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -16,12 +15,10 @@ from torch import Tensor, nn
 
 from analysis_lib.models.families import find_routers, layer_numbers, text_decoder
 from analysis_lib.routing.engine.layouts import cut, run_alone, run_batch, run_pieces, token_slices
+from analysis_lib.routing.engine.recorder import Recorder, record_runs
+from analysis_lib.routing.tensors import NamedTensor
 
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #5f69113b
-class Enough(Exception):
-    """Raised by a hook to end a forward pass that has shown all that is wanted."""
-
-
 def _kind_of(layer: nn.Module) -> tuple:
     """The modules of `layer` with their switches, such as `use_rope`."""
     return tuple(
@@ -41,22 +38,13 @@ def _routers_to_reach(model: Any) -> int:
     return min(visits, 1 + sum(router.layer <= last_new for router in routers))
 
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #f321ed28
-def _router_inputs(model: Any, run: Callable[[], None], pieces: int = 1) -> Tensor:
+_INPUTS = {"inputs": NamedTensor("width", "float32", "What the router's experts are given", lambda visit: visit.hidden)}
+
+
+def _router_inputs(model: Any, run: Callable[[], None], stop_early: bool = True) -> Tensor:
     """What the first routers are given during `run`, shaped (token, router, width)."""
-    depth = _routers_to_reach(model)
-    seen: list[Tensor] = []
-
-    def record(hidden: Tensor, ids: Tensor, gates: Tensor) -> None:
-        seen.append(hidden.to(torch.float32, copy=True))
-        if len(seen) == depth and pieces == 1:  # a later piece needs every layer's cache
-            raise Enough
-
-    with ExitStack() as hooks, suppress(Enough), torch.inference_mode():
-        for router in find_routers(model):
-            hooks.enter_context(router.watch(record))
-        run()
-    per_piece = len(seen) // pieces
-    return torch.cat([torch.stack(seen[start : start + depth], dim=1) for start in range(0, len(seen), per_piece)])
+    (routed,) = record_runs(Recorder(model, _INPUTS), [run], stop_early=stop_early, depth=_routers_to_reach(model))
+    return routed["inputs"]
 
 
 def _agree(found: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -128,7 +116,7 @@ def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False) -> b
 
     def check() -> bool:
         whole = _router_inputs(model, partial(run_alone, model, [probe]))
-        joined = _router_inputs(model, partial(run_pieces, model, pieces), pieces=len(pieces))
+        joined = _router_inputs(model, partial(run_pieces, model, pieces), stop_early=False)  # to fill every cache
         return _agree(joined, whole, _tolerance(model, 8))
 
     return _holds(check)

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/routing/engine/shard_writer.ipynb #ed615d39
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,25 +16,28 @@ import torch
 from analysis_lib.chains.encoding import Chain
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.runs import Run
-from analysis_lib.models.families import Choice
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.preflight import intact_shard
+from analysis_lib.routing.engine.recorder import Routed
 from analysis_lib.routing.shards import RecordRouting, Shard, shard_bytes, shard_name
 
 # %% ../../../nbs/routing/engine/shard_writer.ipynb #e7f3c161
 CAPTURE_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors")  # whose versions can change a shard
 
 
-def _stored(chain: Chain, choice: Choice, num_experts: int) -> RecordRouting:
-    ids, gates = (tensor[len(chain.prompt_ids) :].clone() for tensor in choice)
-    if not gates.isfinite().all():
-        raise InputError(
-            f"Record {chain.idx!r} got gates that are not finite: the model overflows in this dtype, or has NaN "
-            "weights. Try dtype float32."
-        )
+def _stored(chain: Chain, routed: Routed, num_experts: int) -> RecordRouting:
+    tensors = {name: tensor[len(chain.prompt_ids) :].clone() for name, tensor in routed.items()}
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise InputError(
+                f"Record {chain.idx!r} got {name} that are not finite: the model overflows in this dtype, or has NaN "
+                "weights. Try dtype float32."
+            )
+    ids, gates = tensors.pop("topk_ids"), tensors.pop("topk_gates")
     if ids.min() < 0 or ids.max() >= num_experts:
         raise InputError(f"The model chose ids outside its {num_experts} experts: it is not supported.")
-    return RecordRouting(chain.idx, ids, gates, torch.tensor(chain.token_ids), torch.tensor(chain.offsets), chain.text)
+    token_ids, offsets = torch.tensor(chain.token_ids), torch.tensor(chain.offsets)
+    return RecordRouting(chain.idx, ids, gates, token_ids, offsets, chain.text, tensors)
 
 # %% ../../../nbs/routing/engine/shard_writer.ipynb #0b446307
 _SAVE_EVERY_SECONDS = 120
@@ -44,7 +48,9 @@ class Filling:
 
     def __init__(self, number: int, chains: Sequence[Chain], stored: Shard | None) -> None:
         self.number, self._chains = number, chains
-        self.done = {key: stored.record(position) for position, key in enumerate(stored.keys)} if stored else {}
+        records = {key: stored.record(position) for position, key in enumerate(stored.keys)} if stored else {}
+        # All is read now, since the file will be replaced.
+        self.done = {key: replace(record, extras=dict(record.extras)) for key, record in records.items()}
         self.missing, self.saved = [chain for chain in chains if chain.key not in self.done], len(self.done)
 
     def contents(self, num_experts: int) -> bytes:
@@ -60,7 +66,7 @@ def fill(
     missing = [(filling, chain) for filling in fillings for chain in filling.missing]
     sequences, started = [torch.tensor(chain.prompt_ids + chain.token_ids) for _, chain in missing], time.perf_counter()
     for wave in engine.route(sequences, advance, [filling.number for filling, _ in missing]):
-        routed = {i: _stored(missing[i][1], choice, details["num_experts"]) for i, choice in wave.items()}
+        routed = {i: _stored(missing[i][1], tensors, details["num_experts"]) for i, tensors in wave.items()}
         details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
         details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in wave)
         details.update(layout=engine.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])

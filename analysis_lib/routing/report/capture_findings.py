@@ -12,29 +12,42 @@ import polars as pl
 
 from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.errors import counted, some
-from analysis_lib.core.manifest import Manifest
+from analysis_lib.core.runs import Run
 from analysis_lib.routing.engine.preflight import Survey, beyond_training
-from analysis_lib.routing.load import layer_evenness
+from analysis_lib.routing.load import count_load, layer_evenness
+from analysis_lib.routing.shards import Shard, shard_names
+from analysis_lib.routing.tensors import ALWAYS_RECORDED
 
 # %% ../../../nbs/routing/report/capture_findings.ipynb #f49edb5e
-def capture_report(manifest: Manifest, survey: Survey, load: pl.DataFrame, tokenizer: Any | None) -> dict[str, Any]:
-    """The contents of a capture's `report.json`."""
-    details, layers = manifest.details, layer_evenness(load)
+def survey_figures(survey: Survey, tokenizer: Any | None) -> dict[str, Any]:
+    """What the report says of the records. A capture keeps it in its manifest."""
     example = None
     if (chain := survey.first_prompted) and tokenizer is not None:
         example = {"idx": chain.idx, "ending": decode(tokenizer, chain.prompt_ids[-200:])}
     return {
-        "status": "complete",
-        "model": details["model"],
-        **{name: manifest.identity[name] for name in ("revision", "dtype", "device")},
-        **{name: details[name] for name in ("layers", "num_experts", "top_k", "layout")},
         **survey.totals,
         "skipped": survey.skips.total(),
         "skipped_by_reason": dict(survey.skips.most_common()),
         "left_out": survey.left_out(),
         "example_prompt": example,
         "shards": len(survey.shards),
-        "shards_reused": len(survey.shards - survey.unfinished),
+    }
+
+# %% ../../../nbs/routing/report/capture_findings.ipynb #80bfdced
+def capture_report(run: Run, shards_made: int) -> dict[str, Any]:
+    """The contents of `report.json` for the capture `run`, all of whose shards are written."""
+    manifest, details = run.manifest, run.manifest.details
+    shards = (Shard(run.folder / name) for name in shard_names(list(manifest.outputs)).values())
+    ids = (shard.arrays(at, ["topk_ids"])["topk_ids"] for shard in shards for at in range(len(shard.sample_ids)))
+    load = count_load(ids, details["layers"], details["num_experts"])
+    layers = layer_evenness(load)
+    return {
+        "status": "complete",
+        "model": details["model"],
+        **{name: manifest.identity[name] for name in ("revision", "dtype", "device")},
+        **{name: details[name] for name in ("layers", "num_experts", "top_k", "layout", "tensors")},
+        **details["survey"],
+        "shards_reused": details["survey"]["shards"] - shards_made,
         "seconds": details["seconds"],
         "tokens_per_second": details["tokens_read"] / details["seconds"],
         "evenness": layers["evenness"].to_list(),
@@ -58,6 +71,11 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
         f"{counted(len(report['layers']), 'layer')}.",
         *(report["left_out"] or ["No record was skipped or truncated."]),
         *beyond_training(report),
+        *(
+            f"Also recorded: {name}, read as store[idx].{name}."
+            for name in report["tensors"]
+            if name not in ALWAYS_RECORDED
+        ),
         f"Evenness runs from {min(evenness):.2f} to {max(evenness):.2f} across layers, where 1 is an even load and "
         f"{report['collapsed_evenness']:.2f} is the same experts for every token.",
         f"Dead experts, chosen by none of these tokens: {len(dead):,} of {experts:,}{f' ({where})' if dead else ''}.",

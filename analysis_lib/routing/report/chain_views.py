@@ -8,8 +8,9 @@ __all__ = []
 # %% ../../../nbs/routing/report/chain_views.ipynb #15b80801
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from html import escape
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -22,7 +23,7 @@ from matplotlib.patches import Rectangle
 from analysis_lib.core.display import Html
 from analysis_lib.core.fonts import with_glyphs
 from analysis_lib.core.plots import PALETTE, new_figure
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, gates_of
 from analysis_lib.routing.shards import RecordRouting
 
 # %% ../../../nbs/routing/report/chain_views.ipynb #61a04b34
@@ -33,21 +34,29 @@ def _pieces(routing: RecordRouting, first: int, stop: int) -> list[str]:
     return [routing.text[start:end] for start, end in zip(ends, ends[1:], strict=False)]
 
 
+def _by_gate(ids: np.ndarray, gates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(-gates, axis=1, kind="stable")
+    return np.take_along_axis(ids, order, 1), np.take_along_axis(gates, order, 1)
+
+
 def passage(labelled: LabelledRouting, record: LabelledRecord, layer: int, expert: int, tokens: slice) -> pl.DataFrame:
-    """A row for each of `tokens`: its text and labels, the `gate` of `expert` or null, and every slot of `layer`."""
+    """A row for each of `tokens`: its text and labels, the `gate` of `expert`, and every slot of `layer`.
+
+    The gate is null where the expert is not chosen, and NaN where it is and the store has no gates.
+    """
     routing, column = labelled.routing(record), labelled.layers.index(layer)
     first, stop, _ = tokens.indices(record.length)
-    gates, order = routing.topk_gates[first:stop, column].float().sort(descending=True, stable=True)
-    ids, names = routing.topk_ids[first:stop, column].gather(1, order), np.array(labelled.labels, dtype=object)
+    ids, gates = _by_gate(routing.topk_ids[first:stop, column].numpy(), gates_of(routing)[first:stop, column])
+    names, chosen = np.array(labelled.labels, dtype=object), ids == expert
     columns = {
         "position": np.arange(first, stop),
         "token": _pieces(routing, first, stop),
         "labels": [", ".join(names[row]) for row in record.mask(len(names))[first:stop]],
-        "gate": np.where((ids == expert).any(dim=1), (gates * (ids == expert)).sum(dim=1), np.nan),
+        "gate": pl.Series(np.where(chosen, gates, 0).sum(axis=1)).scatter(np.flatnonzero(~chosen.any(axis=1)), None),
     }
     for slot in range(labelled.top_k):
-        columns |= {f"expert_{slot}": ids[:, slot].numpy(), f"gate_{slot}": gates[:, slot].numpy()}
-    return pl.DataFrame(columns).fill_nan(None)
+        columns |= {f"expert_{slot}": ids[:, slot], f"gate_{slot}": gates[:, slot]}
+    return pl.DataFrame(columns)
 
 # %% ../../../nbs/routing/report/chain_views.ipynb #5952142d
 _COLUMNS = 50
@@ -57,7 +66,8 @@ _BREAK: Piece = ("\n", None, True)  # ends a line without showing
 
 def gate_colour(gate: float, largest: float) -> tuple[float, float, float, float]:
     """The background for a token whose gate is `gate`. Any choice of the expert shows, and black stays legible."""
-    return colormaps["Oranges"](0.15 + 0.5 * max(gate, 0) / (largest or 1))
+    depth = 0.5 if np.isnan(gate) else max(gate, 0) / (largest or 1)
+    return colormaps["Oranges"](0.15 + 0.5 * depth)
 
 
 def _width(text: str) -> int:
@@ -75,7 +85,8 @@ def _placed(pieces: Iterable[Piece]) -> Iterator[tuple[int, int, Piece]]:
 
 
 def _text_figure(data: pl.DataFrame, title: str, pieces: Iterable[Piece]) -> Figure:
-    placed, largest = list(_placed(pieces)), data.select(pl.max("gate")).item() or 1.0
+    largest: Any
+    placed, largest = list(_placed(pieces)), data["gate"].fill_nan(None).max()
     rows = 1 + max((row for row, _, _ in placed), default=0)
     figure, axes = new_figure(data, title)
     figure.set_size_inches(3.3, 1 + 0.15 * rows)
@@ -88,6 +99,8 @@ def _text_figure(data: pl.DataFrame, title: str, pieces: Iterable[Piece]) -> Fig
         axes.text(column + indent, row + 0.25, text.strip(), family="monospace", size=7, color=colour, parse_math=False)
     axes.set(xlim=(0, _COLUMNS), ylim=(rows - 0.5, -0.5))
     axes.set_axis_off()
+    if not largest:
+        return figure
     scale = ScalarMappable(Normalize(-0.3 * largest, 1.7 * largest), "Oranges")  # the line of `gate_colour`
     bar = figure.colorbar(scale, ax=axes, location="bottom", aspect=40, pad=0.02)
     bar.ax.set_xlim(0, largest)
@@ -121,23 +134,23 @@ def _tinted(text: str, colour: str | None, hover: str = "") -> str:
     return f'<span style="{style}{edge}" title="{escape(hover)}">{escape(text)}</span>'
 
 
-def coloured_chain(record: RecordRouting, column: int, caption: str = "", most_tokens: int = 600) -> Html:
-    """The start of `record`, coloured by each token's largest gate at entry `column` of the layer axis."""
-    if not record.text or record.offsets is None:
+def coloured_chain(record: Mapping[str, np.ndarray], column: int, caption: str = "", most_tokens: int = 600) -> Html:
+    """The start of `record`, a shard's `arrays`, coloured by each token's largest gate at the layer `column`."""
+    if not (whole := record["text"].tobytes().decode()):
         return Html("<p>These records have no text to show.</p>")
-    gates, order = record.topk_gates[:most_tokens, column].float().sort(descending=True, stable=True)
-    experts = record.topk_ids[:most_tokens, column].gather(1, order).tolist()
+    ids, gates = _by_gate(*(record[name][:most_tokens, column] for name in ("topk_ids", "topk_gates")))
+    experts = ids.tolist()
     commonest = Counter(slots[0] for slots in experts).most_common(len(PALETTE))
     colours = {expert: colour for (expert, _), colour in zip(commonest, PALETTE, strict=False)}
 
     pieces, shown = [], 0
-    for slots, weights, (_, end) in zip(experts, gates.tolist(), record.offsets.tolist(), strict=False):
+    for slots, weights, (_, end) in zip(experts, gates.tolist(), record["offsets"].tolist(), strict=False):
         if end > shown:
             hover = "\n".join(f"expert {e}: {gate:.2f}" for e, gate in zip(slots, weights, strict=True))
-            pieces.append(_tinted(record.text[shown:end], colours.get(slots[0]), hover))
+            pieces.append(_tinted(whole[shown:end], colours.get(slots[0]), hover))
             shown = end
     legend = " ".join(_tinted(f"\xa0expert\xa0{expert}\xa0", colour) for expert, colour in colours.items())
     others = " Other experts are not coloured." if any(slots[0] not in colours for slots in experts) else ""
-    more = " …" if record.text[shown:].strip() else ""
+    more = " …" if whole[shown:].strip() else ""
     text = f'<p style="white-space:pre-wrap;line-height:1.8">{"".join(pieces)}{more}</p>'
     return Html(f"<p><b>{escape(caption)}</b><br><small>{legend}{others}</small></p>{text}")
