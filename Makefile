@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# The tests start many processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 # Named by what these files hold, and not by their times: nbdev rewrites pyproject.toml at every export.
 INSTALLED := .venv/.installed-$(firstword $(shell cat settings.ini setup.py pyproject.toml constraints.txt | cksum))
 STUDIES := nbs/guide/tutorial.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
@@ -24,7 +26,7 @@ demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and
 	.venv/bin/workbench run routing --store reports/capture
 
 test: $(INSTALLED) ## The notebooks and pytest, with no download
-	HF_HUB_OFFLINE=1 .venv/bin/nbdev-test --n-workers 2
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv/bin/nbdev-test --n-workers 2
 	HF_HUB_OFFLINE=1 .venv/bin/pytest -q -n 2
 
 test-slow: $(INSTALLED) ## Every model family, a real model, public data, the browser and the installed package

@@ -105,12 +105,12 @@ def check_family(family, device="cpu"):
     engine = CaptureEngine(model, batch_tokens=256)
     routed = {index: choice for batch in engine.route(sequences) for index, choice in batch.items()}
     for index, choices in enumerate(expected):
-        assert_same_choices(*routed[index], choices)
+        assert_same_choices(routed[index]["topk_ids"], routed[index]["topk_gates"], choices)
 
     notes, long_record = [], "refused"
     with memory_for(model, 32), suppress(InputError):
         (batch,) = CaptureEngine(model, batch_tokens=32, note=notes.append).route(sequences[1:2])
-        assert_same_choices(*batch[0], expected[1])
+        assert_same_choices(batch[0]["topk_ids"], batch[0]["topk_gates"], expected[1])
         long_record = "token by token" if "one token at a time" in notes[-1] else "in pieces"
     return f"| `{family}` | {engine.layout} | {long_record} |"
 
@@ -147,6 +147,83 @@ def check_steering(family, device="cpu"):
             error = (model(tokens).logits - expected).norm()
         assert error < 0.01 * (plain - expected).norm()
     assert torch.equal(model(tokens).logits, plain)
+
+
+@torch.no_grad()
+def own_logits(family, model, sequence):
+    """The product that each router of `model` begins with, in the order of the calls."""
+    found = []
+
+    def record(module, args, output):
+        found.append(spy.latest["linear"])
+
+    with ExitStack() as hooks, Spy() as spy:
+        for name, module in model.named_modules():
+            if name.endswith((".gate", ".router")) and not any(
+                part in name for part in ("attention", "attn", "router.gate")
+            ):
+                hooks.enter_context(module.register_forward_hook(record))
+        model(sequence[None].to(model.device))
+    return [logits.reshape(len(sequence), -1).float().cpu() for logits in found]
+
+
+@torch.no_grad()
+def _experts_sum(family, model, layer, tokens):
+    """What the experts of `layer` add up to."""
+    ending, seen = ".mlp" if family in ("jetmoe", "doge") else ".experts", []
+    (module,) = (
+        m
+        for name, m in model.named_modules()
+        if f".{layer}." in name and name.endswith(ending) and "attention" not in name
+    )
+    with module.register_forward_hook(
+        lambda module, args, output: seen.append(output[0] if isinstance(output, tuple) else output)
+    ):
+        model(tokens)
+    return seen[0].reshape(tokens.shape[1], -1).cpu()
+
+
+@torch.no_grad()
+def check_extras(family, device="cpu"):
+    """Assert that logits are the router's own product, and that a gate times a norm is what zeroing the expert removes."""
+    model, sequence = tiny_model(family).to(device), torch.arange(20, 80)
+    tokens, record = (
+        sequence[None].to(device),
+        ["router_logits"] if family == "llama4" else ["router_logits", "expert_norms"],
+    )
+    plain = model(tokens).logits
+    with RoutingCapture(model, record=record) as capture:
+        assert torch.equal(model(tokens).logits, plain)
+    routing = capture.stop()
+
+    if family == "doge":  # an expert's score is the sum of two products
+        for layer in routing.values():
+            scores, ids = layer["router_logits"].topk(2)
+            assert ids.equal(layer["topk_ids"].long())
+            torch.testing.assert_close(scores.softmax(dim=-1), layer["topk_gates"].float(), atol=2e-3, rtol=0)
+    else:
+        order = [0, 1, 2, 4, 5, 6, 7, 3] if family == "inkling2_loop" else list(routing)
+        for layer, expected in zip(order, own_logits(family, model, sequence), strict=True):
+            found = routing[layer]["router_logits"]
+            assert found.dtype == torch.float32 and found.equal(
+                expected[:, : found.shape[1]]
+            )  # some score shared ones too
+
+    layer = 3 if family == "inkling2_loop" else min(routing)
+    ids, gates = routing[layer]["topk_ids"], routing[layer]["topk_gates"].float()
+    for expert in ids[ids < 8].unique().tolist() if "expert_norms" in record else ():
+        without = _with_scaled_outputs(family, model, layer, expert, 0)
+        removed = (_experts_sum(family, model, layer, tokens) - _experts_sum(family, without, layer, tokens)).norm(
+            dim=-1
+        )
+        added = (gates.abs() * routing[layer]["expert_norms"] * (ids == expert)).sum(dim=1)
+        torch.testing.assert_close(added, removed, atol=2e-5, rtol=2e-3)
+
+    (batch,) = CaptureEngine(model, batch_tokens=256, record=record).route([sequence])
+    for name in record:
+        torch.testing.assert_close(
+            batch[0][name], torch.stack([each[name] for each in routing.values()], 1), atol=1e-3, rtol=1e-3
+        )
 
 
 def manual_table(notebook):

@@ -54,7 +54,7 @@ def test_running_out_of_gpu_memory_shrinks_the_work_and_keeps_the_result(lengths
 
     def routed():
         batches = CaptureEngine(model, note=notes.append).route(sequences)
-        found = {index: ids for batch in batches for index, (ids, _) in batch.items()}
+        found = {index: each["topk_ids"] for batch in batches for index, each in batch.items()}
         return torch.cat([found[index] for index in range(len(sequences))]).numpy()
 
     expected = routed()

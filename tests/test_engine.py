@@ -22,7 +22,7 @@ def assert_routes_as_alone(family, engine, sequences, room=10**9):
     with memory_for(engine.model, room):
         routed = {index: choice for batch in engine.route(sequences) for index, choice in batch.items()}
     for index, sequence in enumerate(sequences):
-        assert_same_choices(*routed[index], own_choices(family, engine.model, sequence))
+        assert_same_choices(*routed[index].values(), own_choices(family, engine.model, sequence))
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "lfm2_moe"])
@@ -40,7 +40,7 @@ def test_a_real_failed_allocation_counts_as_out_of_memory(model):
 
     with model.get_input_embeddings().register_forward_pre_hook(greedy):
         (batch,) = CaptureEngine(model).route(sequences_of(120))
-    assert_same_choices(*batch[0], own_choices("granitemoe", model, *sequences_of(120)))
+    assert_same_choices(*batch[0].values(), own_choices("granitemoe", model, *sequences_of(120)))
 
 
 def test_no_memory_at_all_ends_with_an_error(model):

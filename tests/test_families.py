@@ -1,7 +1,15 @@
 import nbformat
 import pytest
 import torch
-from family_check import MANUAL, assert_same_choices, check_family, check_steering, manual_table, own_choices
+from family_check import (
+    MANUAL,
+    assert_same_choices,
+    check_extras,
+    check_family,
+    check_steering,
+    manual_table,
+    own_choices,
+)
 from helpers import write_jsonl
 
 from analysis_lib.models.loading import load_config, load_weights
@@ -13,9 +21,9 @@ from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.streaming import LayerStream
 from analysis_lib.routing.store import RoutingStore
 
-# Every adapter, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
+# Every special router, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
 QUICK = {"granitemoe", "llama4", "jetmoe", "doge", "longcat_flash", "zaya"}
-QUICK |= {"deepseek_v3", "gpt_oss", "jamba", "inkling2_loop"}
+QUICK |= {"gemma4", "deepseek_v3", "gpt_oss", "jamba", "inkling2_loop"}
 FAMILIES = [pytest.param(family, marks=[] if family in QUICK else pytest.mark.slow) for family in moe_families()]
 
 
@@ -35,6 +43,11 @@ def test_capture_gives_the_routers_own_choices(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_steering_an_expert_is_editing_its_weights(family):
     check_steering(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_norms_are_the_models_own(family):
+    check_extras(family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -60,8 +73,9 @@ def test_a_saved_model_streams_and_spreads_to_the_same_bits(family, tmp_path):
         streamed, shared = HollowModel(*model, dtype), HollowModel(*model, dtype)
         streamed.start(cpu)
         spread(shared, cpu, [torch.device("cpu:0")] * len(shared.layers))
-        engines = [CaptureEngine(each, 100) for each in (load_weights(*model, dtype, cpu), shared.model)]
-        engines.append(CaptureEngine(streamed.model, 100, stream=LayerStream(streamed, cpu, 1000)))
+        record = ["router_logits"] if family == "llama4" else ["router_logits", "expert_norms"]
+        engines = [CaptureEngine(each, 100, record=record) for each in (load_weights(*model, dtype, cpu), shared.model)]
+        engines.append(CaptureEngine(streamed.model, 100, stream=LayerStream(streamed, cpu, 1000), record=record))
         found = [{at: each for wave in engine.route(sequences) for at, each in wave.items()} for engine in engines]
         assert len({engine.layout for engine in engines}) == 1
         torch.testing.assert_close(found[1:], [found[0]] * 2, atol=0, rtol=0)
@@ -74,8 +88,15 @@ def test_choosing_no_expert_is_not_credited_to_a_real_one(family, choices, tmp_p
         if name.endswith(("balancing_biases", "e_score_correction_bias")):
             bias[-1] = 5.0  # every token now takes the last choice, which is no expert
     model.save_pretrained(tmp_path / "model")
-    capture(tmp_path / "model", write_jsonl(tmp_path / "ids.jsonl", [{"token_ids": [4, 5, 6]}]), tmp_path / "run")
+    records = write_jsonl(tmp_path / "ids.jsonl", [{"token_ids": [4, 5, 6]}])
+    capture(tmp_path / "model", records, tmp_path / "run", record="expert_norms")
 
     store = RoutingStore(tmp_path / "run")
     assert store.num_experts == choices
     assert (store[0].topk_ids == choices - 1).any(dim=-1).all()
+
+    given, block = [], model.model.layers[0].mlp
+    with block.register_forward_pre_hook(lambda module, args: given.append(args[0][0].detach())):
+        model(torch.tensor([[4, 5, 6]]))
+    passed_on = given[0].norm(dim=-1) if family == "longcat_flash" else torch.zeros(3)
+    torch.testing.assert_close(store[0].expert_norms[:, 0][store[0].topk_ids[:, 0] == choices - 1], passed_on)

@@ -75,7 +75,12 @@ def _docstring(function: Callable[..., Any], model: type[Parameters]) -> str:
 
 # %% ../../nbs/core/pipelines.ipynb #9c04adf8
 REPORT_ONLY_VARIABLE = "WORKBENCH_REPORT_ONLY"
-_REPORTER = "from analysis_lib.runner.reports import report_finished_run; report_finished_run()"
+_REPORTER = """
+from analysis_lib.runner.in_kernel import prepare_process
+prepare_process()
+from analysis_lib.runner.reports import report_finished_run
+report_finished_run()
+"""
 
 
 def _write_report(name: str, given: Parameters) -> None:

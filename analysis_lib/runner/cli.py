@@ -17,7 +17,7 @@ from analysis_lib.core.system.environment import launched_rank
 from analysis_lib.core.system.signals import Stopped
 from analysis_lib.runner.arguments import parse_arguments, pipeline_help
 from analysis_lib.runner.grids import parse_sweep_arguments, sweep_help
-from analysis_lib.runner.in_kernel import plain_warnings
+from analysis_lib.runner.in_kernel import prepare_process
 from analysis_lib.runner.notebook_parameters import (
     Parameter,
     Pipeline,
@@ -145,7 +145,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-        plain_warnings()
+        prepare_process()
     try:
         return _dispatch(arguments)
     except Stopped as stop:

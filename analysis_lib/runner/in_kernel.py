@@ -8,8 +8,10 @@ __all__ = []
 # %% ../../nbs/runner/in_kernel.ipynb #09224649
 import os
 import signal
+import sys
 import warnings
 from importlib import import_module
+from typing import Any, cast
 
 from analysis_lib.core.system.allocator import own_this_process
 
@@ -19,10 +21,17 @@ def plain_warnings() -> None:
     vars(warnings)["formatwarning"] = lambda message, *where, **more: f"Warning: {message}\n"
 
 # %% ../../nbs/runner/in_kernel.ipynb #55c62821
-def prepare_kernel() -> None:
-    """Make this kernel fit to run a pipeline for the command that is its parent."""
+def prepare_process() -> None:
+    """Set up a process that is the workbench's own: the command, or its kernel."""
     plain_warnings()
     own_this_process()
+    # jsonschema, under nbformat, takes seconds to import this if it can. It checks IRIs, which no notebook has.
+    sys.modules.setdefault("rfc3987_syntax", cast(Any, None))
+
+
+def prepare_kernel() -> None:
+    """Make this kernel fit to run a pipeline for the command that is its parent."""
+    prepare_process()
     text = import_module("tqdm.std")
     vars(import_module("tqdm.auto")).update(tqdm=text.tqdm, trange=text.trange)
     command = os.getppid()

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
-from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 
 from analysis_lib.core.display import FOLDER_TYPE, INNER_TYPE
@@ -49,6 +48,8 @@ a { color: #0b62a4 }
 
 def report_html(notebook: NotebookNode, title: str) -> str:
     """The prose and outputs of `notebook` as a page that stands alone."""
+    from nbconvert import HTMLExporter  # slow to import, and not needed by a run that fails
+
     exporter = HTMLExporter(template_name="basic", exclude_input=True, exclude_output_prompt=True, exclude_raw=True)
     body, _ = exporter.from_notebook_node(notebook)
     return (

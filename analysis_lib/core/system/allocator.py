@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../../nbs/core/system/allocator.ipynb #f6ca41a4
 import ctypes
+import gc
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -23,9 +25,12 @@ _owned = False
 
 
 def own_this_process() -> None:
-    """Let the workbench change the C library's settings, since no user's code will outlive its work here."""
+    """Let the workbench change how this process manages memory, since no user's program will outlive its work here."""
     global _owned
     _owned = True
+    gc.set_threshold(
+        50_000
+    )  # at the usual 700, a quarter of the time of importing torch and transformers is collections
 
 
 @cache
@@ -70,3 +75,10 @@ def release_memory() -> None:
     """Hand freed memory back to the system."""
     if (libc := _glibc()) is not None:
         libc.malloc_trim(0)
+
+# %% ../../../nbs/core/system/allocator.ipynb #1319939c
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Ask for huge pages for the block of `size` bytes at `address`, before it is written."""
+    libc, spare = _glibc(), -address % mmap.PAGESIZE
+    if libc is not None and size >= 4 * _MEGABYTE and hasattr(mmap, "MADV_HUGEPAGE"):
+        libc.madvise(ctypes.c_void_p(address + spare), ctypes.c_size_t(size - spare), mmap.MADV_HUGEPAGE)

@@ -21,6 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from analysis_lib.core.errors import InputError, first_line, some
+from analysis_lib.core.system.allocator import prefer_huge_pages
 from analysis_lib.models.devices import dtype_name
 
 # %% ../../../nbs/models/weights/tensor_files.ipynb #47ef5da5
@@ -56,6 +57,8 @@ class StoredTensor:
         form = self.form
         span = form.numel() and 1 + sum((size - 1) * step for size, step in zip(form.shape, form.stride(), strict=True))
         numbers = torch.empty(span, dtype=dtype, device=device)
+        if numbers.is_cpu:
+            prefer_huge_pages(numbers.data_ptr(), numbers.nbytes)
         block = torch.empty(min(_BLOCK_BYTES, span * form.itemsize), dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset or 0)

@@ -149,8 +149,10 @@ def fill_capture(run: Run, given: CaptureParameters) -> int:
         if cluster is not None:
             fill = partial(fill_remotely, run, cluster, place, (target, precision), placement)
         elif survey.unfinished:
-            tensors = run.manifest.details["tensors"]
-            engine = open_engine(checkpoint, config, precision, resolve_device(target), placement, run.log.say, tensors)
+            tensors, device_here = run.manifest.details["tensors"], resolve_device(target)
+            engine = open_engine(
+                checkpoint, config, precision, device_here, placement, run.log.say, tensors, survey.largest_batch()
+            )
             fill = partial(fill_in_turn, run, engine)
             stack.callback(_note_peak, run, placement, target)
         run.log.note(f"The model runs on {target} in {dtype_name(precision)}" if fill else "No model is needed")

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/routing/engine/device_map.ipynb #1906d2f5
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,17 +110,14 @@ def _spread(
     return CaptureEngine(hollow.model, note=note, record=record)
 
 
-def open_engine(
-    checkpoint: Checkpoint,
-    config: Any,
-    dtype: torch.dtype,
+def _placed(
+    hollow: HollowModel,
+    load: Callable[[], Any],
     device: torch.device,
     placement: Placement,
     note: Callable[[str], None],
-    record: Sequence[str] = (),
+    record: Sequence[str],
 ) -> CaptureEngine:
-    """An engine for the model of `checkpoint`, placed as its size and `placement` allow."""
-    hollow = HollowModel(checkpoint, config, dtype)
     if placement.devices:
         return _spread(hollow, placement.devices, placement, note, record)
     per_token, passing = sum(_token_bytes(hollow, record)), hollow.loading_bytes - max(hollow.layer_bytes)
@@ -129,4 +127,31 @@ def open_engine(
     if device.type == "cuda" and hollow.whole_bytes > 0.8 * available_memory() / placement.sharers:
         return _spread(hollow, (str(device),), placement, note, record)  # which does not pass whole through main memory
     longest = room // per_token if device.type == "cpu" else None  # a GPU says when it runs out
-    return CaptureEngine(load_weights(checkpoint, config, dtype, device), note=note, longest=longest, record=record)
+    return CaptureEngine(load(), note=note, longest=longest, record=record)
+
+# %% ../../../nbs/routing/engine/device_map.ipynb #b811c52b
+def open_engine(
+    checkpoint: Checkpoint,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    placement: Placement,
+    note: Callable[[str], None],
+    record: Sequence[str] = (),
+    most_tokens: int | None = None,
+) -> CaptureEngine:
+    """An engine for the model of `checkpoint`, placed as its size and `placement` allow.
+
+    `most_tokens` bounds all that it will be given, if that is known. A layout is then proven only that far, and a large
+    model is streamed for one batch: that reads each weight once as well, without first filling gigabytes of memory.
+    """
+    hollow = HollowModel(checkpoint, config, dtype)
+    one_batch = most_tokens is not None and most_tokens <= usual_batch_tokens(device)
+    if one_batch and device.type == "cpu" and hollow.whole_bytes > 10**9 and not placement.devices:
+        engine = _streamed(hollow, device, placement, note, record)
+    else:
+        engine = _placed(
+            hollow, partial(load_weights, checkpoint, config, dtype, device), device, placement, note, record
+        )
+    engine.batch_tokens = min(engine.batch_tokens, most_tokens or engine.batch_tokens)
+    return engine

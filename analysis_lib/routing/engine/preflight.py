@@ -77,6 +77,10 @@ class Survey:
                 self.tokens_to_read += len(chain.prompt_ids) + len(chain.token_ids)
         self.changed = self.changed or list(held.values())
 
+    def largest_batch(self) -> int:
+        """A bound on the tokens in any batch of these records, with its padding."""
+        return max(256, self.totals["records"] * (self.totals["tokens"] + self.totals["prompt_tokens"]))
+
     def skip_counts(self) -> str:
         """The skips by reason, such as "2 empty, 1 too_long"."""
         return ", ".join(f"{count:,} {reason}" for reason, count in self.skips.most_common())

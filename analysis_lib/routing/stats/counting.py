@@ -7,13 +7,13 @@ __all__ = []
 
 # %% ../../../nbs/routing/stats/counting.ipynb #42254c84
 import numpy as np
-from numba import njit
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.cpu.numba_jit import kernel
 from analysis_lib.routing.shards import RecordRouting
 
 # %% ../../../nbs/routing/stats/counting.ipynb #2cb55c56
-@njit
+@kernel
 def _first_fault(ids: np.ndarray, experts: int) -> int:
     last_token = np.full((ids.shape[1], experts), -1)
     for token in range(ids.shape[0]):
@@ -41,7 +41,7 @@ def checked_ids(routing: RecordRouting, tokens: int, layers: int, experts: int) 
     return ids
 
 # %% ../../../nbs/routing/stats/counting.ipynb #8a831dd6
-@njit
+@kernel
 def add_choices(ids: np.ndarray, keys: np.ndarray, totals: np.ndarray) -> None:
     """Count each token's choices into `totals[key]`, shaped (key, cell)."""
     experts = totals.shape[1] // ids.shape[1]
@@ -53,7 +53,7 @@ def add_choices(ids: np.ndarray, keys: np.ndarray, totals: np.ndarray) -> None:
                     row[layer * experts + ids[token, layer, slot]] += 1
 
 
-@njit
+@kernel
 def add_rows(rows: np.ndarray, keys: np.ndarray, totals: np.ndarray) -> None:
     """Add each token's entry of `rows` to `totals[key]`."""
     for token in range(len(rows)):
@@ -62,7 +62,7 @@ def add_rows(rows: np.ndarray, keys: np.ndarray, totals: np.ndarray) -> None:
                 totals[keys[token], column] += rows[token, column]
 
 # %% ../../../nbs/routing/stats/counting.ipynb #a55d78d4
-@njit
+@kernel
 def add_pairs(ids: np.ndarray, within: np.ndarray, across: np.ndarray) -> None:
     """Count pairs into `within`, (layer, expert, expert), and `across`, which has one layer fewer."""
     tokens, layers, slots = ids.shape
@@ -77,7 +77,7 @@ def add_pairs(ids: np.ndarray, within: np.ndarray, across: np.ndarray) -> None:
                         across[layer, expert, np.uint16(ids[token, layer + 1, other])] += 1
 
 # %% ../../../nbs/routing/stats/counting.ipynb #27c51c5d
-@njit
+@kernel
 def add_gates(
     ids: np.ndarray, gates: np.ndarray, mass: np.ndarray, repeats: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
