@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,13 @@ transformers.logging.disable_progress_bar()
 if "PYTEST_XDIST_WORKER" in os.environ:  # each worker, and each command that it starts, has one core
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each full collection would otherwise walk the million objects that torch and transformers are made of."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -127,7 +127,7 @@ def test_max_tokens_truncates_the_chain_and_says_how_much(run, model):
         ([{"cot": "x"}], {"max_tokens": -1}, "max_tokens must be"),
         ([{"cot": "x"}], {"dtype": "float23"}, "Did you mean 'float32'"),
         ([{"cot": "x"}], {"device": "gpu"}, "not a device"),
-        ([{"cot": "x"}], {"with_prompt": "false"}, "True or False"),
+        ([{"cot": "x"}], {"with_prompt": "false"}, "true or false"),
     ],
 )
 def test_bad_input_is_found_with_no_weights_and_leaves_nothing(run, model_dir, tmp_path, records, options, message):

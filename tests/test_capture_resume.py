@@ -12,8 +12,8 @@ from helpers import read_jsonl, samples, snapshot, write_jsonl
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.models.tiny import tiny_model
-from analysis_lib.routing import capture as capture_module
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.engine import capturing
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
@@ -46,7 +46,7 @@ def routed(monkeypatch):
 
 
 def forbid_loading(monkeypatch):
-    monkeypatch.setattr(capture_module, "open_engine", lambda *_: pytest.fail("the model was loaded"))
+    monkeypatch.setattr(capturing, "open_engine", lambda *_: pytest.fail("the model was loaded"))
 
 
 def test_a_finished_run_loads_nothing_and_changes_nothing(run, out, monkeypatch):
@@ -171,10 +171,10 @@ def test_the_folder_moves_and_stands_alone(run, out, model_dir, tmp_path, monkey
 def test_a_newer_format_is_refused_by_name(run, out):
     run(samples(1))
     manifest = json.loads((out / "manifest.json").read_text())
-    manifest.update(format={"name": "routing_capture", "version": 2}, novelty=1)
+    manifest.update(format={"name": "routing_capture", "version": 3}, novelty=1)
     (out / "manifest.json").write_text(json.dumps(manifest))
     for use in (lambda: run(samples(1), overwrite=True), lambda: RoutingStore(out), lambda: verify_run(out)):
-        with pytest.raises(InputError, match="'routing_capture' version 2 is newer"):
+        with pytest.raises(InputError, match="'routing_capture' version 3 is newer"):
             use()
 
 

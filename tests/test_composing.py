@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ROOT, samples, write_jsonl
+from helpers import samples, write_jsonl
 from markdown_it import MarkdownIt
 
 import analysis_lib as wb
@@ -58,8 +58,8 @@ def test_text_stays_text_in_a_table(tmp_path):
     assert pl.read_csv(tmp_path / "t.csv")[6, 0] == "'=1+1"
 
 
-def test_each_interval_goes_with_its_own_estimate(tmp_path):
-    table = wb.read_analysis(ROOT / "tests/fixtures/routing_analysis_v1").tables["specialists"]
+def test_each_interval_goes_with_its_own_estimate(captured, tmp_path):
+    table = wb.find_specialists(wb.label_routing(captured)).specialists
     wb.save_table(table.drop_nulls("within_token_ci_low").head(1), tmp_path / "t.md", digits=6)
     cells, row = markdown_cells(tmp_path / "t.md"), table.drop_nulls("within_token_ci_low").row(0, named=True)
     shown = dict(zip(cells[: len(cells) // 2], cells[len(cells) // 2 :], strict=True))

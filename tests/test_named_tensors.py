@@ -115,7 +115,8 @@ def test_a_version_1_folder_that_is_extended_is_marked_2_and_keeps_its_shards(mo
 def test_a_finished_capture_is_reported_without_torch_unless_anything_has_changed(model_dir, tmp_path):
     model, records = shutil.copytree(model_dir, tmp_path / "model"), write_jsonl(tmp_path / "in.jsonl", samples(2))
     first = capture(model, records, tmp_path / "run")
-    program = "import json, sys; sys.modules['torch'] = None; import analysis_lib as wb; print(json.dumps(wb.capture(*sys.argv[1:])))"
+    program = "import json, sys; sys.modules['torch'] = None; import analysis_lib as wb"
+    program += "; print(json.dumps(wb.capture(*sys.argv[1:])))"
     again = subprocess.check_output([sys.executable, "-c", program, model, records, tmp_path / "run"])
     assert json.loads(again) == first | {"shards_reused": 1}
 
@@ -148,4 +149,4 @@ def test_a_store_without_gates_gives_the_same_effects_and_no_gate_figures(captur
 
     explorer = RoutingExplorer(tmp_path / "without")
     explorer.select(view="chain", record="tank", layer=2, expert=3)
-    assert explorer.frame()["gate"].count() == (store["tank"].topk_ids[:400, 2] == 3).sum()
+    assert explorer.frame("chain")["gate"].count() == (store["tank"].topk_ids[:400, 2] == 3).sum()

@@ -102,7 +102,7 @@ def test_training_is_measured_again_and_not_done_again(tmp_path, revise, monkeyp
     with monkeypatch.context() as patch:
         patch.setattr(
             "analysis_lib.training.gpt_run.count_baselines",
-            lambda store: dict.fromkeys(count_baselines(store), count_baselines(store)["uniform"]),
+            lambda store: dict.fromkeys(count_baselines(store), count_baselines(store)["unigram"]),
         )
         wrong = train_gpt(**given)["baselines"]
     trained = snapshot(tmp_path, "*.safetensors") | snapshot(tmp_path, "metrics.jsonl")

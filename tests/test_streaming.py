@@ -60,7 +60,7 @@ def test_a_stop_or_no_memory_in_a_wave_loses_nothing(model_dir, captured, tmp_pa
 
 def test_little_memory_gives_small_batches_and_pieces(model_dir, captured, tmp_path, monkeypatch):
     monkeypatch.setattr(placing, "resident_memory", lambda: 0)
-    monkeypatch.setattr(placing, "_token_bytes", lambda _: (10**6, 10**4))
+    monkeypatch.setattr(placing, "_token_bytes", lambda *_: (10**6, 10**4))
     capture(model_dir, out=tmp_path, shard_size=10, device="cpu", max_memory="350MB")
     assert "in batches of 256" in (tmp_path / "run.log").read_text()
     pairs = list(zip(RoutingStore(tmp_path).values(), RoutingStore(captured).values(), strict=True))

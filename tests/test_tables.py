@@ -100,7 +100,7 @@ def test_what_is_inferred_is_said(read, data, warning):
         ("a.jsonl", '{"a": ' + "[" * 100_000, "deeper than 100"),
         ("a.json", json.dumps(TABLE)[:-1], "cut short"),
         ("a.jsonl", JSONL.encode() + b'{"cot": "caf\xe9"}', "line 3: the encoding is not UTF-8, or is mixed"),
-        ("a.jsonl", JSONL.encode("utf-16")[:-1], "damaged utf-16"),
+        ("a.jsonl", JSONL.encode("utf-16")[:-1], "damaged UTF-16"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "damaged gzip"),
         ("a.csv", "idx,cot\n1,привет мир\n".encode("cp1251"), "not UTF-8"),
         ("a.csv", 'idx,cot\n1,"open\n2,b\n', "line 2: a quote is unclosed"),

@@ -234,7 +234,7 @@ BAD = {
     "line 1: 'half' holds": {"inputs": "tables", "text_field": "half"},
     "There is no text": {"inputs": "blank.txt"},
     "not UTF-8": {"inputs": "sjis.txt"},
-    "vocab_size must be a whole number of at least 260": {"vocab_size": 100},
+    "vocab_size must be at least 260": {"vocab_size": 100},
     "unit must be": {"unit": "paragraph"},
     "language must be": {"language": "Japanese"},
     "leave nothing for train": {"test_fraction": 0.95},

@@ -246,7 +246,7 @@ def test_a_finished_run_does_no_work_and_mends_what_it_can(store, whole, tmp_pat
 
 BAD = {
     "Did you mean 'training.epochs'": {"training": {"epoch": 1}},
-    "training.epochs must be greater than 0": {"training": {"epochs": 0}},
+    "training.epochs must be more than 0": {"training": {"epochs": 0}},
     "training.learning_rate must be a finite": {"training": {"learning_rate": float("nan")}},
     "above learning_rate": {"training": {"min_learning_rate": 1}},
     "precision must be 'fp32', 'bf16' or 'fp16'": {"training": {"precision": "int8"}},

@@ -44,7 +44,7 @@ def pretrained_config(path: Path) -> Any:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"{path}: {config.model_type!r} is not a causal language model.")
     own = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
-    known = {name.casefold() for name in (own, *dir(transformers))}
+    known = {name.casefold() for name in (own, *transformers.__all__)}
     named = [str(name).removeprefix("FSDP") for name in config.architectures or ()]
     if named and not any(name.casefold() in known for name in named):
         mend = f"If it computes just what {own} does, put that name under architectures"
