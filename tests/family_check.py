@@ -205,7 +205,7 @@ def check_extras(family, device="cpu"):
         order = [0, 1, 2, 4, 5, 6, 7, 3] if family == "inkling2_loop" else list(routing)
         for layer, expected in zip(order, own_logits(family, model, sequence), strict=True):
             found = routing[layer]["router_logits"]
-            assert found.dtype == torch.float32 and found.equal(expected[:, : found.shape[1]])  # less any shared
+            assert found.dtype == torch.float32 and found.equal(expected[:, : found.shape[1]])  # less shared ones
 
     layer = 3 if family == "inkling2_loop" else min(routing)
     ids, gates = routing[layer]["topk_ids"], routing[layer]["topk_gates"].float()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from family_check import check_family, check_steering
+from family_check import check_extras, check_family, check_steering
 from helpers import write_jsonl
 from rwkv_models import peer_logits, random_weights, write_layouts
 from trainings import MOE, assert_same_run, config_of, run_until, small_store
@@ -28,6 +28,7 @@ def test_every_family_is_captured_and_steered(subtests):
         with subtests.test(family):
             check_family(family, "cuda")
             check_steering(family, "cuda")
+            check_extras(family, "cuda")
 
 
 @pytest.mark.parametrize(("dtype", "least"), [("float32", 0.9995), ("float16", 0.98), ("bfloat16", 0.93)])
@@ -108,7 +109,7 @@ def test_scores_equal_the_cpus(model_dir, tmp_path):
 @pytest.mark.parametrize("placing", [{"max_memory": "80MB"}, {"device_map": "auto"}, {"scheduler": "local:2"}])
 def test_a_streamed_spread_or_remote_model_routes_as_a_resident_one(model_dir, tmp_path, placing):
     for name, options in {"resident": {}, "other": placing}.items():
-        capture(model_dir, out=tmp_path / name, **options)
+        capture(model_dir, out=tmp_path / name, record=["router_logits", "expert_norms"], **options)
     pairs = zip(RoutingStore(tmp_path / "resident").values(), RoutingStore(tmp_path / "other").values(), strict=True)
     assert torch.cat([one.topk_ids == other.topk_ids for one, other in pairs]).float().mean() > 0.999
 
