@@ -185,7 +185,7 @@ def _experts_sum(family, model, layer, tokens):
 
 @torch.no_grad()
 def check_extras(family, device="cpu"):
-    """Assert that logits are the router's own product, and that a gate times a norm is what zeroing the expert removes."""
+    """Assert that logits are the router's own product, and a gate times a norm what zeroing the expert removes."""
     model, sequence = tiny_model(family).to(device), torch.arange(20, 80)
     tokens, record = (
         sequence[None].to(device),

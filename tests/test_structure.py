@@ -103,3 +103,9 @@ def test_the_public_names_are_those_in_the_manual():
     manual = nbformat.read(ROOT / "nbs/guide/library.ipynb", as_version=4)
     rows = [line.split("|") for cell in manual.cells for line in cell.source.split("\n") if line.startswith("| [`")]
     assert public == {f"analysis_lib.{row[1].split('`')[1]}.{name}" for row in rows for name in row[2].split("`")[1::2]}
+
+
+def test_a_public_name_says_more_than_a_line():
+    modules = [import_module(module_name(path)) for path in MODULES]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    assert [each.__name__ for each in public if "\n\n" not in (each.__doc__ or "")] == []

@@ -60,7 +60,8 @@ def _holder(messages: list[Message], chain: str) -> tuple[int, str] | None:
     replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
     for number in reversed(replies):
         for text in _texts(messages[number]):
-            if (before := _text_before(chain, text)) is not None:
+            before = _text_before(chain, text)
+            if before is not None:
                 return number, before
     return None
 
@@ -76,7 +77,8 @@ def _cut_at_chain(tokenizer: Any, messages: list[Message], chain: str, before: s
     with suppress(BadMessages):
         whole = _render(tokenizer, messages, day, reply=False)
         shared = len(commonprefix([opening, whole]))
-        if (rendered := _text_before(chain, whole[shared:])) is not None:
+        rendered = _text_before(chain, whole[shared:])
+        if rendered is not None:
             return whole[:shared] + rendered
     return _without_repeated_tag(opening, before) + before
 

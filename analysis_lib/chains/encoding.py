@@ -72,7 +72,8 @@ def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
 
 
 def _valid(text: str) -> str:
-    if broken := re.search(r"[\ud800-\udfff]", text):
+    broken = re.search(r"[\ud800-\udfff]", text)
+    if broken:
         raise Skip("invalid_text", f"character {broken.start()} is half of a surrogate pair")
     return text
 
@@ -168,14 +169,16 @@ class Encoder:
         if text is None:
             text = decode(self.tokenizer, ids)
             return text, ids, offsets_by_decoding(self.tokenizer, ids, text)
-        if (aligned := align(self._tokenizer_for(record), ids, _valid(text))) is None:
+        aligned = align(self._tokenizer_for(record), ids, _valid(text))
+        if aligned is None:
             raise Skip(
                 "token_mismatch", f"token_ids do not decode to the text: {_difference(self.tokenizer, ids, text)}"
             )
         return text, ids, aligned
 
     def _prompt(self, record: Record, text: str, chain: list[int], offsets: list[Span]) -> list[int]:
-        if ids := record.prompt_token_ids:
+        ids = record.prompt_token_ids
+        if ids:
             self._check_range(ids, "prompt_token_ids")
             if record.prompt and self.tokenizer is not None:
                 within = _valid(record.prompt).strip() in decode(self.tokenizer, ids)  # perhaps inside a template

@@ -89,7 +89,8 @@ def _span_marks(record: Record, text: str) -> Iterator[Mark]:
 
 
 def _mistake_labels(record: Record, steps: int) -> list[str]:
-    if not label_names(value := record.values.get("mistake_index")):
+    value = record.values.get("mistake_index")
+    if not label_names(value):
         return []
     if not 0 <= (index := whole_number(value, "mistake_index")) < steps:
         raise InputError(f"mistake_index {index} is out of range for {steps} steps. Count from 0; null is no mistake")

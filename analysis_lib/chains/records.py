@@ -48,7 +48,7 @@ def is_sample_id(idx: object) -> bool:
 # %% ../../nbs/chains/records.ipynb #83b45703
 def _wrong_type(row: Row, name: str, expected: str) -> InputError:
     shown = repr(row.values[name])
-    return InputError(f"{row.place}: {name} must be {expected}, not {shown[:60]}{'...' * (len(shown) > 60)}.")
+    return InputError(f"{row.place}: {name} must be {expected}, not {shown[:60]}{('...' if len(shown) > 60 else '')}.")
 
 
 def _list_of(row: Row, name: str, kind: type, expected: str) -> list | None:
@@ -104,7 +104,8 @@ def read_records(
         idx = position if row.values.get("idx") in (None, "") else row.values["idx"]
         if not is_sample_id(idx):
             raise _wrong_type(row, "idx", "text or a number")
-        if (first := seen.setdefault(id_key(idx), position)) != position:
+        first = seen.setdefault(id_key(idx), position)
+        if first != position:
             raise InputError(
                 f"{row.place}: duplicate idx {idx!r}, first used by record {first + 1} of the file. "
                 "Give every record an idx of its own."

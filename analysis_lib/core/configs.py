@@ -86,7 +86,8 @@ def validated(table: type[AnyTable], values: object, source: object = "config") 
         return table.model_validate(values)
     except ValidationError as error:
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")  # a typo explains a gap
-        if isinstance(refusal := first.get("ctx", {}).get("error"), InputError):  # it has its own words
+        refusal = first.get("ctx", {}).get("error")
+        if isinstance(refusal, InputError):  # it has its own words
             raise refusal from None
         lead = "" if source is None else f"{source}: "
         raise InputError(lead + _explain(table, first)) from None

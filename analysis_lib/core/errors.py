@@ -13,7 +13,10 @@ from typing import Any
 
 # %% ../../nbs/core/errors.ipynb #cc5549b7
 class InputError(ValueError):
-    """Bad input: the message names the file, the line or key, and the mend."""
+    """Bad input: the message names the file, the line or key, and what to do about it.
+
+    It is a `ValueError`. Raised in a pipeline's notebook, it ends the command with that message alone and status 2.
+    """
 
 # %% ../../nbs/core/errors.ipynb #fa3face7
 class RunFailed(RuntimeError):

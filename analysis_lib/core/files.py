@@ -76,7 +76,8 @@ def plain_disk_errors(path: Path) -> Iterator[None]:
         cause: BaseException | None = error
         while cause is not None:
             spelled = re.search(r"\(os error (\d+)\)", str(cause))
-            if (number := int(spelled[1]) if spelled else getattr(cause, "errno", None)) in _NO_ROOM:
+            number = int(spelled[1]) if spelled else getattr(cause, "errno", None)
+            if number in _NO_ROOM:
                 raise OSError(number, os.strerror(number), str(path)) from error
             cause = cause.__context__
         raise
@@ -84,7 +85,11 @@ def plain_disk_errors(path: Path) -> Iterator[None]:
 # %% ../../nbs/core/files.ipynb #e930f41e
 @contextmanager
 def atomic_path(path: StrPath) -> Iterator[Path]:
-    """Yield a temporary path to write, which becomes `path` if the block ends without an error."""
+    """Yield a temporary path to write, which becomes `path` if the block ends without an error.
+
+    `path` is either its old self or the whole new file, whenever the process dies. Missing folders are made, and `~` is
+    the home folder. The temporary path has another suffix, so tell a writer its format.
+    """
     target = expanded(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_beside(target)
@@ -111,7 +116,11 @@ def write_json(path: StrPath, value: Any) -> None:
 
 # %% ../../nbs/core/files.ipynb #f0990f85
 def sample_path(name: str) -> Path:
-    """Where the shipped sample file `name` is."""
+    """Find the shipped sample `name`, such as "chains.jsonl" or "capture".
+
+    Returns the path of that file or folder inside the installed package, which is not to be written to. An unknown name
+    raises `InputError`.
+    """
     samples = Path(str(files("analysis_lib.samples")))
     if not (samples / name).exists():
         hint = did_you_mean(name, (path.name for path in samples.iterdir()))

@@ -16,7 +16,10 @@ from analysis_lib.core.readers.text import open_bytes
 
 # %% ../../nbs/core/hashing.ipynb #c996699c
 def sha256_file(path: StrPath) -> str:
-    """The SHA-256 of a file, read in constant memory."""
+    """Hash the file at `path` as manifests do.
+
+    Returns its SHA-256 as 64 hex digits. The file is read in constant memory.
+    """
     with expanded(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -23,7 +23,10 @@ from analysis_lib.core.hashing import sha256_file
 
 # %% ../../nbs/core/manifest.ipynb #4c8509b4
 class Format(BaseModel):
-    """The name and version of a kind of run folder."""
+    """The name and version of a kind of run folder.
+
+    The `version` rises when an older release would misread the folder. Every release reads all earlier versions.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -32,7 +35,12 @@ class Format(BaseModel):
 
 # %% ../../nbs/core/manifest.ipynb #c95e2d3c
 class Manifest(BaseModel):
-    """The contents of `manifest.json`. A format may add keys of its own."""
+    """The contents of `manifest.json`. A format may add keys of its own.
+
+    `parameters` are what was asked for, and `identity` is what they resolved to, as far as it decides the result.
+    `inputs` and `outputs` give the SHA-256 of each file by its path from the folder. `versions` are those of the
+    libraries, and `methods` the revisions of the workbench's own methods.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -98,7 +106,11 @@ def check_format(path: Path, found: Format, expected: Format) -> None:
 
 # %% ../../nbs/core/manifest.ipynb #a2af7f61
 def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
-    """The manifest of `folder`, which must be of the format `expected` or an older version of it."""
+    """Read the `manifest.json` of the run folder `folder`.
+
+    With `expected`, the folder must be of that format or an older version of it. Any other, and a missing or damaged
+    manifest, raises `InputError`.
+    """
     path = expanded(folder) / MANIFEST
     if not path.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}. Give the --out of a run.")

@@ -121,7 +121,8 @@ def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
         raise InputError(f"save_table takes a polars frame, not a {type(frame).__name__}. Use polars.DataFrame(...).")
     if suffix not in (".csv", ".md", ".tex"):
         raise InputError(f"{target}: a table's name must end in .csv, .md or .tex.")
-    if nested := [name for name, kind in frame.schema.items() if kind.is_nested()]:
+    nested = [name for name, kind in frame.schema.items() if kind.is_nested()]
+    if nested:
         raise InputError(f"The column {nested[0]!r} holds lists or structs, which no cell can. Explode or drop it.")
     if suffix == ".csv":
         write_csv(frame, target)

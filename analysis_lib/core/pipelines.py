@@ -136,7 +136,8 @@ def _follow_methods(run: Run, declaration: Declaration) -> None:
         run.manifest.methods = current
         return
     stored = run.previous.methods
-    if newer := older_methods(current, stored):
+    newer = older_methods(current, stored)
+    if newer:
         raise InputError(f"{run.folder} was computed by a later revision of {some(newer)}. Upgrade analysis-lib.")
     older = older_methods(stored, current)
     if older and declaration.frozen and run.previous.status == "complete":
@@ -146,7 +147,8 @@ def _follow_methods(run: Run, declaration: Declaration) -> None:
     elif older:
         run.manifest.methods = current
         for function, outputs in declaration.methods.items():
-            if (name := method_of(function).name) in older:
+            name = method_of(function).name
+            if name in older:
                 run.discard(outputs, f"the method {name} is at revision {current[name]}, not {stored.get(name, 0)}")
 
 

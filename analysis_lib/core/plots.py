@@ -65,7 +65,12 @@ def name_rows(axes: Axes, names: list[str], most: int | None = None) -> None:
 
 # %% ../../nbs/core/plots.ipynb #e87dbdb6
 def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: bool = False) -> None:
-    """Save `figure` as PDF, SVG or PNG, `width` inches wide, and its numbers as CSV under the same name."""
+    """Save `figure` to `path` as PDF, SVG or PNG, and its numbers as CSV under the same name.
+
+    It is `width` inches wide, by default one column of a paper, with text of 7 points. The title is left out unless
+    `title`, since a paper has a caption. `figure` itself is not changed, and one that the workbench did not draw gets
+    no CSV.
+    """
     path = expanded(path)
     if path.suffix.lower() not in (".pdf", ".svg", ".png"):
         raise InputError(f"{path}: a figure's name must end in .pdf, .svg or .png.")

@@ -22,10 +22,12 @@ from analysis_lib.core.tables import write_csv
 def write_table(run: Run, name: str, table: pl.DataFrame) -> None:
     """Store `table` as the output `name`, which ends in .csv or .parquet."""
     if name.endswith(".csv"):
-        write_csv(table, scratch := run.scratch_file())
+        scratch = run.scratch_file()
+        write_csv(table, scratch)
         run.adopt(name, scratch)
     else:
-        table.write_parquet(buffer := BytesIO())
+        buffer = BytesIO()
+        table.write_parquet(buffer)
         run.write(name, buffer.getvalue())
 
 

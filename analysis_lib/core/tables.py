@@ -23,7 +23,10 @@ from analysis_lib.core.readers.text import detect_encoding, open_bytes, open_tex
 # %% ../../nbs/core/tables.ipynb #4ed46d0a
 @dataclass(frozen=True)
 class Row:
-    """One row of a table, and its place for messages, such as "chains.jsonl, line 7"."""
+    """One row of a table, and its place for messages, such as "chains.jsonl, line 7".
+
+    `values` has the row's fields by name. JSON and Parquet values keep their types, and CSV cells stay text.
+    """
 
     values: dict[str, Any]
     place: str
@@ -35,7 +38,8 @@ def _parquet_slices(path: Path, only: Collection[str] | None, slice_rows: int = 
     try:
         table = pl.scan_parquet(source, glob=False, hive_partitioning=False)
         count, folded = table.select(pl.len()).collect().item(), {folded_name(name) for name in only or ()}
-        if names := [name for name in table.collect_schema() if folded_name(name) in folded]:
+        names = [name for name in table.collect_schema() if folded_name(name) in folded]
+        if names:
             table = table.select(pl.selectors.by_name(names))
         for start in range(0, count, slice_rows):
             yield table.slice(start, slice_rows).collect()
@@ -96,7 +100,11 @@ def with_names(values: dict[str, Any], wanted: tuple[str, ...]) -> dict[str, Any
 
 # %% ../../nbs/core/tables.ipynb #caa1e529
 def read_rows(path: StrPath, columns: Collection[str] = ()) -> Iterator[Row]:
-    """Stream the rows of a table. `columns` are the names that the caller will look for; none is required."""
+    """Stream the rows of the table `path`: JSON Lines, a JSON array, CSV, TSV or Parquet, gzipped or not.
+
+    `columns` are the names that the caller will look for. They are found however they are capitalised or spaced, and
+    none is required. Yields a `Row` at a time, and raises `InputError` with the line of a broken one.
+    """
     path = expanded(path)
     unit, rows = ("row", parquet_rows(path)) if is_parquet(path) else ("line", text_rows(path, columns))
     for number, values in rows:
@@ -108,7 +116,11 @@ def read_rows(path: StrPath, columns: Collection[str] = ()) -> Iterator[Row]:
 
 # %% ../../nbs/core/tables.ipynb #e49725ca
 def write_csv(frame: pl.DataFrame, path: StrPath) -> None:
-    """Write `frame` atomically as CSV whose text stays text in a spreadsheet."""
+    """Write `frame` atomically as CSV whose text stays text in a spreadsheet.
+
+    Text that starts with `=`, `+`, `-`, `@` or `'` gets a leading apostrophe, so that it is not run as a formula.
+    Numbers keep every digit.
+    """
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
     with atomic_path(path) as temporary:
         frame.with_columns(text.str.replace(r"^(\s*[=+\-@]|')", "'${1}")).write_csv(temporary)

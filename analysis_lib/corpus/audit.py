@@ -238,5 +238,6 @@ def audit_crops(given: CropsParameters) -> dict[str, Any]:
         }
         run.manifest.parameters = places | given.identity() | given.model_dump(include={"epochs", "num_workers"})
         _audit(run, store, settings, decoder)
-        run.finish(report := _report(run, store, settings, decoder))
+        report = _report(run, store, settings, decoder)
+        run.finish(report)
     return report

@@ -38,7 +38,8 @@ def _check_tokens(store: TokenStore, split: str, first: int, offsets: np.ndarray
     path, size, special = store.path(split, "tokens"), store.manifest.vocab_size, store.manifest.special_ids
     for start in range(offsets[0], offsets[-1], _TOKEN_BLOCK):
         tokens = store.read(split, "tokens", start, min(start + _TOKEN_BLOCK, offsets[-1]))
-        if (highest := int(tokens.max())) >= size:
+        highest = int(tokens.max())
+        if highest >= size:
             _refuse(path, tokens == highest, start, "token", f"id {highest} is out of range for vocab_size {size}")
         for places, role, verb in ((offsets[:-1], "bos", "start"), (offsets[1:] - 1, "eos", "end")):
             low, high = places.searchsorted([start, start + len(tokens)])

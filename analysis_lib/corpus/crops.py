@@ -43,7 +43,12 @@ def crop_rule(probability: object, min_remaining_tokens: object, seed: object) -
 
 # %% ../../nbs/corpus/crops.ipynb #c9889197
 class PrefixCropWindowDataset(SentenceWindowDataset):
-    """The train windows, some without their first `crop_offset` tokens. `window_start` does not count the crop."""
+    """The train windows, some without their first `crop_offset` tokens. `window_start` does not count the crop.
+
+    In each epoch, a sentence's first window is cropped with `probability`, to no fewer than `min_remaining_tokens`
+    labels. The crop depends only on `seed`, the epoch and the window. `index_dir` is what `prepare_indexes` made of the
+    token store `token_dir`.
+    """
 
     def __init__(
         self,

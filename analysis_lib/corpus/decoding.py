@@ -82,4 +82,4 @@ def struck_out(example: Mapping[str, Any]) -> Html:
     start = f"&lt;s&gt;{dropped}"
     if example["crop_offset"]:
         start = f'<del style="color:#D55E00">{start}</del>'
-    return Html(start + f'<mark title="Cut inside this character">{partly}</mark>' * bool(partly) + kept)
+    return Html(start + (f'<mark title="Cut inside this character">{partly}</mark>' if partly else "") + kept)

@@ -89,7 +89,8 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 def require_own_store(folder: Path, indexed: dict[str, Any], found: dict[str, Any]) -> None:
     """Refuse the fingerprint `found` unless it is of the store that the index in `folder` was made from."""
-    if names := differing_files(indexed, found):
+    names = differing_files(indexed, found)
+    if names:
         raise InputError(
             f"{folder} is the index of another store, or the store has changed: {some(names, 3)} differ. "
             "Restore the store, or index it in another index_dir."

@@ -40,7 +40,8 @@ def named_paths(entry: StrPath, out: Path) -> list[Path]:
         return [path]
     found = glob.glob(os.path.expanduser(entry), recursive=True)  # noqa: PTH111, PTH207  The pattern may be absolute.
     paths = [Path(os.path.abspath(name)) for name in sorted(found)]  # noqa: PTH100
-    if paths := [path for path in paths if not path.resolve().is_relative_to(out)]:
+    paths = [path for path in paths if not path.resolve().is_relative_to(out)]
+    if paths:
         return paths
     raise InputError(f"inputs: {str(entry)!r} does not exist and matches no file. Check the path.")
 
@@ -78,7 +79,7 @@ def find_files(inputs: Sequence[StrPath], text_field: str | None, out: Path) -> 
             files += [file for file in inside if plain_suffix(file) in wanted] if path.is_dir() else [path]
             others.update(inside)
         if not files:
-            mend = "Name other files with a glob" + ", or give text_field for tables" * (text_field is None)
+            mend = "Name other files with a glob" + (", or give text_field for tables" if text_field is None else "")
             raise InputError(f"inputs: {str(entry)!r} holds no {some(wanted, 8)} file. {mend}.")
         for file in files:
             taken.setdefault(file.resolve(), file)

@@ -140,4 +140,4 @@ def check_repeatable(subject: Subject, workers: int) -> list[str]:
         loader.batch_sampler.set_epoch(1)
         require("resume", _same(resumed, islice(loader, middle, None)), f"epoch 1, from batch {middle:,}")
         _check_purity(dataset, loader)
-    return ["purity", "resume", "generator", *["workers"] * (workers > 0)]
+    return ["purity", "resume", "generator", *(["workers"] if workers > 0 else [])]

@@ -35,7 +35,8 @@ class WindowSampler:
         self._start, self._start_epoch = self._checked_start(start), None
 
     def _checked_start(self, start_batch: int) -> int:
-        if (start := as_whole("start_batch", start_batch, 0)) > self._batches:
+        start = as_whole("start_batch", start_batch, 0)
+        if start > self._batches:
             raise InputError(f"start_batch is {start:,}, and an epoch has only {self._batches:,} batches.")
         return start
 

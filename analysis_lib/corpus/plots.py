@@ -51,27 +51,42 @@ def padding_chart(epochs: pl.DataFrame) -> Chart:
 
 # %% ../../nbs/corpus/plots.ipynb #c335c66d
 def plot_crop_rates(epochs: pl.DataFrame) -> Figure:
-    """The share of eligible windows that each epoch crops, against the probability."""
+    """Draw the share of eligible windows that each epoch crops, against the probability.
+
+    `epochs` is that table of a `crops` run. Returns a figure for `save_figure`.
+    """
     return chart_figure(rate_chart(epochs))
 
 
 def plot_crop_offsets(offsets: pl.DataFrame) -> Figure:
-    """How many tokens crops drop, against what uniform draws would give."""
+    """Draw how many tokens crops drop, against what uniform draws would give.
+
+    `offsets` is that table of a `crops` run. Returns a figure for `save_figure`.
+    """
     return chart_figure(offset_chart(offsets))
 
 
 def plot_window_lengths(lengths: pl.DataFrame) -> Figure:
-    """The lengths of windows before and after cropping."""
+    """Draw the lengths of windows, in labels, before and after cropping.
+
+    `lengths` is that table of a `crops` run. Returns a figure for `save_figure`.
+    """
     return chart_figure(length_chart(lengths))
 
 
 def plot_padding(epochs: pl.DataFrame) -> Figure:
-    """The share of the batches that is padding, with and without buckets."""
+    """Draw the share of the batches that is padding, with and without buckets.
+
+    `epochs` is that table of a `crops` run. Returns a figure for `save_figure`.
+    """
     return chart_figure(padding_chart(epochs))
 
 # %% ../../nbs/corpus/plots.ipynb #3b19865c
 def plot_sentence_lengths(lengths: pl.DataFrame) -> Figure:
-    """The table `lengths` of a `tokenize` run, over all its splits."""
+    """Draw how many sentences have each length in tokens, over all splits.
+
+    `lengths` is that table of a `tokenize` run. Returns a figure for `save_figure`.
+    """
     half, most = (length_quantile(lengths, share) for share in (0.5, 0.99))
     counts = lengths.group_by("tokens").agg(pl.sum("sentences"))
     data = pl.DataFrame({"tokens": range(2, most + 1)}).join(counts, "tokens", "left", maintain_order="left")

@@ -158,7 +158,7 @@ class Spool:
                     for split, sentence in splitter.assign(document, run.folder):
                         bar.update(spools[split].write(b"%02x%s\n" % (source, sentence.encode())) - 2)
                         self.characters[split] += len(sentence)
-                self.empty_files += [file.name] * (self.characters.total() == before)
+                self.empty_files += [file.name] if self.characters.total() == before else []
 
     def batches(self, split: str, size: int = 200_000) -> Iterator[tuple[list[int], list[str]]]:
         """The sources and the sentences of `split`, about `size` bytes at a time."""

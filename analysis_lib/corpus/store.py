@@ -152,14 +152,16 @@ def _contradiction(manifest: StoreManifest) -> str | None:
 def open_store(token_dir: StrPath) -> TokenStore:
     """The store in `token_dir`, or in the `tokenize` run there."""
     store = TokenStore(*_read_store_manifest(expanded(token_dir).absolute()))
-    if fault := _contradiction(store.manifest):
+    fault = _contradiction(store.manifest)
+    if fault:
         raise InputError(f"{store.folder / MANIFEST}: {fault}. Restore it, or tokenize again.")
     for split in store.manifest.splits:
         for part in PARTS:
             path, (dtype, count) = store.path(split, part), store.layout(split, part)
             if not path.is_file():
                 raise InputError(f"{path} is missing. Copy the store again.")
-            if (size := path.stat().st_size) != (expected := count * dtype.itemsize):
+            size = path.stat().st_size
+            if size != (expected := count * dtype.itemsize):
                 cause = "is truncated" if size < expected else "is too long"
                 raise InputError(f"{path} {cause}: it has {size:,} bytes, not {expected:,}. Copy the store again.")
     return store

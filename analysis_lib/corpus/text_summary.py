@@ -50,12 +50,16 @@ class TextTally:
 
     def notes(self) -> list[str]:
         unknown, changed, tried = (self._losses[name] for name in ("unknown", "changed", "tried"))
-        notes = [f"The tokenizer gave {counted(unknown, 'unknown token')}."] * bool(unknown)
-        if emptied := self._losses["emptied"]:
+        notes = [f"The tokenizer gave {counted(unknown, 'unknown token')}."] if unknown else []
+        emptied = self._losses["emptied"]
+        if emptied:
             notes.append(f"The tokenizer deleted all of {counted(emptied, 'sentence')}, whose characters still count.")
-        if marked := self._losses["marked"]:
+        marked = self._losses["marked"]
+        if marked:
             notes.append(f"The tokenizer put the id of pad, bos or eos inside {counted(marked, 'sentence')}.")
-        return notes + [f"Of {counted(tried, 'sentence')} tried, {changed:,} did not decode exactly."] * bool(changed)
+        return notes + (
+            [f"Of {counted(tried, 'sentence')} tried, {changed:,} did not decode exactly."] if changed else []
+        )
 
 # %% ../../nbs/corpus/text_summary.ipynb #5032118d
 def length_quantile(lengths: pl.DataFrame, share: float) -> int:

@@ -129,6 +129,7 @@ def given_vocabulary(name: StrPath) -> Vocabulary:
         tokenizer.add_special_tokens(["</s>"])
         ids["eos"] = tokenizer.token_to_id("</s>")
         notes.append(f"The tokenizer has no eos, so </s> was added to it as id {ids['eos']:,}.")
-    if missing := [role for role, number in ids.items() if number is None]:
+    missing = [role for role, number in ids.items() if number is None]
+    if missing:
         notes.append(f"The tokenizer has no {' or '.join(missing)}, so eos stands in.")
     return Vocabulary(tokenizer, SpecialIds.model_validate(ids | dict.fromkeys(missing, ids["eos"])), notes)

@@ -108,7 +108,11 @@ def _require_window(number: int, count: int) -> None:
 
 # %% ../../nbs/corpus/windows.ipynb #2b434f46
 class SentenceWindowDataset(Dataset):
-    """The windows of one split. `labels` are already shifted: `labels[i]` follows `input_ids[i]`."""
+    """The windows of one split. `labels` are already shifted: `labels[i]` follows `input_ids[i]`.
+
+    `token_dir` is a token store, and `index_dir` is what `prepare_indexes` made of it. An item is a dict, with
+    `input_ids` and `labels` as lists of equal length. `make_loader` makes batches of them.
+    """
 
     def __init__(self, token_dir: StrPath, index_dir: StrPath, split: str = "train") -> None:
         self._store, self._folder, self.split = open_store(token_dir), expanded(index_dir).absolute(), split
@@ -139,7 +143,8 @@ class SentenceWindowDataset(Dataset):
     def __getitem__(self, key: int | tuple[int, int]) -> dict[str, Any]:
         """The window `index`, or `(epoch, index)`."""
         epoch, index = (as_whole("epoch", key[0], 0), key[1]) if isinstance(key, tuple) else (self.epoch, key)
-        _require_window(index := operator.index(index), len(self))
+        index = operator.index(index)
+        _require_window(index, len(self))
         fields = {name: int(value) for name, value in self._fields(epoch, index % len(self)).items()}
         start, length = fields.pop("start"), fields.pop("lengths")
         tokens = self._files.tokens[start : start + length + 1].tolist()

@@ -52,7 +52,8 @@ def _code_sha256() -> str:
 def _publish(run: Run, recipe: Recipe, draft: Draft, workers: Workers) -> dict[str, Any]:
     paths, parts, tables = draft
     censuses = {fold: take_census(paths[f"{fold}.jsonl"], recipe.seed, workers) for fold in FOLDS}
-    if faults := [*leaks(censuses, tables["claims"]), *miscounts(censuses, recipe, parts, paths["dropped.jsonl"])]:
+    faults = [*leaks(censuses, tables["claims"]), *miscounts(censuses, recipe, parts, paths["dropped.jsonl"])]
+    if faults:
         raise RunFailed(f"The folds failed their check and were not published: {some(faults)}. Please report this.")
     run.log.note("Checked the folds")
     for name, path in paths.items():
@@ -142,7 +143,9 @@ def build_folds(given: FoldsParameters) -> dict[str, Any]:
                 "base_model": named,
                 "limit": limit,
             }
-            manifest.versions = library_versions("polars", "orjson", *["tokenizers", "transformers"] * bool(prompter))
+            manifest.versions = library_versions(
+                "polars", "orjson", *(["tokenizers", "transformers"] if prompter else [])
+            )
             run.write("recipe.toml", text)
             stated = _provenance(read, prompter, revision) | {"limit_per_file": limit, "base_model": named}
             stated |= {"recipe_sha256": identity["recipe"], "inputs_sha256": manifest.inputs}
@@ -152,7 +155,8 @@ def build_folds(given: FoldsParameters) -> dict[str, Any]:
             run.manifest = manifest.model_copy(update=stated)
         stated = run.manifest.model_dump()
         report = {"status": "complete", "findings": build_findings(stated, read)}
-        run.finish(report := report | {name: stated[name] for name in ("name", "parts", "summary")})
+        report = report | {name: stated[name] for name in ("name", "parts", "summary")}
+        run.finish(report)
     for caution in cautions(stated | {"limit_per_file": None}, read):
         warnings.warn(caution, stacklevel=2)
     return report

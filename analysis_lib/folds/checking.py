@@ -49,7 +49,8 @@ def _count_block(path: Path, seed: int, questions: Questions, block: Block) -> t
             source, label, target = row["source"], row["label"], row["target"]
             question, options, key = questions(row["question"])
             checked_target(options, label, target)
-            if not (state := state_key(row["state"])) or target is None:
+            state = state_key(row["state"])
+            if not state or target is None:
                 raise Invalid("state or target is missing")
             family = family_key(seed, source["dataset"], row["family"])
             keys += xxh3_64_intdigest(row["id"].encode()), state, family, key, source.get("input_tokens", 0)
@@ -105,7 +106,8 @@ FOLDS_FORMAT = Format(name="folds", version=1)
 
 
 def _shared(keys: np.ndarray, others: np.ndarray) -> int:
-    if not len(ordered := np.sort(others)):
+    ordered = np.sort(others)
+    if not len(ordered):
         return 0
     sought = np.sort(keys)
     return int(np.count_nonzero(ordered.take(ordered.searchsorted(sought), mode="clip") == sought))
@@ -117,12 +119,15 @@ def leaks(censuses: dict[str, Census], claims: pl.DataFrame) -> Iterator[str]:
         for higher in FOLDS[:at]:
             for key in ("state", "family"):
                 claimed = np.concatenate([censuses[higher].keys[key], claims.filter(fold=higher)[key].to_numpy()])
-                if shared := _shared(censuses[fold].keys[key], claimed):
+                shared = _shared(censuses[fold].keys[key], claimed)
+                if shared:
                     yield f"{fold} has {counted(shared, 'row')} with a {key} that {higher} claims"
     ids, train = np.concatenate([census.keys["id"] for census in censuses.values()]), censuses["train"].keys
-    if repeats := len(ids) - distinct(ids):
+    repeats = len(ids) - distinct(ids)
+    if repeats:
         yield f"the folds have {counted(repeats, 'repeated id')}"
-    if repeats := len(train["id"]) - distinct(train["state"] * np.uint64(3) + train["question"]):
+    repeats = len(train["id"]) - distinct(train["state"] * np.uint64(3) + train["question"])
+    if repeats:
         yield f"train has {counted(repeats, 'repeated question')}"
 
 # %% ../../nbs/folds/checking.ipynb #f55319f5

@@ -54,7 +54,8 @@ def deduplicate(ledger: Ledger, number: int) -> None:
     groups = ordered.group_by(_SAME).agg("row").filter(pl.col("row").list.len() > 1)
     dropped: dict[str, tuple[list[int], list[int]]] = {"duplicate": ([], []), "merged": ([], [])}
     for (rows,) in groups.select("row").iter_rows():
-        if (merged := merged_row(ledger.read(rows))) is not None:
+        merged = merged_row(ledger.read(rows))
+        if merged is not None:
             ledger.places[rows[0]] = ledger.spool.append(line := row_line(merged)), len(line)
         others, keepers = dropped["duplicate" if merged is None else "merged"]
         others += rows[1:]

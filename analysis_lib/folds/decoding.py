@@ -115,7 +115,7 @@ class Decoder:
             dataset, named = given.get("dataset") or part.dataset, True
             if not (type(identity) is type(suite) is type(family) is type(dataset) is str and identity and suite):
                 named = _are_names(identity, suite, family, dataset)
-                identity = _name(identity, f"{stem}:{number}" + f":{place}" * bool(place))
+                identity = _name(identity, f"{stem}:{number}" + (f":{place}" if place else ""))
                 suite, family, dataset = _name(suite, panel), _name(family, None), str(dataset)
             if excluded and (matched := [each.pattern for each in excluded if each.search(suite)]):
                 exclusions.update(matched)

@@ -37,11 +37,13 @@ def cautions(manifest: dict[str, Any], recipe: Recipe) -> Iterator[str]:
     for part in recipe.parts:
         counts = manifest["parts"][part.name]
         if not counts["selected"] and part.cap != 0:
-            mend = " To split one source between folds, give each part a share." * bool(counts["contaminated"])
+            mend = " To split one source between folds, give each part a share." if counts["contaminated"] else ""
             yield f"{part.name} is empty: {counts['loaded']:,} loaded, and dropped: {_drops(counts)}.{mend}"
-        if suites := counts["underfilled_suites"]:
+        suites = counts["underfilled_suites"]
+        if suites:
             yield f"{part.name}: too little of {some(suites)} was preselected to fill the caps. Raise preselect_margin."
-        if prefixes := counts["unmatched_source_caps"]:
+        prefixes = counts["unmatched_source_caps"]
+        if prefixes:
             yield f"{part.name}: no suite starts with {some(map(repr, prefixes))}, so that cap did nothing."
         if counts["claimed"] and (rows := counts["invalid_reasons"].get(NO_STATE)):
             yield f"{part.name} has {counted(rows, 'row')} with no state to keep out of lower folds. Check the adapter."
@@ -75,8 +77,10 @@ def build_findings(manifest: dict[str, Any], recipe: Recipe) -> list[str]:
         )
     if near.action == "report":
         kept = counted(total["selected_near_duplicates"], "selected row")
-        mend = ' near_duplicates.jsonl lists them, and the action "drop" would remove them.' * bool(
-            total["selected_near_duplicates"]
+        mend = (
+            ' near_duplicates.jsonl lists them, and the action "drop" would remove them.'
+            if total["selected_near_duplicates"]
+            else ""
         )
         findings.append(
             f"Near duplicates: {kept} at a similarity of {near.threshold:g} or more to a higher fold's source.{mend}"

@@ -82,7 +82,8 @@ class Questions:
             text = orjson.dumps(question, option=_ONLY_JSON)
         except TypeError:
             return self._checked(question)
-        if (known := self._known.get(text)) is None:
+        known = self._known.get(text)
+        if known is None:
             if len(self._known) >= 1024:
                 self._known.clear()
             known = self._known[text] = self._checked(question)

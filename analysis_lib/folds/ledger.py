@@ -21,7 +21,8 @@ from analysis_lib.folds.rows import FOLDS
 
 # %% ../../nbs/folds/ledger.ipynb #430eb1fd
 def _reopened(path: Path) -> "Spool":
-    spool = Spool(file := path.open("rb"))
+    file = path.open("rb")
+    spool = Spool(file)
     weakref.finalize(spool, file.close)
     return spool
 

@@ -70,7 +70,8 @@ def _read(decoder: Decoder, spool: Spool, workers: Workers, stop_at: int | None)
                     bar.update(len(found[decoded.file][-1]))
                 break
             except NotLines as fault:
-                decoder.careful.add(first := fault.args[0])  # for a second pass too, which must number records alike
+                first = fault.args[0]
+                decoder.careful.add(first)  # for a second pass too, which must number records alike
                 found[first].clear()
     if idle and stop_at is None and decoder.numbers is None:  # all of it was read
         patterns = some(map(repr, sorted(idle)))

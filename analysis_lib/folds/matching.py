@@ -123,7 +123,8 @@ def normal_state(state: Any) -> bytes:
         if type(state) is bytes:  # invalid, but it still makes a claim
             return normal_state(state.decode(errors="ignore"))
         return b"" if state is None else _normal_value(state)
-    if (bare := state.lstrip(" \t\r\n\ufeff\u200b"))[:1] in ("{", "["):
+    bare = state.lstrip(" \t\r\n\ufeff\u200b")
+    if bare[:1] in ("{", "["):
         with suppress(ValueError):
             return _normal_value(jiter.from_json(bare.encode(), catch_duplicate_keys=True))
     return _long_text(state)

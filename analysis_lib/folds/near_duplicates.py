@@ -46,7 +46,8 @@ class WordIndex:
         for number in set().union(*(self._holders.get(rank, ()) for rank in self._rarest(words))):
             if least <= len(other := self._sets[number]) <= most:
                 shared = len(words.intersection(other))
-                if (similarity := shared / (size + len(other) - shared)) >= self._threshold:
+                similarity = shared / (size + len(other) - shared)
+                if similarity >= self._threshold:
                     best = max(best, (similarity, -number))
         return -best[1], best[0]
 

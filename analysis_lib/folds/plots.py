@@ -18,7 +18,10 @@ from analysis_lib.folds.rows import FOLDS
 
 # %% ../../nbs/folds/plots.ipynb #c18c51a6
 def plot_funnel(funnel: pl.DataFrame) -> Figure:
-    """The share of each part that was selected, and that each stage dropped."""
+    """Draw the share of each part that was selected, and that each stage dropped.
+
+    `funnel` is `read_folds(folder).funnel`. Returns a figure for `save_figure`.
+    """
     title = f"{funnel['selected'].sum():,} of {funnel['loaded'].sum():,} rows were selected"
     figure, axes = new_figure(funnel, title, height=1.7 + 0.28 * len(funnel))
     colours = dict(
@@ -30,7 +33,8 @@ def plot_funnel(funnel: pl.DataFrame) -> Figure:
     )
     left, loaded = np.zeros(len(funnel)), np.maximum(funnel["loaded"].to_numpy(), 1)
     for stage, colour in colours.items():
-        if (shares := funnel[stage].to_numpy() / loaded).any():
+        shares = funnel[stage].to_numpy() / loaded
+        if shares.any():
             axes.barh(range(len(funnel)), shares, left=left, color=colour, label=STAGE_WORDS.get(stage, stage))
             left += shares
     for place, (selected, count) in enumerate(funnel.select("selected", "loaded").iter_rows()):
@@ -44,8 +48,12 @@ def plot_funnel(funnel: pl.DataFrame) -> Figure:
 
 # %% ../../nbs/folds/plots.ipynb #967b7988
 def plot_labels(labels: pl.DataFrame, panel: str, most: int = 20) -> Figure:
-    """Each label's share of `panel` in every fold, for the `most` commonest."""
-    if (own := labels.filter(panel=panel)).is_empty():
+    """Draw each label's share of `panel` in every fold, for the `most` commonest.
+
+    `labels` is `read_folds(folder).labels`. Returns a figure for `save_figure`.
+    """
+    own = labels.filter(panel=panel)
+    if own.is_empty():
         raise InputError(
             f"No fold has rows in the panel {panel!r}; there are {some(labels['panel'].unique().sort(), 9)}."
         )
@@ -57,7 +65,8 @@ def plot_labels(labels: pl.DataFrame, panel: str, most: int = 20) -> Figure:
     title = f"In {panel}, the commonest label is {top['name']}: {top['share']:.0%} of {top['fold']}"
     figure, axes = new_figure(own.drop("name"), title, height=1.9 + 0.24 * len(names))
     for fold, marker, colour, shift in zip(FOLDS, "osD^", PALETTE, (-0.18, -0.06, 0.06, 0.18), strict=False):
-        if shares := dict(own.filter(fold=fold).select("name", "share").iter_rows()):
+        shares = dict(own.filter(fold=fold).select("name", "share").iter_rows())
+        if shares:
             axes.plot(
                 [shares.get(each, 0) for each in names],
                 np.arange(len(names)) + shift,
@@ -69,7 +78,7 @@ def plot_labels(labels: pl.DataFrame, panel: str, most: int = 20) -> Figure:
             )
     axes.axvline(1 / len(totals), color=BASELINE, linestyle="--", linewidth=1, label="even")
     name_rows(axes, names)
-    rest = f" (the {most} commonest of {len(totals):,} labels)" * (len(totals) > most)
+    rest = f" (the {most} commonest of {len(totals):,} labels)" if len(totals) > most else ""
     axes.set(xlim=(0, None), xlabel=f"Share of the fold's rows{rest}")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -59,7 +59,8 @@ def chat_template(tokenizer: Any, folder: Path, hub_name: str | None = None) -> 
             download(hub_name, folder.name, _PROCESSOR_FILES)
     for path in filter(Path.is_file, (folder / name for name in _PROCESSOR_FILES)):
         try:
-            if isinstance(template := json.loads(path.read_bytes()).get("chat_template"), str):
+            template = json.loads(path.read_bytes()).get("chat_template")
+            if isinstance(template, str):
                 return template
         except (ValueError, AttributeError) as error:
             raise InputError(f"{path} is not a JSON object ({first_line(error)}). Copy it again.") from None
@@ -88,7 +89,7 @@ class Prompter:
                 self._in_parts = _PROBE not in self._wrapped(_PROBE, in_parts=False)
         if _PROBE not in (probe := self._wrapped(_PROBE, self._in_parts)):
             raise InputError("The chat template leaves out the user's message. Use another model.")
-        endings = [("", "", ""), *[(" ", "", " ")] * probe.endswith(" "), (" ", "\n", "")]
+        endings = [("", "", ""), *([(" ", "", " ")] if probe.endswith(" ") else []), (" ", "\n", "")]
         found = [self._codes(probe.rstrip(cut) + added, lead) for cut, added, lead in endings]
         best = max(range(len(endings)), key=lambda at: len(found[at]))
         self._cut, self._added = endings[best][:2]

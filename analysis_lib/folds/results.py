@@ -49,7 +49,11 @@ def label_table(censuses: dict[str, Census]) -> pl.DataFrame:
 # %% ../../nbs/folds/results.ipynb #09c13b93
 @dataclass(frozen=True)
 class FoldBuild:
-    """A finished build: its `manifest`, and four polars frames."""
+    """A finished build. Get one from `read_folds`.
+
+    `manifest` is a dict, and `rows(fold)` streams a fold. The rest are polars frames: the `funnel` of what each part
+    loaded and dropped, the `overlaps` between parts, the counts of `labels`, and the matched `pairs` of rows.
+    """
 
     folder: Path
     manifest: dict[str, Any]
@@ -71,8 +75,12 @@ class FoldBuild:
 
 
 def read_folds(folder: StrPath) -> FoldBuild:
-    """The build in `folder`."""
-    manifest = read_manifest(path := expanded(folder), FOLDS_FORMAT)
+    """Read the finished `folds` run in `folder`.
+
+    Returns its manifest and tables. The folds themselves stay on disk until `rows` is called.
+    """
+    path = expanded(folder)
+    manifest = read_manifest(path, FOLDS_FORMAT)
     if manifest.status != "complete":
         raise InputError(f"{path} holds an unfinished build. Run the same command again to finish it.")
     tables = (

@@ -60,7 +60,8 @@ def write_fold(ledger: Ledger, fold: str, renamed: dict[int, str], path: Path) -
             lines = ledger.spool.lines(ledger.places[rows])
             for at in np.flatnonzero(is_renamed[rows]):
                 lines[at] = row_line(jiter.from_json(lines[at]) | {"id": renamed[rows[at]]})
-            if (tokens := ledger.tokens[rows]).any():
+            tokens = ledger.tokens[rows]
+            if tokens.any():
                 lines = [
                     b'%b,"input_tokens":%d}}\n' % (line[:-3], each) for line, each in zip(lines, tokens, strict=True)
                 ]

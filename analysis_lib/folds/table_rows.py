@@ -62,7 +62,8 @@ def _labels(files: list[Path], column: str) -> list[str]:
         for block in parsed_blocks(path, 0, (column,), only=True):
             for _, line, values in block.records():
                 try:
-                    _require_columns(values := with_names(values, (column,)), (column,))
+                    values = with_names(values, (column,))
+                    _require_columns(values, (column,))
                 except InputError as error:
                     raise InputError(f"{path}, line {line}: {error}") from None
                 labels.add(cell_text(values[column]))
@@ -74,7 +75,8 @@ def _asked(question: Question, files: list[Path], column: str) -> dict[str, Any]
     if question.type == "choice":
         if criteria is None:
             criteria = _labels(files, column)
-            if alike := [each for each, count in Counter(map(_form, criteria)).items() if count > 1]:
+            alike = [each for each, count in Counter(map(_form, criteria)).items() if count > 1]
+            if alike:
                 twins = some(repr(label) for label in criteria if _form(label) == alike[0])
                 warnings.warn(f"{files[0]}: the labels {twins} look alike, and are separate options.", stacklevel=2)
         if isinstance(criteria, list):
@@ -109,7 +111,8 @@ class TableRows:
             for name, value in part.where.items()
         }
         for name in (name for name, values in self._where.items() if len(values) > 1):
-            if absent := sorted(self._where[name] - {"", "true", "false", *(known := _labels(files, name))}):
+            absent = sorted(self._where[name] - {"", "true", "false", *(known := _labels(files, name))})
+            if absent:
                 hint = did_you_mean(absent[0], known[:1000])
                 raise InputError(f"{part.name}: in where, no row has {absent[0]!r} in the column {name!r}.{hint}")
         self.columns = tuple(dict.fromkeys([*self._columns.values(), *self._where]))
@@ -124,7 +127,8 @@ class TableRows:
     def _is_wanted(self, name: str, text: str) -> bool:
         if text in (wanted := self._where[name]) or text.lower() in wanted & {"true", "false"}:
             return True
-        if near := [each for each in sorted(wanted) if _form(each) == _form(text)]:  # left out, it would claim nothing
+        near = [each for each in sorted(wanted) if _form(each) == _form(text)]
+        if near:  # left out, it would claim nothing
             raise InputError(f"{name} is {text!r}, and where has {near[0]!r}. Mend the cell, or list both in where.")
         return False
 

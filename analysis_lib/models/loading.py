@@ -26,7 +26,8 @@ from analysis_lib.models.weights.tensor_files import commonest_dtype
 # %% ../../nbs/models/loading.ipynb #0dc00455
 def load_config(checkpoint: Checkpoint) -> Any:
     """The config of `checkpoint`: RWKV-7's, or that of a causal language model that transformers knows."""
-    if (path := checkpoint.config_file) is None:
+    path = checkpoint.config_file
+    if path is None:
         return inferred_config(checkpoint)
     described = read_object(path)
     inner = described.get("text_config")

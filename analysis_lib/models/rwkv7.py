@@ -111,7 +111,11 @@ class RWKV7Output(ModelOutput):
 
 # %% ../../nbs/models/rwkv7.ipynb #6dc7dd08
 class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
-    """An RWKV-7 language model."""
+    """An RWKV-7 language model, with transformers' `generate`.
+
+    Called on ids shaped (batch, token), it gives `logits` (batch, token, vocabulary) and a `state`, which a later call
+    takes to go on from there. `load_model_and_tokenizer` reads one from any of the three checkpoint layouts.
+    """
 
     config_class = RWKV7Config
     base_model_prefix = "rwkv7"
@@ -186,7 +190,8 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
                     tokens, before, Pass(chunked if backend == "chunked" else stepwise, real), streams
                 )
                 logits = self.head(_kept(stream, real, logits_to_keep))
-        if (precision := parse_dtype(self.config.recurrent_state_dtype)) != torch.float32:
+        precision = parse_dtype(self.config.recurrent_state_dtype)
+        if precision != torch.float32:
             after = replace(after, memory=after.memory.to(precision))
         loss = None
         if labels is not None:

@@ -26,7 +26,11 @@ from analysis_lib.models.packing import Packing
 
 # %% ../../nbs/models/tiny_gpt.ipynb #18b4425c
 class TinyGPTConfig(PreTrainedConfig):
-    """The sizes of a `tiny_gpt_v2` model."""
+    """The sizes of a `tiny_gpt_v2` model.
+
+    `d_model` is the width, `d_ff` that of the feed-forward blocks, and `context_length` the most tokens that the model
+    can read.
+    """
 
     model_type = "tiny_gpt_v2"
     attribute_map = {
@@ -102,7 +106,11 @@ class _ContextIsFull(StoppingCriteria):
 
 # %% ../../nbs/models/tiny_gpt.ipynb #02e3b7ef
 class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
-    """Pre-RMSNorm blocks with SwiGLU, learned positions and a tied head."""
+    """The dense model that `train_gpt` trains: pre-RMSNorm blocks with SwiGLU, learned positions and a tied head.
+
+    Called on ids shaped (batch, token), it gives `logits` (batch, token, vocabulary). It cannot read or generate past
+    its context.
+    """
 
     config_class = TinyGPTConfig
     _input_embed_layer = "token_embedding"
@@ -130,7 +138,8 @@ class TinyGPTForCausalLM(PreTrainedModel, GenerationMixin):
         past, limit = 0 if cache is None else cache.get_seq_length(), self.config.context_length
         positions, visible = _places(mask, past, tokens.shape[1], tokens.device)
         positions = positions if given is None else given
-        if (length := int(positions.max()) + 1) > limit:
+        length = int(positions.max()) + 1
+        if length > limit:
             raise InputError(
                 f"{length:,} tokens are more than the model's context of {limit:,}. Give or ask for fewer."
             )

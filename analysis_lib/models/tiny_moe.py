@@ -85,7 +85,8 @@ def moe_pass(model: OlmoeForCausalLM, input_ids: Tensor, packing: Packing, dropo
     turns = trunk.rotary_emb(stream, packing.columns)
     for layer in trunk.layers:
         stream = stream + drop(_attention(layer.self_attn, layer.input_layernorm(stream), turns, packing))
-        logits, gates, chosen = layer.mlp.gate(hidden := layer.post_attention_layernorm(stream))
+        hidden = layer.post_attention_layernorm(stream)
+        logits, gates, chosen = layer.mlp.gate(hidden)
         stream = stream + drop(_experts_in_turn(layer.mlp.experts, hidden, chosen, gates))
         losses += map(balance_losses, *map(packing.split, (logits, chosen, packing.real)))
     return trunk.norm(stream), torch.cat(losses).sum() / len(trunk.layers)

@@ -43,7 +43,8 @@ def choose_tokenizer(
     tokenizer = tokenizer_in(checkpoint.folder, recurrent) if named is None else read_tokenizer(named, recurrent)
     if tokenizer is None:
         return None
-    if misfit := _misfit(tokenizer, config.get_text_config().vocab_size, spare_added):
+    misfit = _misfit(tokenizer, config.get_text_config().vocab_size, spare_added)
+    if misfit:
         if named is None and checkpoint.file is not None:  # a folder of many models, whose vocabulary is another's
             warnings.warn(f"{checkpoint.folder}: {misfit}. It is left out.", stacklevel=3)
             return None

@@ -42,12 +42,16 @@ def _beside_placebos(analysis: RoutingAnalysis) -> pl.DataFrame:
 
 # %% ../../nbs/routing/effect_plots.ipynb #501cde12
 def plot_placebos(analysis: RoutingAnalysis) -> Figure:
-    """Every expert's within-token difference for each label, and for its strongest placebo of each kind."""
+    """Draw every expert's within-token difference for each label, and for its strongest placebo of each kind.
+
+    `analysis` is from `read_analysis`. An effect stands out only if it clears the placebos. Returns a figure for
+    `save_figure`.
+    """
     data = _beside_placebos(analysis)
     labels, standing = data["label"].unique(maintain_order=True).to_list(), data.filter(verdict="stands out")
     title = "No effect stands out from the placebos" if labels else "No label can be tested within token"
     if len(standing):
-        title = f"{len(standing):,} of these effects stand{'s' * (len(standing) == 1)} out from the placebos"
+        title = f"{len(standing):,} of these effects stand{('s' if len(standing) == 1 else '')} out from the placebos"
     figure, axes = new_figure(data, title, height=1.9 + 0.55 * len(labels))
     rows = pl.col("label").replace_strict({label: row for row, label in enumerate(labels)}, return_dtype=pl.Float64)
     for (kind, colour), shift in zip(_KINDS.items(), (-0.24, 0, 0.24), strict=True):
@@ -89,7 +93,11 @@ def draw_intervals(axes: Axes, rows: pl.DataFrame, columns: tuple[str, str, str]
 
 # %% ../../nbs/routing/effect_plots.ipynb #82832ae5
 def plot_specialists(rows: pl.DataFrame) -> Figure:
-    """Some rows of `specialists`, in their order: each effect as it is, and with the token held fixed."""
+    """Draw some `rows` of the table `specialists`, in their order.
+
+    Each effect is shown with its 95% interval, as it is and with the token held fixed. Returns a figure for
+    `save_figure`.
+    """
     raw, within = rows.select(pl.col("risk_difference", "within_token_difference").mean()).row(0)
     title = (
         "No effect can be estimated"
@@ -117,7 +125,10 @@ def plot_specialists(rows: pl.DataFrame) -> Figure:
 
 # %% ../../nbs/routing/effect_plots.ipynb #e2a211e8
 def plot_probe(probe: pl.DataFrame) -> Figure:
-    """The frame from `probe_labels`."""
+    """Draw the accuracy with which routing predicts a span's label, beside its baselines.
+
+    `probe` is the frame from `probe_labels`. Returns a figure for `save_figure`.
+    """
     accuracies = ", ".join(f"{name} {accuracy:.0%}" for name, accuracy in probe.select("classifier", "accuracy").rows())
     figure, axes = new_figure(probe, f"Accuracy: {accuracies}" if len(probe) else "No probe was fitted", height=2)
     draw_intervals(axes, probe, ("accuracy", "ci_low", "ci_high"), 0, color=PALETTE[0])

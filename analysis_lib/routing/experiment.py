@@ -120,9 +120,11 @@ def _summary(
         plain.select(pl.sum("label_tokens", "rest_tokens", "label_loss")).row(0),
     )
     notes = list(held_out.notes)  # above all, that groups may not be independent
-    if cut := sum(record.length > settings["max_tokens"] for record in held_out.records):
+    cut = sum(record.length > settings["max_tokens"] for record in held_out.records)
+    if cut:
         notes.append(f"Only the first {settings['max_tokens']:,} tokens of {counted(cut, 'longer record')} were used.")
-    if unproven := experts.filter(own)["verdict"].null_count():
+    unproven = experts.filter(own)["verdict"].null_count()
+    if unproven:
         notes.append(f"The analysis did not show {unproven:,} of the steered experts to prefer the label.")
     return {
         **{name: settings[name] for name in ("label", "top", "factor", "controls", "revision", "dtype", "device")},

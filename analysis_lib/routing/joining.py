@@ -112,7 +112,8 @@ class _Gathered:
         if ids is not None and routing.text and routing.offsets is not None:
             types, firsts = np.unique(ids, return_index=True)
             for token, (start, end) in zip(types.tolist(), routing.offsets.numpy()[firsts].tolist(), strict=True):
-                if text := routing.text[start:end]:
+                text = routing.text[start:end]
+                if text:
                     self.token_texts[token] = min(text, self.token_texts.get(token, text))
         self.records[id_key(routing.idx)] = LabelledRecord(
             routing.idx,
@@ -151,12 +152,14 @@ def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], prompts
         notes.append(f"Left out, as the store lacks them: {counted(len(strangers), 'record')} ({some(strangers, 3)}).")
     if gathered.empty_marks:
         notes.append(f"Left out, as they cover no stored token: {counted(gathered.empty_marks, 'labelled span')}.")
-    if shared := sum(len(groups) > 1 for groups in prompts.values()):
+    shared = sum(len(groups) > 1 for groups in prompts.values())
+    if shared:
         notes.append(
             f"Different groups share {counted(shared, 'prompt')}. If those are chains for one problem, the "
             "intervals are too narrow: set group_field to a field that names the problem."
         )
-    if blank := [name for name in gathered.numbers if name.rpartition("=")[2].lower() in _LIKE_MISSING]:
+    blank = [name for name in gathered.numbers if name.rpartition("=")[2].lower() in _LIKE_MISSING]
+    if blank:
         notes.append(
             f"These count as labels: {some(map(repr, blank))}. If they mean no label, make them null or empty."
         )
@@ -164,7 +167,8 @@ def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], prompts
         notes.append("Some gates are negative, so they may be logits. Then the gate mass means nothing.")
     for kind, names in (("labels", set(gathered.numbers)), ("groups", {r.group for r in gathered.records.values()})):
         spellings = Counter(map(_loosely, names))
-        if alike := sorted(name for name in names if spellings[_loosely(name)] > 1):
+        alike = sorted(name for name in names if spellings[_loosely(name)] > 1)
+        if alike:
             notes.append(f"These {kind} are spelt nearly alike, and count as different: {some(map(repr, alike))}.")
     return notes
 
@@ -176,7 +180,7 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
     unmatched = sorted(labeller.patterns.keys() - gathered.numbers.keys())
     if unmatched and not gathered.numbers:
         raise InputError(f"patterns: nothing in the chains matches {some(map(repr, unmatched))}.")
-    notes = [f"Nothing matches the pattern for {some(map(repr, unmatched))}."] * bool(unmatched)
+    notes = [f"Nothing matches the pattern for {some(map(repr, unmatched))}."] if unmatched else []
     bare = sum(not len(record.spans) for record in gathered.records.values())
     if bare and len(gathered.numbers) == 1 and not labeller.patterns:
         notes.append(
@@ -227,7 +231,8 @@ def label_routing(
                 f"{record.place}: there are over {MAX_LABELS} labels ({some(gathered.numbers)}). Merge some."
             )
         names.update(record.values)
-        if prompt := record.values.get("prompt") or record.values.get("messages"):
+        prompt = record.values.get("prompt") or record.values.get("messages")
+        if prompt:
             prompts[sha256_value(str(prompt))].add(group)
 
     labels, joined = gathered.in_order(store)

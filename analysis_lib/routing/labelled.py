@@ -42,7 +42,12 @@ class LabelledRecord:
 # %% ../../nbs/routing/labelled.ipynb #46ce257f
 @dataclass(frozen=True, eq=False, repr=False)
 class LabelledRouting:
-    """Routing joined to labels and groups. Get one from `label_routing`."""
+    """Routing joined to labels and groups. Get one from `label_routing`.
+
+    It is what every statistic takes. The routing stays on disk in `store`; the `labels`, and each of the `records` with
+    its spans and its group, are in memory. `only(groups)` gives a part of it, and `notes` are what a reader of the
+    results should know.
+    """
 
     store: Mapping[SampleId, RecordRouting]
     layers: list[int]

@@ -171,12 +171,18 @@ def plot_maps(frame: pl.DataFrame, measure: str = "risk_difference", by: str = "
 
 # %% ../../nbs/routing/maps.ipynb #a3616779
 def plot_pairs(pairs: pl.DataFrame, num_experts: int) -> Figure:
-    """One layer's rows of `coactivation` or `transitions`, as a map of experts by experts."""
+    """Draw one layer's rows of `coactivation` or `transitions` as a map of experts by experts.
+
+    A cell is the share of the row expert's tokens that also had the column's. `num_experts` is how many a layer has.
+    Returns a figure for `save_figure`.
+    """
     grid = pair_grid(pairs, num_experts)
     title = "No pairs of experts were counted"
     if len(pairs):
         top = pairs.sort(pl.col("tokens") * (1 - pl.col("chance") / pl.col("share"))).row(-1, named=True)
-        other = f"layer {top['other_layer']} " * (top["other_layer"] != top["layer"]) + f"expert {top['other_expert']}"
+        other = (
+            f"layer {top['other_layer']} " if top["other_layer"] != top["layer"] else ""
+        ) + f"expert {top['other_expert']}"
         shares = f"{top['share']:.0%} of its tokens, against {top['chance']:.0%} by chance"
         title = f"Layer {top['layer']} expert {top['expert']} has {other} on {shares}"
     figure, axes = new_figure(pairs, title, height=6)

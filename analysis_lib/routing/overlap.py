@@ -33,7 +33,8 @@ def _common_ids(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId
     common = [idx for idx in wanted if idx in other]
     if not common:
         raise InputError(f"{store.path} and {other.path} have no record in common. Capture the same records in both.")
-    if missing := len(wanted) - len(common):
+    missing = len(wanted) - len(common)
+    if missing:
         warnings.warn(
             f"Left out of the overlap, as {other.path} lacks them: {counted(missing, 'record')}.", stacklevel=3
         )
@@ -42,7 +43,12 @@ def _common_ids(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId
 # %% ../../nbs/routing/overlap.ipynb #17902ac7
 @method("overlap", revision=0)
 def routing_overlap(store: RoutingStore, other: RoutingStore, ids: Iterable[SampleId] | None = None) -> pl.DataFrame:
-    """A row for each layer: `tokens`, mean `overlap`, `same_set` and `chance`, over the records `ids` or all."""
+    """Compare the routing of the same tokens in `store` and `other`, over the records `ids` or all.
+
+    Returns one row for each `layer`: the `tokens` compared; `overlap`, the mean share of a token's experts that both
+    chose; `same_set`, the share of tokens with all the same; and `chance`, the overlap of independent routers with
+    these loads.
+    """
     layers, experts = len(store.layers), max(store.num_experts, other.num_experts)
     shared, same, loads, tokens = np.zeros(layers), np.zeros(layers), np.zeros((2, layers * experts)), 0
     common = _common_ids(store, other, ids)
@@ -73,7 +79,11 @@ def routing_overlap(store: RoutingStore, other: RoutingStore, ids: Iterable[Samp
 
 # %% ../../nbs/routing/overlap.ipynb #ebec0bec
 def router_saturation(stores: Mapping[str, RoutingStore] | Mapping[int, RoutingStore]) -> pl.DataFrame:
-    """`routing_overlap` of each of `stores` with the last one, under its key as `checkpoint`."""
+    """Measure how far each checkpoint of a training run already routes as the last does.
+
+    `stores` are captures of the same records, in order, by step or name. Returns the `routing_overlap` of each with the
+    last, with its key in the column `checkpoint`.
+    """
     if len(stores) < 2:
         raise InputError("Saturation needs the stores of at least two checkpoints, the final one last.")
     *_, final = stores.values()

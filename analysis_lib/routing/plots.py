@@ -15,7 +15,11 @@ from analysis_lib.core.plots import BASELINE, new_figure
 
 # %% ../../nbs/routing/plots.ipynb #781801bb
 def plot_load(load: pl.DataFrame) -> Figure:
-    """The frame from `expert_load` as a map of layers by experts."""
+    """Draw the load of every expert, as a multiple of an even share, on a map of layers by experts.
+
+    `load` is the frame from `expert_load`. An expert that no token chose has a cross. Returns a figure for
+    `save_figure`.
+    """
     load = load.sort("layer", "expert")
     layers = load["layer"].unique(maintain_order=True).to_list()
     rates = load["rate"].to_numpy().reshape(len(layers), -1)  # (layer, expert)
@@ -39,7 +43,10 @@ def plot_load(load: pl.DataFrame) -> Figure:
 
 # %% ../../nbs/routing/plots.ipynb #44c296cd
 def plot_evenness(layers: pl.DataFrame) -> Figure:
-    """The frame from `layer_evenness` as a line over the layers."""
+    """Draw each layer's evenness, between that of an even router and that of a collapsed one.
+
+    `layers` is the frame from `layer_evenness`. Returns a figure for `save_figure`.
+    """
     least = layers.sort("evenness").row(0, named=True)
     title = f"Load is least even in layer {least['layer']}, at {least['evenness']:.2f}"
     figure, axes = new_figure(layers, title, height=2.9)

@@ -79,7 +79,8 @@ def pt_contents(records: Sequence[RecordRouting], layers: Sequence[int]) -> dict
 def pt_paths(folder: Path) -> list[Path]:
     """The `.pt` shards in `folder`, in numeric order."""
     found = [(re.fullmatch(r"shard_(\d+)\.pt", path.name), path) for path in folder.glob("shard_*.pt")]
-    if odd := [path.name for match, path in found if match is None]:
+    odd = [path.name for match, path in found if match is None]
+    if odd:
         raise InputError(f"{folder}: {some(odd)} is not named like shard_0000.pt. Rename or move it.")
     numbered = sorted((int(match[1]), path) for match, path in found if match)
     if numbered and numbered[-1][0] >= len(numbered):
@@ -94,7 +95,8 @@ def _plain_list(value: Any) -> list:
 
 def _checked(contents: Any) -> dict[str, Any]:
     names = ("sample_ids", "sample_lengths", "topk_ids")
-    if missing := [name for name in names if not isinstance(contents, dict) or name not in contents]:
+    missing = [name for name in names if not isinstance(contents, dict) or name not in contents]
+    if missing:
         raise ValueError(f"it lacks {some(missing)}")
     held = [name for name in ALWAYS_RECORDED if name == "topk_ids" or contents.get(name) is not None]
     if not all(isinstance(contents[name], dict) for name in held):

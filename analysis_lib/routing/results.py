@@ -31,7 +31,11 @@ from analysis_lib.routing.usage import expert_usage
 # %% ../../nbs/routing/results.ipynb #a0d3496a
 @dataclass(frozen=True, eq=False)
 class RoutingAnalysis:
-    """The `tables` of an analysis by name, and a `summary` of its data. Get one from `read_analysis`."""
+    """The `tables` of an analysis by name, and a `summary` of its data. Get one from `read_analysis`.
+
+    `tables` are polars frames: those of `Usage` and `Specialisation`, `probe`, and `overlap` if stores were compared.
+    `summary` has the counts of `records`, `tokens` and `groups`, the `labels`, and the groups that were `held_out`.
+    """
 
     tables: Mapping[str, pl.DataFrame] = field(repr=False)
     summary: Mapping[str, Any]
@@ -91,7 +95,8 @@ def read_analysis(run: StrPath) -> RoutingAnalysis:
     """
     folder = expanded(run)
     manifest = read_manifest(folder, ANALYSIS_FORMAT)
-    if older := older_methods(manifest.methods, revisions_of(ANALYSIS_METHODS)):
+    older = older_methods(manifest.methods, revisions_of(ANALYSIS_METHODS))
+    if older:
         cause = f"{folder} was computed by an earlier revision of {some(older)}"
         warnings.warn(f"{cause}. Run the same routing command again for today's numbers.", stacklevel=2)
     return RoutingAnalysis(

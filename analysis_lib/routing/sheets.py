@@ -34,7 +34,11 @@ def _unused(path: StrPath) -> Path:
 
 # %% ../../nbs/routing/sheets.ipynb #2b73fb42
 def export_sentences(records: StrPath, sheet: StrPath, *, text_field: str = "cot") -> int:
-    """Write the sentences of the table `records` to the new CSV file `sheet`. Returns how many there are."""
+    """Write the sentences of the table `records` to the new CSV file `sheet`, to be labelled in a spreadsheet.
+
+    `text_field` holds each chain. The filled-in sheet can be given to `routing` as its `records`. Returns how many
+    sentences there are.
+    """
     target = _unused(sheet)
     rows = [
         (id_key(record.idx), start, end, (record.text or "")[start:end].encode(errors="replace").decode(), None)
@@ -79,13 +83,15 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
     """Those of `records` that `sheet` has, with its labels as their `spans` in place of any that they had."""
     rows: dict[str, list[Row]] = defaultdict(list)
     for row in read_rows(sheet, _COLUMNS):
-        if missing := [name for name in _COLUMNS if name not in row.values and name != "sentence"]:
+        missing = [name for name in _COLUMNS if name not in row.values and name != "sentence"]
+        if missing:
             raise InputError(f"{row.place}: the column {some(missing)} is missing. Keep {some(_COLUMNS)}.")
         key = id_key(row.values["idx"]).removeprefix("'").strip()  # the quote keeps an id from being a formula
         rows[key].append(row)
     labelled = False
     for record in records:
-        if not (own := rows.pop(id_key(record.idx).strip(), None)):
+        own = rows.pop(id_key(record.idx).strip(), None)
+        if not own:
             continue
         spans = [span for row in own if (span := _span(row, record))["labels"]]
         labelled |= bool(spans)
@@ -98,7 +104,10 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
 
 # %% ../../nbs/routing/sheets.ipynb #88c2c170
 def import_sentences(sheet: StrPath, records: StrPath, out: StrPath, *, text_field: str = "cot") -> None:
-    """Write those of `records` that `sheet` has to the new JSON Lines file `out`, with its labels as `spans`."""
+    """Write those of `records` that `sheet` has to the new JSON Lines file `out`, with its labels as `spans`.
+
+    `sheet` is a filled-in one from `export_sentences`, and `text_field` holds each chain.
+    """
     with atomic_path(_unused(out)) as temporary, temporary.open("wb") as file:
         for record in with_sheet_labels(read_records(records, text_field, with_prompt=False), sheet):
             file.write(json_bytes(record.values))

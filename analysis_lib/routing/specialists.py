@@ -83,7 +83,11 @@ def check_min_effect(min_effect: float) -> None:
 # %% ../../nbs/routing/specialists.ipynb #440cc4d1
 @dataclass(frozen=True, eq=False, repr=False)
 class Specialisation:
-    """What `find_specialists` found, as data frames."""
+    """What `find_specialists` found, as polars frames.
+
+    `specialists` has a row for each label, layer and expert, and `placebos` the same for each placebo. `labels` has
+    each label's size and its placebos' largest effects. `verdicts` has the experts that a label at least prefers.
+    """
 
     specialists: pl.DataFrame  # a row for each label, layer and expert
     placebos: pl.DataFrame  # the same for each placebo
@@ -93,7 +97,13 @@ class Specialisation:
 
 @method("specialists", revision=0)
 def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05, scheduler: Any = None) -> Specialisation:
-    """Test every label of `labelled` against every expert, beside placebos."""
+    """Test every label of `labelled` against every expert, beside placebos.
+
+    The effect is the `risk_difference`: the share of the label's tokens that chose the expert, less that of other
+    tokens. The `within_token_difference` is the same with the token id held fixed. Each has a 95% interval that counts
+    groups as independent, and not tokens, and a q-value. An effect below `min_effect` gets no verdict. `scheduler` is
+    as for the pipelines.
+    """
     check_min_effect(min_effect)
     placebos = choose_placebos(labelled) if labelled.labels else []
     with open_cluster(scheduler) as cluster:

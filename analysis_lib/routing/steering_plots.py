@@ -14,7 +14,10 @@ from analysis_lib.routing.effect_plots import draw_intervals
 
 # %% ../../nbs/routing/steering_plots.ipynb #3ec8dfe6
 def plot_loss_changes(changes: pl.DataFrame) -> Figure:
-    """The change in loss under each condition, with its interval."""
+    """Draw the change in loss under each condition, in nats a token, with its interval.
+
+    `changes` is that table of a `steer` run. Returns a figure for `save_figure`.
+    """
     changes = changes.cast(dict.fromkeys(["loss_change", "ci_low", "ci_high"], pl.Float64))
     on_label = dict(changes.filter(tokens="label").select("condition", "loss_change").rows())
     title = "The label's loss changes by {specialists:+.3f}, and by {random:+.3f} with random experts".format(

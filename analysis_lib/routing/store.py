@@ -152,7 +152,8 @@ def capture_manifest(store: RoutingStore) -> Manifest | None:
 
 def checked_copy(store: RoutingStore) -> Path | None:
     """The records that `store` was captured from, if it is a capture."""
-    if (manifest := capture_manifest(store)) is None:
+    manifest = capture_manifest(store)
+    if manifest is None:
         return None
     copy = store.path / "records.jsonl"
     if not copy.is_file() or sha256_file(copy) != manifest.outputs.get(copy.name):
@@ -186,7 +187,8 @@ def store_paths(store: RoutingStore) -> list[Path]:
 
 def store_files(store: RoutingStore) -> dict[Path, str]:
     """The shards of `store` in order, with their SHA-256."""
-    if (manifest := capture_manifest(store)) is None:
+    manifest = capture_manifest(store)
+    if manifest is None:
         return {shard.path: sha256_file(shard.path) for shard in store._shards}
     return {store.path / name: manifest.outputs[name] for name in shard_names(list(manifest.outputs)).values()}
 

@@ -39,7 +39,8 @@ _POSITION_BINS = 33
 
 def token_table(tokens: int, cells: int) -> np.ndarray:
     """Zeroed counts, (token id, cell), if they fit in memory."""
-    if (size := 4 * tokens * cells) > total_memory() / 2:
+    size = 4 * tokens * cells
+    if size > total_memory() / 2:
         raise InputError(
             f"Counting {tokens:,} distinct tokens by {cells:,} experts takes {size / 1e9:.0f} GB, over half of this "
             "machine's memory. Use a larger machine, or fewer records."
@@ -145,7 +146,12 @@ def _positions(labelled: LabelledRouting, counts: UsageCounts) -> pl.DataFrame:
 # %% ../../nbs/routing/usage.ipynb #584aff29
 @dataclass(frozen=True, eq=False, repr=False)
 class Usage:
-    """How each expert is used, as data frames. Pairs that never occur have no row."""
+    """How each expert is used, as polars frames.
+
+    `load` and `persistence` have a row for each layer and expert, `positions` one for each range of positions too, and
+    `evenness` one for each layer. `coactivation` and `transitions` have one for each pair of experts that occurs.
+    `top_tokens` and `top_contexts` are examples of what an expert is chosen for.
+    """
 
     load: pl.DataFrame
     evenness: pl.DataFrame
@@ -159,7 +165,11 @@ class Usage:
 
 @method("usage", revision=0)
 def expert_usage(labelled: LabelledRouting, *, scheduler: Any = None) -> Usage:
-    """Count how the experts are used over all the tokens of `labelled`, with or without a label."""
+    """Count how the experts are used over all the tokens of `labelled`, with or without a label.
+
+    It takes one pass over the store, on the Dask cluster `scheduler` if one is given. What needs gates is null for a
+    store that has none.
+    """
     vocabulary = vocabulary_of(labelled.records)
     counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary)
     contexts = BestContexts(len(counts.mass))

@@ -26,7 +26,10 @@ def _against_chance(layers: pl.DataFrame, column: str, title: str, name: str) ->
 
 # %% ../../nbs/routing/usage_plots.ipynb #431972a0
 def plot_persistence(persistence: pl.DataFrame) -> Figure:
-    """For each layer, the share of a token's experts that the next token keeps."""
+    """Draw, for each layer, the share of a token's experts that the next token keeps.
+
+    `persistence` is that table of `expert_usage`. Returns a figure for `save_figure`.
+    """
     means = [(pl.col(name) * pl.col("tokens")).sum() / pl.sum("tokens") for name in ("persistence", "chance")]
     layers = persistence.group_by("layer", maintain_order=True).agg(means)
     kept, chance = persistence.select(means).row(0)
@@ -35,14 +38,20 @@ def plot_persistence(persistence: pl.DataFrame) -> Figure:
 
 
 def plot_overlap(overlap: pl.DataFrame) -> Figure:
-    """The frame from `routing_overlap`."""
+    """Draw, for each layer, the share of experts that two stores have in common, against chance.
+
+    `overlap` is the frame from `routing_overlap`. Returns a figure for `save_figure`.
+    """
     least = overlap.sort("overlap").row(0, named=True)
     title = f"The two stores agree least in layer {least['layer']}, on {least['overlap']:.1%} of their choices"
     return _against_chance(overlap, "overlap", title, "Share of experts in common")
 
 # %% ../../nbs/routing/usage_plots.ipynb #145b8f54
 def plot_positions(positions: pl.DataFrame, experts: int = 5) -> Figure:
-    """The rate by position of the few experts that depend on it most."""
+    """Draw the rate by position in the chain, for that many `experts` that depend on it most.
+
+    `positions` is that table of `expert_usage`. Returns a figure for `save_figure`.
+    """
     mean = (pl.col("rate") * pl.col("tokens")).sum() / pl.sum("tokens")
     spread = positions.group_by("layer", "expert").agg(
         mean=mean, spread=((pl.col("rate") - mean) ** 2 * pl.col("tokens")).sum()
@@ -62,7 +71,10 @@ def plot_positions(positions: pl.DataFrame, experts: int = 5) -> Figure:
 
 # %% ../../nbs/routing/usage_plots.ipynb #47672712
 def plot_top_tokens(tokens: pl.DataFrame) -> Figure:
-    """One expert's rows of `top_tokens`."""
+    """Draw how often each of an expert's top tokens chooses it.
+
+    `tokens` is one expert's rows of the table `top_tokens`. Returns a figure for `save_figure`.
+    """
     title = "This expert has no top tokens"
     if len(tokens):
         top = tokens.row(0, named=True)

@@ -106,7 +106,7 @@ def pipeline_help(pipeline: Pipeline, usage: str | None = None) -> str:
     usage = usage or f"run {pipeline.name} [--PARAM VALUE ...] [-p PARAM VALUE] [-f params.yaml]"
     lines = [f"usage: workbench {usage}", "", pipeline.summary, ""]
     for parameter in pipeline.parameters.values():
-        flag = parameter.flag + f", --no-{parameter.flag[2:]}" * (parameter.kind == "bool")
+        flag = parameter.flag + (f", --no-{parameter.flag[2:]}" if parameter.kind == "bool" else "")
         lines.append(f"  {flag}  ({parameter.type_name}, default {parameter.default!r})")
         lines += textwrap.wrap(parameter.meaning, 88, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

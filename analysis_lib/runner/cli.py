@@ -141,7 +141,10 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 # %% ../../nbs/runner/cli.ipynb #bbd086fd
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the `workbench` command with `arguments` (default: the process's), and return its exit status."""
+    """Run the `workbench` command with `arguments`, by default the process's own.
+
+    Returns the exit status: 0 when done, 2 for bad input, 1 for any other failure, and 130 or 143 after a signal.
+    """
     if arguments is None:
         arguments = sys.argv[1:]
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -50,7 +50,8 @@ def choose_measures(
         if runs and name not in names:
             hint = did_you_mean(name, names) or f" They have {some(names, 12)}."
             raise InputError(f"No run's report.json has the figure {name!r}.{hint} The runs are kept.")
-    if chosen := asked or [name for name in headlines if name in names]:
+    chosen = asked or [name for name in headlines if name in names]
+    if chosen:
         return list(dict.fromkeys(chosen))
     varying = [name for name in names if len({figures.get(name) for figures in runs}) > 1]
     return sorted(varying or names, key=lambda name: bool(re.search("second|time|bytes", name)))[:4]
@@ -121,11 +122,12 @@ def sweep_findings(table: pl.DataFrame, measures: Sequence[str]) -> list[str]:
     """`table` in plain sentences. They describe, and name no winner."""
     failed = len(table.filter(status="failed"))
     axes = table.columns[: table.columns.index("status")]
-    sentences = [f"{failed:,} of {counted(len(table), 'run')} failed, and are in no figure."] * bool(failed)
+    sentences = [f"{failed:,} of {counted(len(table), 'run')} failed, and are in no figure."] if failed else []
     for measure in measures:
         sentences.append(_range_sentence(table, measure))
         settings, _ = _by_setting(table, measure)
-        if short := [name for name, values in settings.items() if len(values) < len(table) // len(settings)]:
+        short = [name for name, values in settings.items() if len(values) < len(table) // len(settings)]
+        if short:
             sentences.append(
                 f"Runs at {some(map(repr, short))} failed or have no finite {measure}. "
                 "Leaving them out may flatter those settings."
@@ -138,7 +140,10 @@ def sweep_findings(table: pl.DataFrame, measures: Sequence[str]) -> list[str]:
 
 # %% ../../nbs/runner/comparing.ipynb #67371c90
 def plot_sweep(table: pl.DataFrame, measure: str) -> Figure:
-    """The column `measure` of a sweep's table, by setting."""
+    """Draw the column `measure` of a sweep's `table` for each setting.
+
+    Runs that differ only in their seed share a row, with their mean marked. Returns a figure for `save_figure`.
+    """
     status = table.columns.index("status")
     require_among("figure", measure, table.columns[status + 1 : -len(_LAST)])
     settings, axes_named = _by_setting(table, measure)
@@ -155,7 +160,7 @@ def plot_sweep(table: pl.DataFrame, measure: str) -> Figure:
     if 0 in means:
         axes.axvline(means[0], color=BASELINE, linestyle="--", linewidth=1)
     each = len(table) // len(settings)
-    names = [name + f" ({len(values)} of {each})" * (len(values) < each) for name, values in settings.items()]
+    names = [name + (f" ({len(values)} of {each})" if len(values) < each else "") for name, values in settings.items()]
     name_rows(axes, names, most=40)
     axes.grid(axis="y", color="0.92")
     axes.set_xlabel(with_glyphs(f"{measure} (dashed: the first setting)"), parse_math=False)

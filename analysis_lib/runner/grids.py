@@ -132,7 +132,8 @@ def combinations(
     if not any(setting.is_axis for setting in settings):
         mend = "Give a parameter several values, as in `seed: [1, 2]`, or a list parameter several lists"
         raise InputError(f"{source} varies nothing. {mend}.")
-    if (runs := math.prod(len(setting.values) for setting in settings)) > MAX_RUNS:
+    runs = math.prod(len(setting.values) for setting in settings)
+    if runs > MAX_RUNS:
         raise InputError(f"{source} has {runs:,} combinations, and a sweep takes {MAX_RUNS:,}. Use fewer values.")
     found = []
     for values in product(*(setting.values for setting in settings)):
@@ -163,7 +164,8 @@ def parse_sweep_arguments(pipeline: Pipeline, arguments: Sequence[str]) -> tuple
     """The grid's file, the values of the sweep's own flags, and the parameters that all its runs share."""
     extended, names = _with_own_flags(pipeline)
     pairs = list(flag_pairs(extended, arguments))
-    if len(grids := [text for name, text in pairs if name == "-f"]) != 1:
+    grids = [text for name, text in pairs if name == "-f"]
+    if len(grids) != 1:
         raise InputError(f"sweep needs one grid: workbench sweep {pipeline.name} -f grid.yaml.")
     shared = parse_arguments(extended, [f"--{name}={text}" for name, text in pairs if name != "-f"])
     return grids[0], {name: shared.pop(name, extended.parameters[name].default) for name in names}, shared

@@ -29,7 +29,8 @@ _PROGRAM = (
 
 class _Job:
     def __init__(self, pipeline: str, parameters: Mapping[str, Any], files: Path, environment: dict[str, str]) -> None:
-        (given := files.with_suffix(".json")).write_text(json.dumps(parameters, ensure_ascii=False), encoding="utf-8")
+        given = files.with_suffix(".json")
+        given.write_text(json.dumps(parameters, ensure_ascii=False), encoding="utf-8")
         self._log, self._shown = files.with_suffix(".log"), 0
         command = [sys.executable, "-P", "-c", _PROGRAM, "run", pipeline, "-f", str(given)]
         with self._log.open("ab") as log:
@@ -48,7 +49,8 @@ class _Job:
 
     def fault(self) -> str | None:
         """Why it failed, now that it has ended, or None if it did not."""
-        if (status := self.process.returncode) == 0:
+        status = self.process.returncode
+        if status == 0:
             return None
         said = self._log.read_text(encoding="utf-8", errors="replace").rpartition("workbench: ")
         if status < 0 or not said[2].strip():

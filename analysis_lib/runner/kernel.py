@@ -77,7 +77,8 @@ class _Client(PapermillNotebookClient):
             self._send(signal.SIGKILL)
 
     def _send(self, number: int) -> None:
-        if pid := getattr(self.km.provisioner, "pid", None):
+        pid = getattr(self.km.provisioner, "pid", None)
+        if pid:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 

@@ -42,7 +42,7 @@ def _fresh(name: str, sources: Sequence[Path]) -> NotebookNode:
 def _place(notebook: NotebookNode, name: str, folder: Path) -> tuple[Path, bool]:
     """Where the copy goes, and whether an edited one is there."""
     for number in count(1):
-        path = folder / f"explore_{name}{f'_{number}' * (number > 1)}.ipynb"
+        path = folder / f"explore_{name}{(f'_{number}' if number > 1 else '')}.ipynb"
         if not path.exists():
             return path, False
         try:

@@ -39,7 +39,7 @@ class Parameter:
 
     @property
     def type_name(self) -> str:
-        return (f"list[{self.item}]" if self.kind == "list" else self.kind) + " | None" * self.optional
+        return (f"list[{self.item}]" if self.kind == "list" else self.kind) + (" | None" if self.optional else "")
 
 # %% ../../nbs/runner/notebook_parameters.ipynb #6bc9889b
 def _parameter(statement: ast.stmt, lines: list[str]) -> Parameter:

@@ -66,7 +66,8 @@ def _is_outdated(pipeline: Pipeline, folder: Path) -> bool:
 
 def _read_report(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, RecursionError):
-        if isinstance(report := json.loads((folder / "report.json").read_bytes()), dict):
+        report = json.loads((folder / "report.json").read_bytes())
+        if isinstance(report, dict):
             return report
     raise InputError("It left no report.json with a JSON object in its `out`, so there is nothing to compare.")
 
@@ -101,7 +102,8 @@ def _run_all(run: Run, pipeline: Pipeline, runs: dict[str, Combination], jobs: i
                 if fault is not None:
                     raise InputError(fault)
                 _read_report(run.folder / name)
-                if (key := _key(pipeline, runs[name], run.folder / name)) is None:
+                key = _key(pipeline, runs[name], run.folder / name)
+                if key is None:
                     raise InputError("Its folder does not match its manifest: `workbench verify` says how.")
                 keys[name] = key
                 write_manifest(run.folder, run.manifest)
@@ -117,8 +119,12 @@ def _cautions(folders: list[Path], axes: Sequence[str]) -> list[str]:
     changed = [name for name in sorted(libraries) if len({each.versions.get(name) for each in manifests} - {None}) > 1]
     outside = {frozenset(h for name, h in each.inputs.items() if name.startswith("../")) for each in manifests}
     return [
-        *[f"The runs did not all use one version of {some(changed)}."] * bool(changed),
-        *[f"The runs did not all read the same files. Check that {some(axes)} explains that."] * (len(outside) > 1),
+        *([f"The runs did not all use one version of {some(changed)}."] if changed else []),
+        *(
+            [f"The runs did not all read the same files. Check that {some(axes)} explains that."]
+            if len(outside) > 1
+            else []
+        ),
     ]
 
 
@@ -126,13 +132,18 @@ def _went_on_otherwise(run: Run, runs: dict[str, Combination]) -> list[str]:
     begun, changed = run.manifest.details.get("begun_with", {}), {}
     for name in runs.keys() & begun.keys():
         now = dotted(runs[name].parameters)
-        if keys := {key for key in now.keys() | begun[name].keys() if now.get(key) != begun[name].get(key)}:
+        keys = {key for key in now.keys() | begun[name].keys() if now.get(key) != begun[name].get(key)}
+        if keys:
             changed[name] = keys
     named = some(sorted(set().union(*changed.values())))
-    return [
-        f"{counted(len(changed), 'run')} began with another {named} and then went on, "
-        "which can differ from a run that was planned so. To compare like with like, use --overwrite."
-    ] * bool(changed)
+    return (
+        [
+            f"{counted(len(changed), 'run')} began with another {named} and then went on, "
+            "which can differ from a run that was planned so. To compare like with like, use --overwrite."
+        ]
+        if changed
+        else []
+    )
 
 
 def _compare(
@@ -187,5 +198,6 @@ def run_sweep(
         run.manifest.details["runs"] = {name: each.point for name, each in runs.items()}
         run.manifest.versions = library_versions("papermill", "polars")
         faults = _run_all(run, found, runs, jobs, overwrite)
-        run.finish(report := _compare(run, found, runs, faults, [measure] if isinstance(measure, str) else measure))
+        report = _compare(run, found, runs, faults, [measure] if isinstance(measure, str) else measure)
+        run.finish(report)
     return report

@@ -84,7 +84,8 @@ def convert(parameter: Parameter, raw: Any) -> Any:
     if parameter.kind == "list":
         return [_scalar(parameter.name, parameter.item, item) for item in (raw if isinstance(raw, list) else [raw])]
     if parameter.kind == "dict":
-        if not isinstance(value := _untyped(raw), dict):
+        value = _untyped(raw)
+        if not isinstance(value, dict):
             raise InputError(f"{parameter.name} holds keys and values: write {parameter.flag}.KEY VALUE.")
         if parameter.item == "str":  # a regular expression such as [12] must not be read as JSON
             return {key: _scalar(f"{parameter.name}.{key}", "str", text) for key, text in raw.items()}

@@ -26,7 +26,8 @@ from analysis_lib.scoring.calibration import (
 def resampled_sums(rows: pl.DataFrame, values: np.ndarray, resamples: int, seed: int) -> np.ndarray | None:
     """The totals of `values` (row, column) in each resample of the families of `rows`; None if they are too few."""
     families = rows.select(pl.struct("dataset", "family").rank("dense") - 1).to_series().to_numpy()
-    if (count := int(families.max()) + 1) < MIN_GROUPS:
+    count = int(families.max()) + 1
+    if count < MIN_GROUPS:
         return None
     sums, generator = np.stack([np.bincount(families, column) for column in values.T], 1), np.random.default_rng(seed)
     return np.stack(

@@ -52,7 +52,9 @@ def _read_texts(run: Run, texts: Sequence[StrPath] | None, settings: dict[str, A
     run.require_identity({"texts": f"sha256:{sha256_value(list(hashes.values()))}"})
     run.manifest.inputs = hashes
     run.manifest.parameters["texts"] = texts and [recorded_name(name, run.folder) for name in named]
-    notes = [f"The folders of texts have {counted(len(left_out), 'file')} of other kinds, left out."] * bool(left_out)
+    notes = (
+        [f"The folders of texts have {counted(len(left_out), 'file')} of other kinds, left out."] if left_out else []
+    )
     run.manifest.details |= {"texts": [file.name for file in files], "passages_in_texts": count, "notes": notes}
     return passages
 
@@ -164,7 +166,8 @@ class InspectionParameters(Parameters):
 def verify_model_report(folder: Path) -> list[str]:
     """The faults of the `load_model` run in `folder` that hashes cannot show."""
     manifest = read_manifest(folder, MODEL_REPORT_FORMAT)
-    if (stated := manifest.details["perplexity"]) is None:
+    stated = manifest.details["perplexity"]
+    if stated is None:
         return []
     found = perplexity_figures(read_tables(folder, manifest)["passages"])["perplexity"]
     return [] if math.isclose(found, stated) else [f"the passages give a perplexity of {found}, not {stated}"]
@@ -204,5 +207,6 @@ def inspect_model(given: InspectionParameters) -> dict[str, Any]:
             tables = {"tensors": tensors} | _try_out(run, loaded, found, chosen)
             run.manifest.versions = library_versions("torch", "transformers", "tokenizers", "numba")
             write_tables(run, tables, as_csv=tuple(tables))
-        run.finish(report := _report(run))
+        report = _report(run)
+        run.finish(report)
     return report

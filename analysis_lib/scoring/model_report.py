@@ -68,10 +68,12 @@ def _perplexity_findings(report: dict[str, Any], losses: pl.DataFrame) -> list[s
         findings.append(
             f"That is hardly better, or worse, than a guess among {report['vocab_size']:,} tokens. {cause}."
         )
-    if lossy := int(len(losses) - losses["lossless"].sum()):
+    lossy = int(len(losses) - losses["lossless"].sum())
+    if lossy:
         where = counted(lossy, "passage")
         findings.append(f"The tokenizer changes or drops text in {where}, so bits a byte flatter the model.")
-    if long := int((losses["tokens"] > report["window"]).sum()):
+    long = int((losses["tokens"] > report["window"]).sum())
+    if long:
         where, mend = counted(long, "passage"), "Lower passage_length to avoid that"
         findings.append(f"The context of {report['window']:,} tokens was started afresh within {where}. {mend}.")
     return findings

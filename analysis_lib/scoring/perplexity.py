@@ -74,7 +74,9 @@ def sample_passages(
             )
             seen += 1
     if not seen:
-        raise InputError(f"texts: there is no text in {files[0].path}{' or the other files' * (len(files) > 1)}.")
+        raise InputError(
+            f"texts: there is no text in {files[0].path}{(' or the other files' if len(files) > 1 else '')}."
+        )
     return [passage for _, _, passage in sorted(kept, key=lambda entry: entry[1])], seen
 
 # %% ../../nbs/scoring/perplexity.ipynb #1c4f8075

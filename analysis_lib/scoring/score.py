@@ -46,7 +46,7 @@ def _open_folds(run: Run, folds: StrPath | None, allow_test: bool) -> tuple[Fold
     if folds is None and not (run.folder / "folds/report.json").exists():
         build_folds(out=run.folder / "folds")
     built = read_folds(run.folder / "folds" if folds is None else folds)
-    names = ["temperature", "development", *["test"] * allow_test]
+    names = ["temperature", "development", *(["test"] if allow_test else [])]
     for fold in names:
         if not built.manifest["summary"][fold]["questions"]:
             raise InputError(f"{built.folder} has no rows in {fold}. Build folds from a recipe that has a part for it.")
@@ -78,7 +78,8 @@ def _answers(run: Run, built: FoldBuild, folds: list[str], answer: Callable[[str
 
 
 def _prompter(run: Run, checkpoint: Any, config: Any, tokenizer: StrPath | None) -> Prompter:
-    if (found := choose_tokenizer(checkpoint, config, tokenizer)) is None:
+    found = choose_tokenizer(checkpoint, config, tokenizer)
+    if found is None:
         raise InputError(f"model {checkpoint.name!r} has no tokenizer. Give one as tokenizer.")
     prompter = Prompter(found, chat_template(found, checkpoint.folder, checkpoint.name if checkpoint.on_hub else None))
     run.require_identity({"prompts": f"sha256:{prompter.fingerprint}"})
@@ -174,13 +175,18 @@ def score_folds(given: ScoreParameters) -> dict[str, Any]:
                 **{name: built.manifest[name] for name in ("name", "limit_per_file")},
             }
             write_tables(run, tables | {"answers": answers}, as_csv=tuple(tables))
-        run.finish(report := _report(run))
+        report = _report(run)
+        run.finish(report)
     return report
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A finished `score` run: its `temperature`, and four polars frames."""
+    """A finished `score` run. Get one from `read_scores`.
+
+    Beside the fitted `temperature` it has four polars frames: the logits of all `answers`, the sizes of the `panels`,
+    the `measures` before and after the temperature with their intervals, and the bins of `reliability`.
+    """
 
     temperature: float
     answers: pl.DataFrame
@@ -190,7 +196,10 @@ class Scores:
 
 
 def read_scores(folder: StrPath) -> Scores:
-    """The `score` run in `folder`."""
+    """Read the finished `score` run in `folder`.
+
+    A table that has changed since the run raises `InputError`.
+    """
     manifest = read_manifest(folder, SCORES_FORMAT)
     tables = read_tables(expanded(folder), manifest)
     return Scores(manifest.details["temperature"], **tables)

@@ -15,12 +15,19 @@ from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
 
 # %% ../../nbs/scoring/score_plots.ipynb #b1e49a30
 def plot_reliability(reliability: pl.DataFrame, fold: str = "development", panel: str | None = None) -> Figure:
-    """The mean hit of each bin of confidence, before and after the temperature, in `panel` or the whole of `fold`."""
-    if (data := reliability.filter(pl.col("panel").eq_missing(panel), fold=fold)).is_empty():
+    """Draw the mean hit of each bin of confidence, before and after the temperature.
+
+    `reliability` is `read_scores(folder).reliability`, of which it shows `panel`, or the whole of `fold`. Returns a
+    figure for `save_figure`.
+    """
+    data = reliability.filter(pl.col("panel").eq_missing(panel), fold=fold)
+    if data.is_empty():
         raise InputError(f"There are no scores for the fold {fold!r} and the panel {panel!r}.")
     error = ((pl.col("hit") - pl.col("confidence")).abs() * pl.col("rows")).sum() / pl.col("rows").sum()
     before, after = (data.filter(stage=stage).select(error).item() for stage in ("before", "after"))
-    title = f"The temperature takes ECE from {before:.3f} to {after:.3f} on {fold}" + f"/{panel}" * (panel is not None)
+    title = f"The temperature takes ECE from {before:.3f} to {after:.3f} on {fold}" + (
+        f"/{panel}" if panel is not None else ""
+    )
     figure, axes = new_figure(data, title, height=4.2)
     axes.plot([0, 1], [0, 1], color=BASELINE, linestyle="--", linewidth=1, label="Perfectly calibrated")
     for stage, colour, marker in (("before", PALETTE[1], "s"), ("after", PALETTE[0], "o")):

@@ -116,15 +116,18 @@ def score_findings(details: dict[str, Any], tables: dict[str, pl.DataFrame]) -> 
         findings.insert(0, f"Left out of every figure: {counted(rows, 'row')} of {fold}, {reason}.")
     chosen = answers.filter(pl.col("skipped").is_null(), fold="development")["logits"].list.arg_max().value_counts()
     place, rows = max(chosen.iter_rows(), key=lambda found: found[1])
-    if (share := rows / wholes[0]["rows"]) >= 0.9:
+    share = rows / wholes[0]["rows"]
+    if share >= 0.9:
         findings.insert(1, f"The model chooses option number {place + 1} for {share:.0%} of development.")
-    if (mass := wholes[0]["code_mass"]) < 0.5:
+    mass = wholes[0]["code_mass"]
+    if mass < 0.5:
         findings.append(
             f"The valid codes get only {mass:.1%} of the model's probability: it would mostly answer otherwise."
         )
-    if differing := (answers["tokens"] != answers["counted_tokens"]).sum():
+    differing = (answers["tokens"] != answers["counted_tokens"]).sum()
+    if differing:
         findings.append(
             f"For {counted(int(differing), 'row')}, this model's tokens are not those that the build counted."
         )
-    findings += ["The folds are a trial build, made with a limit."] * bool(details.get("limit_per_file"))
-    return findings + ["The test fold was not read."] * (not details["test_read"])
+    findings += ["The folds are a trial build, made with a limit."] if details.get("limit_per_file") else []
+    return findings + (["The test fold was not read."] if not details["test_read"] else [])

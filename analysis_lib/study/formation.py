@@ -61,7 +61,7 @@ def formation_summary(tables: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
 def formation_findings(summary: pl.DataFrame) -> list[str]:
     """The frame from `formation_summary` in plain sentences."""
     first, late, last = (summary.row(at, named=True) for at in (0, -2, -1))
-    later = f", and at step {late['step']:,}, {late['saturation']:.0%}" * (len(summary) > 2)
+    later = f", and at step {late['step']:,}, {late['saturation']:.0%}" if len(summary) > 2 else ""
     sentences = [
         f"At step {first['step']:,}, tokens have {first['saturation']:.0%} of the experts that they end with at step "
         f"{last['step']:,}{later}. The loads alone would give {first['chance']:.0%} at step {first['step']:,}.",

@@ -64,7 +64,8 @@ def export_steps(run: Run, training: Path, steps: list[int]) -> dict[int, Input]
         sources[place], names = sha256_file(checkpoint), [f"{place}/{name}" for name in MODEL_NAMES]
         if run.manifest.details.get("exported", {}).get(place) != sources[place] or not all(map(run.is_intact, names)):
             run.manifest.details.get("exported", {}).pop(place, None)  # until all its files are in place
-            export_model(checkpoint, exported := run.scratch_file())
+            exported = run.scratch_file()
+            export_model(checkpoint, exported)
             for name in MODEL_NAMES:
                 run.adopt(f"{place}/{name}", exported / name)
             remove_temporary(exported)

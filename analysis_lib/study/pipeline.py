@@ -90,7 +90,8 @@ def _finish(run: Run, stages: dict[str, Stage], steps: list[int]) -> dict[str, A
     run.manifest.details["stages"] = results
     run.manifest.inputs = {name: sha256_file(run.folder / name) for name in (f"stages/{n}/{MANIFEST}" for n in stages)}
     tables = {name: read_table(run.folder, run.manifest, f"tables/{name}.parquet") for name in _TABLES}
-    run.finish(report := study_report(stages, steps, tables))
+    report = study_report(stages, steps, tables)
+    run.finish(report)
     return report
 
 # %% ../../nbs/study/pipeline.ipynb #9ba59510

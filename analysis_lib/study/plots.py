@@ -36,7 +36,10 @@ def _draw_layers(axes: Axes, table: pl.DataFrame, column: str) -> None:
 
 # %% ../../nbs/study/plots.ipynb #de5a23fc
 def plot_saturation(saturation: pl.DataFrame) -> Figure:
-    """A study's table `saturation`: each layer's overlap with the last checkpoint."""
+    """Draw each layer's overlap with the last checkpoint's routing, by training step.
+
+    `saturation` is that table of a `study` run. Returns a figure for `save_figure`.
+    """
     means = saturation.group_by("step").agg(pl.mean("overlap", "chance")).sort("step")
     step, overlap, _ = means.row(0)
     figure, axes = _against_steps(saturation, f"By step {step:,}, tokens have {overlap:.0%} of their final experts")
@@ -49,7 +52,10 @@ def plot_saturation(saturation: pl.DataFrame) -> Figure:
 
 # %% ../../nbs/study/plots.ipynb #38e8a6e7
 def plot_evenness_by_step(evenness: pl.DataFrame) -> Figure:
-    """A study's table `evenness`."""
+    """Draw how evenly each layer uses its experts, by training step.
+
+    `evenness` is that table of a `study` run. Returns a figure for `save_figure`.
+    """
     first, *_, last = evenness.group_by("step").agg(pl.mean("evenness")).sort("step")["evenness"]
     figure, axes = _against_steps(evenness, f"Mean evenness goes from {first:.2f} to {last:.2f}")
     _draw_layers(axes, evenness, "evenness")
@@ -61,7 +67,10 @@ def plot_evenness_by_step(evenness: pl.DataFrame) -> Figure:
 
 # %% ../../nbs/study/plots.ipynb #e5fc55a6
 def plot_specialists_by_step(specialists: pl.DataFrame) -> Figure:
-    """A study's table `specialists`: how many pairs of an expert and a label have each verdict."""
+    """Draw how many pairs of an expert and a label have each verdict, by training step.
+
+    `specialists` is that table of a `study` run. Returns a figure for `save_figure`.
+    """
     sums = specialists.drop_nulls().group_by("step").agg(pl.sum(*COUNTS)).sort("step")
     title = "No label has enough groups to test"
     if len(sums):

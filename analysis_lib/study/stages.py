@@ -53,7 +53,8 @@ _MARK = ".stage.json"
 
 def _mark(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
-        if isinstance(mark := json.loads((folder / _MARK).read_bytes()), dict) and str(mark.get("key")).isalnum():
+        mark = json.loads((folder / _MARK).read_bytes())
+        if isinstance(mark, dict) and str(mark.get("key")).isalnum():
             return mark
     return {}
 
@@ -109,14 +110,17 @@ class Stages:
 
     def _put_in_place(self, folder: Path, key: str) -> str | None:
         """Leave `folder` absent or with `key`. Returns its result, if it is finished."""
-        if (found := _mark(folder).get("key")) != key:
+        found = _mark(folder).get("key")
+        if found != key:
             sweep_temporaries(folder)
             if folder.exists() and any(folder.iterdir()):
                 self._set_aside(folder, found or "unknown")
-            if _mark(earlier := self._run.folder / "earlier" / f"{folder.name}-{key}").get("key") == key:
+            earlier = self._run.folder / "earlier" / f"{folder.name}-{key}"
+            if _mark(earlier).get("key") == key:
                 self._run.start()
                 earlier.replace(folder)
-        if (result := _mark(folder).get("result")) and result != _result(folder):
+        result = _mark(folder).get("result")
+        if result and result != _result(folder):
             self._run.log.say(f"{folder} has changed since it was made, so it goes to earlier/ and is made again")
             self._set_aside(folder, "changed")
             return None
@@ -124,7 +128,8 @@ class Stages:
 
     def _set_aside(self, folder: Path, why: str) -> None:
         self._run.start()
-        (earlier := self._run.folder / "earlier").mkdir(exist_ok=True)
-        names = (earlier / f"{folder.name}-{why}{f'-{number}' * (number > 1)}" for number in count(1))
+        earlier = self._run.folder / "earlier"
+        earlier.mkdir(exist_ok=True)
+        names = (earlier / f"{folder.name}-{why}{(f'-{number}' if number > 1 else '')}" for number in count(1))
         with locked(folder, wait=2):
             folder.rename(next(name for name in names if not name.exists()))

@@ -56,7 +56,8 @@ class Keeper:
         self.checkpoints.save(self.state.state_dict())
         if position.best is not None and position.best["step"] == position.step:
             self.checkpoints.copy_last(BEST)
-        if name := self.series(position):
+        name = self.series(position)
+        if name:
             self.checkpoints.copy_last(name)
 
     @property
@@ -91,5 +92,6 @@ class Keeper:
         task, best = self.state.updater.task, self.state.position.best
         if best is None or best["eval_batches"] == self._eval_batches:
             return
-        if found := self.evaluate_best(task.validation_batches(self._eval_batches)):
+        found = self.evaluate_best(task.validation_batches(self._eval_batches))
+        if found:
             best.update(loss=found[1].total(task.loss_weights), eval_batches=self._eval_batches)

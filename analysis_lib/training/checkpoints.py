@@ -30,7 +30,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a file. Give a checkpoint, such as a training run's {LAST}.")
     try:
         with zipfile.ZipFile(path) as archive:
-            if (damaged := archive.testzip()) is not None:
+            damaged = archive.testzip()
+            if damaged is not None:
                 raise ValueError(f"{damaged} fails its checksum")
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except MemoryError:

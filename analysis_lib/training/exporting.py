@@ -31,9 +31,11 @@ MODEL_NAMES = ("config.json", "generation_config.json", "model.safetensors", *TO
 def tokenizer_files(store: TokenStore) -> dict[str, str]:
     """The text of each of the files of the store's tokenizer, if it has one."""
     special = store.manifest.special_ids
-    if (tokenizer := store_tokenizer(store)) is None:
+    tokenizer = store_tokenizer(store)
+    if tokenizer is None:
         return {}
-    if (bos := tokenizer.id_to_token(special.bos)) is None:
+    bos = tokenizer.id_to_token(special.bos)
+    if bos is None:
         raise InputError(f"{store.folder / 'tokenizer.json'} has no token {special.bos}, the store's bos. Remove it.")
     marker = {"id": "bos", "ids": [special.bos], "tokens": [bos]}
     tokenizer.post_processor = processors.TemplateProcessing("bos $A", "bos $A $B", special_tokens=[marker])
@@ -55,7 +57,10 @@ def write_model(model: Any, tokenizer: Mapping[str, str], folder: Path) -> None:
 
 # %% ../../nbs/training/exporting.ipynb #af698aa9
 def export_model(checkpoint: StrPath, out: StrPath) -> None:
-    """Write the model of a `train_gpt` `checkpoint`, with its tokenizer, to the new folder `out`."""
+    """Write the model of a `train_gpt` `checkpoint`, with its tokenizer, to the new folder `out`.
+
+    `load_model_and_tokenizer` and the pipelines take that folder as a model. The optimiser's state is left out.
+    """
     stored, folder = read_checkpoint(expanded(checkpoint)), expanded(out).absolute()
     if "blueprint" not in stored:
         raise InputError(f"{checkpoint} holds no language model. Give a checkpoint of train_gpt.")

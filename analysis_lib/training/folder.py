@@ -43,7 +43,7 @@ def start_training(run: Run, state: State, outputs: Iterable[str]) -> None:
     run.manifest.versions = library_versions("torch", "numpy", "transformers")
     run.claim(METRICS)
     size, steps = counted(state.parameters, "parameter"), f"from step {state.position.step:,} to {state.total_steps:,}"
-    shared = f" in {state.updater.processes} processes" * (state.updater.processes > 1)
+    shared = f" in {state.updater.processes} processes" if state.updater.processes > 1 else ""
     for line in (f"Training {size} on {state.machine['device']}{shared}, {steps}", *state.position.notes):
         run.log.say(line)
 

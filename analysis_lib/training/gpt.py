@@ -30,7 +30,11 @@ from analysis_lib.training.settings import scheduled_rate
 
 # %% ../../nbs/training/gpt.ipynb #f3dfe3c4
 def learning_rate(step: int, settings: Mapping[str, Any]) -> float:
-    """The rate of update `step`, counted from 1. `settings` is the `training` table; `run` adds `total_steps` to it."""
+    """Give the learning rate of update `step`, counted from 1.
+
+    `settings` is the `training` table, to which `run` adds `total_steps`. The rate rises linearly over `warmup_steps`,
+    and then follows the `schedule`.
+    """
     table = {name: value for name, value in settings.items() if name in TrainingTable.model_fields}
     return scheduled_rate(step, {**settings, **validated(TrainingTable, table, "settings").table()})
 

@@ -69,7 +69,8 @@ def model_sizes(config: GptConfig, store_vocabulary: int) -> dict[str, Any]:
     defaults, given = _DEFAULT_SIZES[config.architecture], config.model.model_dump(exclude_none=True)
     sizes = {"vocab_size": store_vocabulary} | defaults | given
     head, rest = divmod(sizes["d_model"], sizes["n_heads"])
-    if unused := [name for name in _DEFAULT_SIZES["tiny_moe"] if name in given and name not in defaults]:
+    unused = [name for name in _DEFAULT_SIZES["tiny_moe"] if name in given and name not in defaults]
+    if unused:
         raise InputError(f"model.{unused[0]} is for architecture 'tiny_moe'. Choose that, or leave the setting out.")
     if sizes["vocab_size"] < store_vocabulary:
         raise InputError(

@@ -107,7 +107,7 @@ def sample_sentences(model: Any, store: TokenStore, context_length: int, seed: i
     for row in ids[:, 1:].tolist():
         kept = row[: row.index(special.eos)] if special.eos in row else row
         text = " ".join(map(str, kept)) if tokenizer is None else tokenizer.decode(kept, skip_special_tokens=False)
-        sentences.append(text + " …" * (kept is row))
+        sentences.append(text + (" …" if kept is row else ""))
     return sentences
 
 # %% ../../nbs/training/gpt_report.ipynb #4b8f98a8
@@ -139,11 +139,13 @@ def training_findings(report: Mapping[str, Any]) -> list[str]:
             f"Crops cut {report['prefix_crop_cropped_windows'] / report['total_windows']:.1%} of the windows and "
             f"dropped {dropped:,} of {counted(seen, 'prediction pair')} ({dropped / seen:.1%})."
         )
-    if speed := report["tokens_per_second"]:
+    speed = report["tokens_per_second"]
+    if speed:
         machine = report["environment"]
         where = f"{machine['device']} with {counted(machine['cpu_threads'], 'thread')}"
         sentences.append(f"Updates ran at {speed:,.0f} tokens a second, padding left out, on {where}.")
-    if skipped := report["skipped_updates"]:
+    skipped = report["skipped_updates"]
+    if skipped:
         sentences.append(
             f"{counted(skipped, 'update')} skipped, for a loss or gradient that was not finite. "
             "The totals include their tokens."

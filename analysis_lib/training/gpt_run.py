@@ -109,7 +109,7 @@ def _remarks(config: GptConfig, total_steps: int, baselines: Mapping[str, Any]) 
         )
     if settings.max_steps > total_steps:
         remarks.append(f"The run ends with its {counted(settings.epochs, 'epoch')}, before max_steps.")
-    return remarks + ["The store has no validation text, so nothing was validated."] * (not baselines)
+    return remarks + (["The store has no validation text, so nothing was validated."] if not baselines else [])
 
 # %% ../../nbs/training/gpt_run.ipynb #b717ead8
 Rate = Callable[[int, Mapping[str, Any]], float]

@@ -75,7 +75,11 @@ def joined_metrics(runs: dict[str, pl.DataFrame]) -> pl.DataFrame:
 
 # %% ../../nbs/training/history.ipynb #16a8bbeb
 def read_metrics(*runs: StrPath) -> pl.DataFrame:
-    """The `metrics.jsonl` of each of the folders `runs`, finished or not, with a column `run` that names it."""
+    """Read the `metrics.jsonl` of each of the training folders `runs`, finished or not.
+
+    Returns one polars frame with a row for each `step`, and a column `run` that names its folder. `plot_training` draws
+    it.
+    """
     folders = run_names([Path(run) for run in runs])
     for folder in folders.values():
         require_run(folder)

@@ -31,7 +31,8 @@ def _groups(state: State) -> Iterator[list[Batch]]:
     while position.step < state.total_steps:
         epoch, batches = position.epoch, iter(task.train_batches(position.epoch, position.batch_cursor))
         while position.epoch == epoch and position.step < state.total_steps:
-            if not (group := list(islice(batches, size))):
+            group = list(islice(batches, size))
+            if not group:
                 raise RuntimeError(f"Epoch {epoch} has {position.batch_cursor} batches, not {task.batches_per_epoch}.")
             yield group
 
@@ -103,11 +104,14 @@ class Loop:
         bar.set_postfix_str(f"epoch {row['epoch'] + 1}, {losses}", refresh=False)
         bar.update()
         if row["skipped"] or "validation_loss" in row or _is_due(row["step"], updater.settings.log_every):
-            self.note(f"Step {row['step']}: {losses}" + "; skipped, as something was not finite" * row["skipped"])
+            self.note(
+                f"Step {row['step']}: {losses}" + ("; skipped, as something was not finite" if row["skipped"] else "")
+            )
 
     def _save_if_due(self, log: MetricsLog, validation_loss: float) -> None:
         position, settings = self.keeper.state.position, self.keeper.state.updater.settings
-        if (streak := position.skipped_in_a_row) >= settings.max_skipped_updates:
+        streak = position.skipped_in_a_row
+        if streak >= settings.max_skipped_updates:
             raise self._diverged(f"{counted(streak, 'update')} in a row had a non-finite loss or gradient")
         if self.keeper.improves(validation_loss):
             self._save(log, validation_loss)
@@ -115,7 +119,8 @@ class Loop:
             self._save(log)
 
     def _save(self, log: MetricsLog, best_loss: float | None = None) -> bool:
-        if sound := self.keeper.is_sound():
+        sound = self.keeper.is_sound()
+        if sound:
             log.sync()
             self.keeper.save(best_loss)
             self._saved = self.keeper.state.position.step

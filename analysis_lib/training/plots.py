@@ -55,7 +55,7 @@ def _title(metrics: pl.DataFrame, points: pl.DataFrame, measure: str, baselines:
     if not single:
         return f"The lowest latest validation loss is {lowest:.3f}, of {run}"
     rivals = " and ".join(f"{level:.2f} for a {name}" for name, level in baselines.items())
-    return f"Validation loss reaches {lowest:.2f}" + f", against {rivals}" * bool(rivals)
+    return f"Validation loss reaches {lowest:.2f}" + (f", against {rivals}" if rivals else "")
 
 
 def training_curves(

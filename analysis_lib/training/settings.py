@@ -82,7 +82,8 @@ def scheduled_rate(step: int, settings: Mapping[str, Any]) -> float:
         return peak * step / max(warmup, 1)
     if settings["schedule"] == "constant":
         return peak
-    if not (last := settings.get("total_steps") or settings["max_steps"]):
+    last = settings.get("total_steps") or settings["max_steps"]
+    if not last:
         raise InputError("The cosine needs to know the last step. Give total_steps or max_steps in the settings.")
     progress = min(1, (step - warmup) / max(last - warmup, 1))
     return least + (peak - least) * (1 + math.cos(math.pi * progress)) / 2

@@ -67,7 +67,8 @@ class Updater:
         totals: dict[str, Any] = {}
         for batch in batches:
             sums = self._sums(batch)
-            if terms := [value * (weights[name] / counts[name]) for name, value in sums.items() if counts[name]]:
+            terms = [value * (weights[name] / counts[name]) for name, value in sums.items() if counts[name]]
+            if terms:
                 self.scaler.scale(torch.stack(terms).sum()).backward()
             totals = {name: totals.get(name, 0) + value.detach() for name, value in sums.items()}
         return Losses({name: value.item() for name, value in totals.items()}, counts)

@@ -96,9 +96,10 @@ class CropViews:
         )
 
     def sentences_html(self) -> str:
-        if not (total := len(self._first_windows())):
+        total = len(self._first_windows())
+        if not total:
             sampled = len(self._preview.sentences) < self.store.sizes("train").sentences
-            return f"<p>No sentence{' in the sample' * sampled} to show with these settings.</p>"
+            return f"<p>No sentence{(' in the sample' if sampled else '')} to show with these settings.</p>"
         rows = [
             row_html([f"{row['sentence_index']:,}", row["source"], row["crop_offset"], Markup(struck_out(row).markup)])
             for row in self.frame("sentences").iter_rows(named=True)

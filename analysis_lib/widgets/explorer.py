@@ -54,7 +54,7 @@ def _choices(now: Selection) -> dict[str, list[tuple[str, Any]]]:
         "all_labels": [("this label", False), ("all labels", True)],
         "record": [(idx, idx) for idx in _record_ids(now.analysis)],
         "pairs": [("in this layer", "coactivation"), ("to the next layer", "transitions")],
-        "beside": [("the other store", None)] * (now.other is not None or not labels) + labels,
+        "beside": ([("the other store", None)] if now.other is not None or not labels else []) + labels,
     }
 
 

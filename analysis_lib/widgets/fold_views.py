@@ -85,12 +85,13 @@ class FoldViews:
         ]
         left = table_html(dict.fromkeys(["Match", "With", "Rows"]), overlaps) if overlaps else "<p>None.</p>"
         right = table_html(dict.fromkeys(["Label", "Rows", "Share"]), bars) if bars else "<p>The part is empty.</p>"
-        rest = f"<p>The commonest 10 of {len(labels):,}.</p>" * (len(labels) > 10)
+        rest = f"<p>The commonest 10 of {len(labels):,}.</p>" if len(labels) > 10 else ""
         right = f'<div class="wb-labels"><b>Labels</b>{right}{rest}</div>'
         return f'<div class="wb-beside"><div><b>Overlaps</b>{left}</div>{right}</div>'
 
     def pairs_html(self) -> str:
-        if (pairs := self.frame("pairs")).is_empty():
+        pairs = self.frame("pairs")
+        if pairs.is_empty():
             return "<p>No pair matches.</p>"
         rows = "".join(row_html(pair_cells(row)) for row in pairs[self.row : self.row + PAGE].to_dicts())
         head = '<tr><th style="width:190px">Match</th><th>This row</th><th>What it matched</th></tr>'

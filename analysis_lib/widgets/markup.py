@@ -36,7 +36,7 @@ def clickable(message: Mapping[str, Any] | None) -> str:
 
 def row_html(cells: Sequence[object], message: Mapping[str, Any] | None = None, chosen: bool = False) -> str:
     """A table row, which sends `message` if it has one."""
-    kind = ' class="wb-chosen"' * chosen
+    kind = ' class="wb-chosen"' if chosen else ""
     return f"<tr{kind}{clickable(message)}>" + "".join(f"<td>{safe(cell)}</td>" for cell in cells) + "</tr>"
 
 

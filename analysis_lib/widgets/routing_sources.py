@@ -61,7 +61,8 @@ def open_other(analysis: RoutingAnalysis, other: StrPath | RoutingStore) -> Rout
     else:
         store = other
     assert isinstance(store, RoutingStore) and isinstance(labelled.store, RoutingStore)
-    if missing := [record.idx for record in labelled.records if record.idx not in store]:
+    missing = [record.idx for record in labelled.records if record.idx not in store]
+    if missing:
         raise InputError(
             f"{store.path} lacks the records {some(map(repr, missing))}. Capture the same records in both."
         )

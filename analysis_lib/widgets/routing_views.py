@@ -201,7 +201,7 @@ def _chain_html(now: Selection, frame: pl.DataFrame) -> str:
         ]
         hover = escape("\n".join([f"Token {position}, layer {now.layer}", *lines]))
         style = "" if gate is None else f' style="color:#000;background:{to_hex(gate_colour(gate, largest))}"'
-        found = ' class="wb-found"' * (0 < position == now.position and position % _PAGE_TOKENS > 0)
+        found = ' class="wb-found"' if 0 < position == now.position and position % _PAGE_TOKENS > 0 else ""
         pieces.append(f'<span title="{hover}"{style}{found}>{escape(token)}</span>')
     shading = f", darker up to a gate of {largest:.2f}" if largest else ""
     key = f"{now.subject}: coloured where chosen{shading}. Hover for every slot."
@@ -210,7 +210,8 @@ def _chain_html(now: Selection, frame: pl.DataFrame) -> str:
 
 # %% ../../nbs/widgets/routing_views.ipynb #3bcbe113
 def _pairs_frame(now: Selection) -> pl.DataFrame:
-    if (pairs := now.analysis.tables[now.pairs].filter(layer=now.layer)).is_empty():
+    pairs = now.analysis.tables[now.pairs].filter(layer=now.layer)
+    if pairs.is_empty():
         causes = (
             f"one slot makes none, the last layer leads nowhere, and over {MAX_PAIRED_EXPERTS} experts are too many"
         )

@@ -41,7 +41,8 @@ class SaveBar(ui.VBox):
 
     def _save(self, save: Callable[[str, str], None]) -> str:
         path = expanded(self.file_name.value)
-        if taken := [name for name in (path, path.with_suffix(".csv")) if name.exists()]:
+        taken = [name for name in (path, path.with_suffix(".csv")) if name.exists()]
+        if taken:
             raise InputError(f"{taken[0]} already exists. Choose another name.")
         save(self.view.value, str(path))
         return f"Saved {path.absolute()}, and its numbers as {path.with_suffix('.csv').name}."

@@ -91,7 +91,8 @@ def _span(values: np.ndarray) -> tuple[float, float]:
 
 def curves_html(curves: Curves) -> str:
     """`curves` under their title and their key."""
-    if not (lines := list(curves.lines())):
+    lines = list(curves.lines())
+    if not lines:
         return f'<div class="wb-chart"><b>{escape(curves.title)}</b></div>'
     x_span = _span(np.concatenate([line.x for line in lines]))
     y_span = _span(np.concatenate([*(line.y for line in lines), np.array(list(curves.levels.values()))]))

@@ -48,7 +48,9 @@ def _runs_html(watch: Watch) -> str:
     warning = (
         "These runs have different data, so their losses cannot be compared. Bits a character can, on the same text."
     )
-    return f'<div class="wb-runs">{markup}</div>' + f"<p><b>{escape(warning)}</b></p>" * (not watch.share_data())
+    return f'<div class="wb-runs">{markup}</div>' + (
+        f"<p><b>{escape(warning)}</b></p>" if not watch.share_data() else ""
+    )
 
 # %% ../../nbs/widgets/training_explorer.ipynb #4e26e8ea
 class _Board(ui.VBox):

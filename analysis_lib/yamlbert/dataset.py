@@ -85,7 +85,11 @@ class YamlDataset(Dataset):
 
 # %% ../../nbs/yamlbert/dataset.ipynb #8c503b5a
 def collate_fn(items: Sequence[Item]) -> dict[str, Tensor]:
-    """A batch, padded on the right. `padding_mask` is True at padding, and labels are -100 where there is none."""
+    """Make a batch of the `items` of a `YamlDataset`, padded on the right.
+
+    Returns a dict of tensors. `padding_mask`, (batch, node), is True at padding, and labels are -100 where there is
+    none.
+    """
     lengths = np.array([len(item["token_ids"]) for item in items])
     real = np.arange(lengths.max()) < lengths[:, None]
     batch = {"padding_mask": ~real, "tree_distances": np.zeros((*real.shape, real.shape[1]), np.uint8)}

@@ -24,7 +24,10 @@ from analysis_lib.yamlbert.trees import Tree, Unreadable, parse_tree, split_docu
 # %% ../../nbs/yamlbert/documents.ipynb #7dfb0876
 @dataclass(frozen=True)
 class Document:
-    """One Kubernetes object. `kind` is empty if it has none."""
+    """One Kubernetes object, as its `nodes` in the order of the text.
+
+    It starts at `line` of `file`. `kind` is empty if it has none.
+    """
 
     file: str
     line: int
@@ -87,7 +90,11 @@ def parse_documents(text: str, file: str = "") -> Iterator[Document | Skipped]:
 # %% ../../nbs/yamlbert/documents.ipynb #131f2c70
 @dataclass(frozen=True)
 class Corpus:
-    """The `documents` of some inputs, what was `skipped` (`file`, `line`, `reason`), and the `paths` that were read."""
+    """What `read_manifests` found.
+
+    It has the `documents`, what was `skipped` (each with its `file`, `line` and `reason`), and the `paths` that were
+    read.
+    """
 
     documents: list[Document]
     skipped: list[Skipped]
@@ -95,9 +102,13 @@ class Corpus:
 
 
 def read_manifests(inputs: StrPath | Sequence[StrPath], *, exclude: StrPath = os.devnull) -> Corpus:
-    """The Kubernetes objects in `inputs`: files, folders, globs and archives. The folder `exclude` is not read."""
+    """Read the Kubernetes objects in `inputs`: files, folders, globs and archives.
+
+    What cannot be used is listed in the result's `skipped`, with its reason. The folder `exclude` is not read.
+    """
     files, documents = YamlFiles(expanded(exclude)), []
-    if not (entries := [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)):
+    entries = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not entries:
         raise InputError("No input is given. Give files, folders or archives of manifests.")
     for name, text in progress_bar("Reading", None, "files", iterable=files.texts(entries), delay=3):
         for found in parse_documents(text, name):

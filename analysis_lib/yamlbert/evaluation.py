@@ -32,7 +32,7 @@ def _accuracy(report: Mapping[str, Any]) -> list[str]:
         f"sibling gets {report['baseline_top1']:.1%}, so the gain is {gain:+.1f} points{doubt}.",
         f"{report['unknown_targets']:,} of those keys ({report['unknown_targets'] / report['validation_keys']:.1%}) "
         "have a target outside the vocabulary, and count as wrong.",
-        *[source] * (not report["held_out"]),
+        *([source] if not report["held_out"] else []),
     ]
 
 
@@ -60,7 +60,8 @@ def suggestion_findings(measured: Mapping[str, Any] | None) -> list[str]:
     if not measured:
         return ["The suggestions of this model have not been measured on validation documents."]
     sentences, clean = [], measured["untouched"]
-    if deleted := measured.get("deleted"):
+    deleted = measured.get("deleted")
+    if deleted:
         sentences.append(
             f"Of {counted(deleted['trials'], 'deleted key')}, {deleted['top1']:.0%} came first among their document's "
             f"suggestions and {deleted['top5']:.0%} in the first five; ranking by frequency gets "
@@ -68,7 +69,8 @@ def suggestion_findings(measured: Mapping[str, Any] | None) -> list[str]:
             f"{deleted['reported']:.0%} passed the default threshold."
         )
     for fault, words in (("moved", "indented one level too little"), ("misspelt", "with two letters swapped")):
-        if found := measured.get(fault):
+        found = measured.get(fault)
+        if found:
             sentences.append(f"Of {counted(found['trials'], 'key')} {words}, {found['reported']:.0%} were reported.")
     return [
         *sentences,

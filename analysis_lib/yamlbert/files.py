@@ -50,7 +50,8 @@ def _member_data(name: str, opened: Callable[[], IO[bytes] | None]) -> bytes | s
     if name.lower().endswith(_ARCHIVES):
         return "it is an archive inside an archive; unpack it"
     try:
-        if (file := opened()) is None:
+        file = opened()
+        if file is None:
             return "it is not a file"
         return unzipped(file).read(MAX_FILE_BYTES + 1)
     except (KeyError, RecursionError, gzip.BadGzipFile):
@@ -88,7 +89,8 @@ class YamlFiles:
 
     def _found(self, entry: StrPath) -> Iterator[tuple[str, bytes | str]]:
         given = expanded(entry).absolute()
-        if archive := next(filter(_is_archive, given.parents), None):
+        archive = next(filter(_is_archive, given.parents), None)
+        if archive:
             self.paths.append(archive)
             yield from _archived(archive, PurePosixPath(given.relative_to(archive)))
             return
@@ -113,7 +115,8 @@ class YamlFiles:
         for entry in inputs:
             name = None
             for name, data in self._found(entry):
-                if (name := shown_path(name)) not in seen:
+                name = shown_path(name)
+                if name not in seen:
                     seen.add(name)
                     try:
                         if isinstance(data, str) or len(data) > MAX_FILE_BYTES:

@@ -88,7 +88,8 @@ def with_gaps(nodes: list[Node], vocabularies: Vocabularies) -> tuple[list[Node]
     spread: list[Node] = []
     gaps: dict[Steps, int] = {}
     for node in nodes:
-        if (mapping := mapping_of(node)) is not None and mapping not in gaps:
+        mapping = mapping_of(node)
+        if mapping is not None and mapping not in gaps:
             gaps[mapping] = len(spread)
             place = (node.type, node.depth) if node.is_key else (KEY, node.depth + 1)
             spread.append(Node("", (*mapping, "\0"), node.line, *place, 0))

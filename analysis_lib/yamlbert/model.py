@@ -46,7 +46,11 @@ class _Embedding(nn.Module):
 
 # %% ../../nbs/yamlbert/model.ipynb #2b0d731f
 class YamlBertModel(nn.Module):
-    """A masked model of manifests, sized by `config` and `vocabularies`."""
+    """A masked model of manifests, sized by `config` and `vocabularies`.
+
+    It takes the batches that `collate_fn` makes, and predicts each masked key from its place in the tree and the nodes
+    around it. `load_yaml_model` reads a trained one.
+    """
 
     def __init__(self, config: YamlBertConfig, vocabularies: Vocabularies) -> None:
         super().__init__()

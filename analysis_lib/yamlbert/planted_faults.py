@@ -53,7 +53,8 @@ def _deletion(model: YamlBertModel, document: Document, path: Steps) -> dict[str
 def _slips(document: Document, path: Steps, draw: random.Random) -> dict[str, Steps]:
     key, at = path[-1], draw.randrange(max(1, len(path[-1]) - 1))
     slips = {"misspelt": (*path[:-1], key[:at] + key[at : at + 2][::-1] + key[at + 2 :])}
-    if parents := [n for n, step in enumerate(path[:-1]) if isinstance(step, str)]:
+    parents = [n for n, step in enumerate(path[:-1]) if isinstance(step, str)]
+    if parents:
         slips["moved"] = (*path[: parents[-1]], key)
     return {fault: new for fault, new in slips.items() if all(node.path != new for node in document.nodes)}
 

@@ -16,7 +16,10 @@ from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
 
 # %% ../../nbs/yamlbert/plots.ipynb #db5db44b
 def plot_kinds(kinds: pl.DataFrame, most: int = 12) -> Figure:
-    """The model's accuracy and the count table's, for the `most` kinds of `kinds.csv` that have most keys."""
+    """Draw the model's accuracy beside the count table's, for the `most` kinds that have most keys.
+
+    `kinds` is that table of a `train_yaml` run. Returns a figure for `save_figure`.
+    """
     shown = kinds.sort("keys", descending=True, maintain_order=True).head(most)
     wins = (shown["top1"] > shown["baseline_top1"]).sum()
     title = f"The model beats the count table on {wins} of the {len(shown)} largest kinds"
@@ -34,7 +37,10 @@ def plot_kinds(kinds: pl.DataFrame, most: int = 12) -> Figure:
 
 # %% ../../nbs/yamlbert/plots.ipynb #23dade55
 def plot_document_map(points: pl.DataFrame) -> Figure:
-    """The documents of `map.csv`, with a colour and a mark for each of the seven commonest kinds."""
+    """Draw the validation documents as the model places them, with a mark for each of the seven commonest kinds.
+
+    `points` is the table `map` of a `train_yaml` run. Returns a figure for `save_figure`.
+    """
     alike = (points["kind"] == points["nearest_kind"]).sum() / len(points)
     figure, axes = new_figure(points, f"{alike:.0%} of the documents are nearest to one of their own kind", height=4.2)
     common = points.group_by("kind").len().sort("len", "kind", descending=[True, False])["kind"].to_list()[:7]
@@ -42,7 +48,8 @@ def plot_document_map(points: pl.DataFrame) -> Figure:
     for kind, colour, marker in zip(common, PALETTE, "os^Dv<>", strict=False):
         rows = points.filter(kind=kind)
         drawn[f"{kind or 'no kind':.30}"] = axes.scatter(rows["x"], rows["y"], 14, colour, marker=marker, alpha=0.8)
-    if len(rest := points.filter(~pl.col("kind").is_in(common))):
+    rest = points.filter(~pl.col("kind").is_in(common))
+    if len(rest):
         drawn["other kinds"] = axes.scatter(rest["x"], rest["y"], 8, "#aaaaaa", zorder=0)
     axes.set(xlabel="First principal component", ylabel="Second principal component")
     names = list(map(with_glyphs, drawn))

@@ -53,11 +53,14 @@ def _findings(report: dict[str, Any]) -> list[str]:
         f"In {counted(report['documents'], 'document')}: {counted(len(report['missing']), 'key')} probably missing, "
         f"and {len(report['improbable']):,} improbable where they stand."
     ]
-    if kinds := report["unknown_kinds"]:
+    kinds = report["unknown_kinds"]
+    if kinds:
         sentences.append(f"The model knows too little of {some(kinds)} to judge what is particular to them.")
-    return sentences + [
-        f"{len(report['skipped']):,} files or documents could not be read, and were not checked."
-    ] * bool(report["skipped"])
+    return sentences + (
+        [f"{len(report['skipped']):,} files or documents could not be read, and were not checked."]
+        if report["skipped"]
+        else []
+    )
 
 
 def _measurements(checkpoint: Path) -> dict[str, Any] | None:
@@ -155,5 +158,6 @@ def suggest(given: SuggestParameters) -> dict[str, Any]:
         if before == (run.manifest.parameters, run.manifest.inputs) and run.was_finished():
             with suppress(OSError, ValueError):
                 return json.loads((run.folder / "report.json").read_bytes())
-        run.finish(report := _suggest(run, loaded.to(target), corpus, checkpoint))
+        report = _suggest(run, loaded.to(target), corpus, checkpoint)
+        run.finish(report)
     return report

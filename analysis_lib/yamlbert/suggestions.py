@@ -74,7 +74,8 @@ def _slip(vocabularies: Vocabularies, document: Document, key: Node, guesses: Ma
     if vocabularies._novelty(context_of(document.kind, mapping)) > 0.15:  # its keys are the author's to choose
         return ""
     absent = {name.lower(): name for name in guesses if name not in beside}
-    if close := get_close_matches(key.text.lower(), absent, n=1, cutoff=0.75):
+    close = get_close_matches(key.text.lower(), absent, n=1, cutoff=0.75)
+    if close:
         return f"Did you mean {absent[close[0]]}?"
     above = next((mapping[:n] for n in reversed(range(len(mapping))) if isinstance(mapping[n], str)), None)
     for place in [(*mapping, name) for name in beside if name != key.text] + ([] if above is None else [above]):

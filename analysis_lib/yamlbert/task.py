@@ -127,7 +127,10 @@ def stored_model(path: StrPath) -> tuple[YamlBertModel, Path, Mapping[str, Any]]
     model.load_state_dict(stored["model"])
     return model.eval(), file, stored
 
-# %% ../../nbs/yamlbert/task.ipynb #4a412c14
+# %% ../../nbs/yamlbert/task.ipynb #070e9c6c
 def load_yaml_model(path: StrPath) -> YamlBertModel:
-    """The model of a checkpoint, or of a folder's last one, on the CPU in eval mode."""
+    """Load YAML-BERT from the checkpoint `path`, or from the last one in that folder.
+
+    Returns the model on the CPU in eval mode, with its `config` and `vocabularies`.
+    """
     return stored_model(path)[0]

@@ -50,7 +50,11 @@ def epoch_line(position: Position, epochs: int) -> str:
 
 # %% ../../nbs/yamlbert/trainer.ipynb #2e28508f
 class YamlBertTrainer:
-    """Trains `model` on `dataset`. `checkpoint_dir` gets `last.pt`, the metrics, and `epoch_NNNN.pt` files."""
+    """Trains `model` on `dataset` as `config` says, when `train` is called.
+
+    `checkpoint_dir` gets `last.pt`, the metrics, and an `epoch_NNNN.pt` every `checkpoint_every` epochs. `resume_from`
+    names a checkpoint to go on from.
+    """
 
     def __init__(
         self,
@@ -62,7 +66,8 @@ class YamlBertTrainer:
         resume_from: StrPath | None = None,
     ) -> None:
         for name in sorted(MODEL_FIELDS):
-            if (built := getattr(model.config, name)) != (given := getattr(config, name)):
+            built = getattr(model.config, name)
+            if built != (given := getattr(config, name)):
                 raise InputError(f"The model was built with {name} = {built!r}, and the config has {given!r}.")
         if not len(dataset) or model.vocabularies.to_dict() != dataset.vocabularies.to_dict():
             raise InputError(

@@ -159,7 +159,8 @@ def _train(
         "nodes_per_second": tokens_per_second(run_metrics(run.folder)),
         "skipped_updates": position.skipped_updates,
         "environment": state.machine,
-        "notes": position.notes + ["No document went to validation, so nothing was measured."] * (not data.validation),
+        "notes": position.notes
+        + (["No document went to validation, so nothing was measured."] if not data.validation else []),
     }
     return report | {"findings": yaml_findings(report)}
 

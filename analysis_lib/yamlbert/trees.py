@@ -23,7 +23,8 @@ def split_documents(text: str) -> Iterator[tuple[int, str]]:
     """The first line and the text of each document. Comments and directives go with the one that follows."""
     start, lines, begun = 0, text.split("\n"), False
     for number, line in enumerate(lines):
-        if (marker := _MARKER.match(line)) and (begun or marker[1] == "..."):
+        marker = _MARKER.match(line)
+        if marker and (begun or marker[1] == "..."):
             yield start + 1, "\n".join([*lines[start:number], ""])
             start, begun = number + (marker[1] == "..."), False
         begun = begun or not (line.lstrip()[:1] in ("", "#") or line[0] == "%" or (marker and marker[1] == "..."))
@@ -64,7 +65,8 @@ class Unreadable(Exception):
 def _pairs(children: list[Tree]) -> tuple[tuple[Tree, Tree], ...]:
     """A mapping's pairs. Merged keys stand where `<<` does, and give way to its own and to earlier merges."""
     written, pairs = list(zip(children[::2], children[1::2], strict=True)), []
-    if odd := next((key for key, _ in written if not isinstance(key.value, str)), None):
+    odd = next((key for key, _ in written if not isinstance(key.value, str)), None)
+    if odd:
         raise Unreadable(odd.line, "a key is not text")
     taken = {key.value for key, _ in written}
     for key, value in written:

@@ -77,7 +77,10 @@ def _common(counts: Mapping[Any, int], least: int) -> list[Any]:
 
 # %% ../../nbs/yamlbert/vocabulary.ipynb #cdd74519
 class Vocabularies:
-    """The `keys` and `values` that a model reads, and the `simple` and `kind` targets that it predicts."""
+    """The `keys` and `values` that a model reads, and the `simple` and `kind` targets that it predicts.
+
+    `Vocabularies.of` makes them from documents, and `Vocabularies(stored)` from what `to_dict` gave.
+    """
 
     def __init__(self, stored: Mapping[str, Any]) -> None:
         self._stored, self.keys, self.values = dict(stored), stored["keys"], stored["values"]
@@ -104,7 +107,8 @@ class Vocabularies:
         stored["uses"] = {target: seen["uses"][target] for target in stored["targets"]}
         contexts = {target[:-1]: [0, 0, seen["mappings"][target[:-1]]] for target in stored["targets"]}
         for target, uses in seen["uses"].items():
-            if (counts := contexts.get(target[:-1])) is not None:
+            counts = contexts.get(target[:-1])
+            if counts is not None:
                 counts[0] += uses
                 counts[1] += uses * (seen["targets"][target] < max(2, least["targets"]))
         return cls(stored | {"contexts": contexts})

@@ -73,7 +73,8 @@ def apart_from_heap() -> Iterator[None]:
 # %% ../../../nbs/core/system/allocator.ipynb #9a06b5ed
 def release_memory() -> None:
     """Hand freed memory back to the system."""
-    if (libc := _glibc()) is not None:
+    libc = _glibc()
+    if libc is not None:
         libc.malloc_trim(0)
 
 # %% ../../../nbs/core/system/allocator.ipynb #1319939c

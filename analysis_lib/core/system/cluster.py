@@ -63,7 +63,8 @@ class Cluster:
                 if not waiting:
                     return
                 news.clear()
-                if ready := next((each for each in waiting[: 1 if ordered else None] if each.done()), None):
+                ready = next((each for each in waiting[: 1 if ordered else None] if each.done()), None)
+                if ready:
                     yield ready.result()
                     waiting.remove(ready)
                 else:
@@ -175,7 +176,8 @@ def open_cluster(scheduler: Any, folder: Path | None = None) -> Iterator[Cluster
         for mark in marks:
             mark.touch()
             stack.callback(mark.unlink, missing_ok=True)
-        if not (threads := cluster.client.nthreads()):
+        threads = cluster.client.nthreads()
+        if not threads:
             print("The cluster has no worker yet. Waiting for one.", file=sys.stderr, flush=True)
         elif max(threads.values()) > 1:
             warnings.warn("A worker does one task at a time. Start more workers, with one thread each.", stacklevel=3)

@@ -47,9 +47,10 @@ class Needs:
 
     def check(self) -> None:
         worker, own = f"A worker on {platform.node()}", software()
-        if other := [
+        other = [
             f"{name} {own.get(name)}, not {wanted}" for name, wanted in self.software.items() if own.get(name) != wanted
-        ]:
+        ]
+        if other:
             raise InputError(f"{worker} has {some(other)}. Start the workers from the client's environment.")
         for path, size in self.files.items():
             if not path.is_file() or path.stat().st_size != size:

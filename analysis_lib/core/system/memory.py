@@ -21,7 +21,8 @@ def parse_size(name: str, text: object) -> int:
     """The bytes in `text`, such as "2GB" or "512 MiB". An int of a megabyte or more is taken as it is."""
     if isinstance(text, Integral) and int(text) >= 10**6:
         return int(text)
-    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mgt])(i?)b?", str(text).strip(), re.IGNORECASE | re.ASCII)):
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mgt])(i?)b?", str(text).strip(), re.IGNORECASE | re.ASCII)
+    if not found:
         raise InputError(f"{name} must be auto, or a size such as 2GB or 512MiB, not {text!r}.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "mgt".index(found[2].lower())))
 
@@ -65,6 +66,7 @@ def available_memory() -> int:
     rooms = [total_memory(), *(limit - used for limit, used in _own_limits())]
     with suppress(OSError, IndexError):
         rooms.append(_field(Path("/proc/meminfo"), "MemAvailable"))
-        if (limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
+        limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+        if limit != resource.RLIM_INFINITY:
             rooms.append(limit - _field(Path("/proc/self/status"), "VmData"))
     return min(rooms)

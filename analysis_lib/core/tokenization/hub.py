@@ -96,6 +96,7 @@ def tokenizer_folder(name: StrPath) -> Path:
 
 def named_tokenizer(name: StrPath) -> Any:
     """The tokenizer in `tokenizer_folder(name)`."""
-    if (tokenizer := load_tokenizer(tokenizer_folder(name))) is None:
+    tokenizer = load_tokenizer(tokenizer_folder(name))
+    if tokenizer is None:
         raise InputError(f"tokenizer {str(name)!r} holds no tokenizer. Give a model's folder or hub name.")
     return tokenizer

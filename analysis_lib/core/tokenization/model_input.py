@@ -17,7 +17,8 @@ from analysis_lib.core.errors import InputError
 def start_token(tokenizer: Any) -> int:
     """The token before a text: bos, or else eos, or else a line break."""
     known = [tokenizer.bos_token_id, tokenizer.eos_token_id, *tokenizer.encode("\n", add_special_tokens=False)[-1:]]
-    if (found := next((each for each in known if each is not None), None)) is None:
+    found = next((each for each in known if each is not None), None)
+    if found is None:
         raise InputError("The tokenizer has no bos, eos or line break to start a text with. Give another.")
     return found
 

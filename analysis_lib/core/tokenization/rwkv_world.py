@@ -27,7 +27,8 @@ _LINE = re.compile(r"""(\d{1,7}) (b?'(?:[^'\\]|\\.)+'|b?"(?:[^"\\]|\\.)+") +(\d{
 
 
 def _entry(line: str) -> tuple[bytes, int]:
-    if not (found := _LINE.fullmatch(line.strip())):
+    found = _LINE.fullmatch(line.strip())
+    if not found:
         raise ValueError("it is not an id, a quoted token and its length")
     literal = ast.literal_eval(found[2])
     token = literal.encode() if isinstance(literal, str) else literal
@@ -52,7 +53,8 @@ def read_world(path: Path) -> dict[bytes, int]:
                 raise InputError(f"{path}, line {number}: {error}. Give a World vocabulary file, unchanged.") from None
     if sorted(vocabulary.values()) != list(range(1, len(vocabulary) + 1)):
         raise InputError(f"{path}: the ids repeat or have a gap. Copy the file again.")
-    if absent := [hex(byte) for byte in range(256) if bytes([byte]) not in vocabulary]:
+    absent = [hex(byte) for byte in range(256) if bytes([byte]) not in vocabulary]
+    if absent:
         raise InputError(f"{path} has no token for the bytes {some(absent)}. Copy the file again.")
     return vocabulary
 
@@ -61,7 +63,7 @@ def _trie(words: list[str]) -> str:
     """A pattern that matches the longest of the sorted `words`."""
     groups = groupby(filter(None, words), key=lambda word: word[0])
     branches = [re.escape(first) + _trie([word[1:] for word in group]) for first, group in groups]
-    branches += [""] * (words[0] == "")  # stopping here is tried last
+    branches += [""] if words[0] == "" else []  # stopping here is tried last
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 

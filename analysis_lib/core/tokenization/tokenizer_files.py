@@ -34,7 +34,8 @@ def tokenizer_in(folder: Path, recurrent: bool) -> Any | None:
     """The tokenizer in `folder`, or None. `recurrent` says that it is for RWKV-7."""
     if recurrent and (folder / "tokenizer.json").is_file():
         return _json_tokenizer(folder / "tokenizer.json")
-    if len(worlds := sorted(folder.glob("rwkv_vocab*.txt")) if recurrent else []) > 1:
+    worlds = sorted(folder.glob("rwkv_vocab*.txt")) if recurrent else []
+    if len(worlds) > 1:
         raise InputError(
             f"{folder} has several vocabularies ({some(path.name for path in worlds)}). Give one as tokenizer."
         )
@@ -52,6 +53,7 @@ def read_tokenizer(name: StrPath, recurrent: bool) -> Any:
         return _json_tokenizer(path) if path.suffix.lower() == ".json" else world_tokenizer(path)
     if path.name == "vocab.txt" and path.is_file() and recurrent:
         return world_tokenizer(path)
-    if (tokenizer := tokenizer_in(tokenizer_folder(name), recurrent)) is None:
+    tokenizer = tokenizer_in(tokenizer_folder(name), recurrent)
+    if tokenizer is None:
         raise InputError(f"tokenizer {str(name)!r} holds no tokenizer. Give a model or a vocabulary file.")
     return tokenizer

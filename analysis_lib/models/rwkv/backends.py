@@ -66,12 +66,14 @@ class Backends:
 
     def choose(self, model: Any, wants_gradient: bool, wants_streams: bool) -> tuple[str, list[Layer]]:
         """The backend for a call, and the views that `numba` needs."""
-        require_backend(asked := model.config.kernel_backend)
+        asked = model.config.kernel_backend
+        require_backend(asked)
         if asked not in ("auto", "numba"):
             return asked, []
         if asked == "auto" and (wants_gradient or wants_streams or model.device.type != "cpu"):
             return "chunked", []
-        if (survey := _survey(model)) != self._known[0]:
+        survey = _survey(model)
+        if survey != self._known[0]:
             obstacle = _obstacle(model, model.config)
             self._known = survey, obstacle, [] if obstacle else [layer_views(block) for block in model.rwkv7.blocks]
         _, obstacle, layers = self._known

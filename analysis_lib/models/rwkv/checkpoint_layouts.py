@@ -96,7 +96,8 @@ _RELATIONS = {
 def refuse_relations(where: Path, keys: list[str]) -> None:
     """Refuse a model that is not plain RWKV-7, by name."""
     for relation, pattern in _RELATIONS.items():
-        if found := [key for key in keys if re.search(pattern, key)]:
+        found = [key for key in keys if re.search(pattern, key)]
+        if found:
             raise InputError(
                 f"{where} is {relation} ({some(found, 3)}), which is not supported. Use a plain RWKV-7 model."
             )

@@ -166,7 +166,8 @@ def fused_pass(
     numbers, wanted = stream.numpy(), np.ones(tokens.shape[:2], bool) if real is None else real.numpy()
     for segment in _segments(*wanted.shape):
         chosen = wanted[:, segment]
-        if len(rows := np.ascontiguousarray(numbers[:, segment][chosen])):
+        rows = np.ascontiguousarray(numbers[:, segment][chosen])
+        if len(rows):
             parts = _run_layers(layers, rows, chosen.sum(1), parts)
             numbers[:, segment][chosen] = rows
     return stack.ln_out(stream), RWKV7State(parts[0], parts[1], parts[2].mT)

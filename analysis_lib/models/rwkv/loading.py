@@ -37,7 +37,8 @@ def _fits(source: Source, wanted: Tensor) -> bool:
 def _match(sources: list[Source], wanted: dict[str, Tensor], faults: Faults) -> dict[str, Source]:
     matched: dict[str, Source] = {}
     for source in sources:
-        if (rival := matched.setdefault(source.target, source)) is not source:
+        rival = matched.setdefault(source.target, source)
+        if rival is not source:
             faults.duplicate.append(f"{rival.stored} and {source.stored}")
         elif (weight := wanted.get(source.target)) is not None:
             faults.check_dtype(source.stored, weight)

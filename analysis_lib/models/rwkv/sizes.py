@@ -39,7 +39,8 @@ def _sizes_from_shapes(sources: list[Source]) -> dict[str, int]:
     sizes = {"num_hidden_layers": stored_layers(sources)}
     for name, (pattern, axis) in _SHOWN_BY.items():
         shapes = [source.shape for source in sources if re.search(f"(?:{pattern})$", source.target)]
-        if votes := Counter(shape[-2:][axis] for shape in shapes if len(shape) >= 2 and all(shape)):
+        votes = Counter(shape[-2:][axis] for shape in shapes if len(shape) >= 2 and all(shape))
+        if votes:
             sizes[name] = votes.most_common(1)[0][0]
     return sizes
 
@@ -54,11 +55,13 @@ def describes_rwkv7(described: dict[str, Any]) -> bool:
 
 
 def _refuse_variants(described: dict[str, Any]) -> None:
-    if (named := described.get("architectures")) not in (None, [], [_NATIVE_CLASS], [_FLA_CLASS]):
+    named = described.get("architectures")
+    if named not in (None, [], [_NATIVE_CLASS], [_FLA_CLASS]):
         raise InputError(f"{named} is an unknown architecture, and remote code is never run.")
     if described.get("attn"):
         raise InputError("attn describes a hybrid with softmax attention, which is not supported.")
-    if deep := [key for key, value in described.items() if value and re.search(r"deep_?emb", key, re.IGNORECASE)]:
+    deep = [key for key, value in described.items() if value and re.search(r"deep_?emb", key, re.IGNORECASE)]
+    if deep:
         raise InputError(f"{some(deep)} describes a DeepEmbed model, which is not supported.")
     for name, only in _ONLY.items():
         if described.get(name, only) != only:
@@ -89,10 +92,12 @@ def _declared_options(described: dict[str, Any]) -> dict[str, Any]:
     options = {
         name: described[name] for name in ("use_cache", "tie_word_embeddings") if described.get(name) is not None
     }
-    if odd := [name for name, value in options.items() if not isinstance(value, bool)]:
+    odd = [name for name, value in options.items() if not isinstance(value, bool)]
+    if odd:
         raise InputError(f"{some(odd)} must be true or false.")
     for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        if (value := described.get(name)) is not None:
+        value = described.get(name)
+        if value is not None:
             for each in value if isinstance(value, list) and name == "eos_token_id" else [value]:
                 as_whole(name, each, least=0)
         options |= {name: value} if name in described else {}

@@ -85,7 +85,8 @@ def starting_state(given: RWKV7State | None, config: RWKV7Config, batch: int, li
         return RWKV7State(like.new_zeros(shift), like.new_zeros(shift), like.new_zeros(shapes[2]).mT)
     if not isinstance(given, RWKV7State):
         raise InputError(f"state must be the .state of an earlier output, not a {type(given).__name__}.")
-    if (found := [tuple(part.shape) for part in vars(given).values()]) != shapes:
+    found = [tuple(part.shape) for part in vars(given).values()]
+    if found != shapes:
         mend = "Use this model's state, with a row for each text: see its fork and select"
         raise InputError(f"state has the shapes {found}, and this model and batch need {shapes}. {mend}.")
     return given._each(lambda part: part.to(like))

@@ -61,7 +61,8 @@ def choose_files(folder: Path, present: set[str], published: bool) -> tuple[list
         if index is None and not found:
             continue
         names = sorted(set(read_index(index).values())) if index else [usual] if usual in found else found[:1]
-        if missing := [name for name in names if name not in present]:
+        missing = [name for name in names if name not in present]
+        if missing:
             raise InputError(
                 f"{folder}: {some(missing)} is listed in {usual}.index.json but is missing. Copy the model again."
             )
@@ -86,7 +87,8 @@ def read_headers(paths: list[Path], index: Path | None) -> list[StoredTensor]:
         if places is not None:
             held, listed = {each.key for each in header}, {key for key, name in places.items() if name == path.name}
             faults = {"missing": listed - held, "unexpected": held - listed}
-            if found := "; ".join(f"{fault}: {some(sorted(keys))}" for fault, keys in faults.items() if keys):
+            found = "; ".join(f"{fault}: {some(sorted(keys))}" for fault, keys in faults.items() if keys)
+            if found:
                 raise InputError(f"{path}: its keys differ from the index ({found}). Copy the model again.")
     return tensors
 
@@ -135,7 +137,7 @@ class Checkpoint:
             if not path.is_file():
                 raise InputError(f"model {self.name!r}: {path} is missing or is no file. Copy the model again.")
         if not paths:
-            offline = " They may not be in the cache: go online to download them." * self.on_hub
+            offline = " They may not be in the cache: go online to download them." if self.on_hub else ""
             raise InputError(f"model {self.name!r} has no weights: no safetensors, .bin or .pth file.{offline}")
         return paths
 

@@ -43,7 +43,8 @@ class Faults:
             "of the wrong shape": self.shape,
             "of the wrong dtype": self.dtype,
         }
-        if found := "; ".join(f"{kind}: {some(sorted(set(keys)))}" for kind, keys in kinds.items() if keys):
+        found = "; ".join(f"{kind}: {some(sorted(set(keys)))}" for kind, keys in kinds.items() if keys)
+        if found:
             raise InputError(f"{where}: the weights do not match {against} ({found}). Copy or export the model again.")
 
 # %% ../../../nbs/models/weights/load_plan.ipynb #65ce3c2c

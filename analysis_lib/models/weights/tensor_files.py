@@ -101,7 +101,8 @@ def _safetensors(path: Path) -> list[StoredTensor]:
     except (SafetensorError, ValueError) as error:
         raise InputError(f"{path} is cut short or damaged ({first_line(error)}). Download it again.") from None
     header.pop("__metadata__", None)
-    if odd := [f"{key} is {entry['dtype']}" for key, entry in header.items() if entry["dtype"] not in _TYPES]:
+    odd = [f"{key} is {entry['dtype']}" for key, entry in header.items() if entry["dtype"] not in _TYPES]
+    if odd:
         raise InputError(f"{path} has tensors of the wrong dtype: {some(odd)}. Use an unquantised checkpoint.")
     forms = {key: torch.empty(at["shape"], dtype=_TYPES[at["dtype"]], device="meta") for key, at in header.items()}
     return [StoredTensor(path, key, form, 8 + length + header[key]["data_offsets"][0]) for key, form in forms.items()]
@@ -117,7 +118,8 @@ def _load(path: Path, device: str) -> Mapping[str, Tensor]:
             raise InputError(f"{path} holds Python objects, which are never unpickled. Save a state dict.") from None
         raise InputError(f"{path} is cut short, damaged or not a file of weights. Download it again.") from None
     values = loaded.items() if isinstance(loaded, Mapping) else [(type(loaded).__name__, None)]
-    if odd := [key for key, value in values if not (isinstance(key, str) and _is_plain(value))]:
+    odd = [key for key, value in values if not (isinstance(key, str) and _is_plain(value))]
+    if odd:
         raise InputError(f"{path} is not a state dict: {some(odd)} is no plain tensor. Save the model's state dict.")
     return loaded
 
@@ -163,7 +165,8 @@ def read_header(path: Path, safetensors: bool = False) -> list[StoredTensor]:
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
     if start.startswith(b"GGUF"):
         raise InputError(f"{path} is a GGUF file, which is not supported. Use safetensors or a .pth file.")
-    if not (tensors := _safetensors(path) if safetensors or path.suffix.lower() == ".safetensors" else _pickled(path)):
+    tensors = _safetensors(path) if safetensors or path.suffix.lower() == ".safetensors" else _pickled(path)
+    if not tensors:
         raise InputError(f"{path} has no weights in it. Copy the model again.")
     return tensors
 

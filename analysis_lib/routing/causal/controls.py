@@ -110,7 +110,7 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> list
         f"The same for {summary['controls']} random sets changes it by {text['random', 'label']}{random_rest}. "
         f"Their experts are chosen on {summary['control_rate']:.1%} of tokens, and the "
         f"specialists on {summary['specialist_rate']:.1%}.",
-        *[lighter] * (summary["control_rate"] < 0.9 * summary["specialist_rate"]),
+        *([lighter] if summary["control_rate"] < 0.9 * summary["specialist_rate"] else []),
         f"This rests on {counted(summary['records'], 'record')} in {counted(summary['groups'], 'group')} that had no "
         "part in choosing the experts. Intervals are 95%.",
         *summary["notes"],

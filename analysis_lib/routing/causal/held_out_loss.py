@@ -42,13 +42,15 @@ class Trial:
 def _prompts(labelled: LabelledRouting, tokenizer: Any, config: Any) -> dict[str, list[int]]:
     store = labelled.store
     assert isinstance(store, RoutingStore)
-    if (manifest := capture_manifest(store)) is None or (copy := checked_copy(store)) is None:
+    manifest = capture_manifest(store)
+    if manifest is None or (copy := checked_copy(store)) is None:
         return {}
     settings, day = manifest.identity, datetime.fromisoformat(manifest.created)
     encoder = Encoder(tokenizer, config.vocab_size, context_length(config), day, settings["max_tokens"])
     wanted, prompts = {id_key(record.idx): ids_of(record).tolist() for record in labelled.records}, {}
     for record in read_records(copy, settings["text_field"], settings["with_prompt"]):
-        if (key := id_key(record.idx)) in wanted:
+        key = id_key(record.idx)
+        if key in wanted:
             try:
                 chain = encoder.encode(record)
             except Skip:

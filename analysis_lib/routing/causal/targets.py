@@ -66,10 +66,12 @@ def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -
     """The checkpoint that `labelled` was captured from, recorded in the identity of `run`."""
     store = labelled.store
     assert isinstance(store, RoutingStore)
-    if (capture := capture_manifest(store)) is None:
+    capture = capture_manifest(store)
+    if capture is None:
         if model is None:
             raise InputError(f"{store.path} holds .pt shards, which do not name their model. Give model.")
-        require_same_model(run, checkpoint := locate_for_run(run, model, None))
+        checkpoint = locate_for_run(run, model, None)
+        require_same_model(run, checkpoint)
         return checkpoint
     name, commit = capture.identity["model"], capture.identity["revision"]
     if model is None:

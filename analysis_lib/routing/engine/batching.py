@@ -161,7 +161,8 @@ class CaptureEngine:
     def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Routed]:
         assert self.layout is not None
         with reusing_memory():
-            if len(first := wave[0][0]) > (piece := self._piece_size(len(first))):
+            first = wave[0][0]
+            if len(first) > (piece := self._piece_size(len(first))):
                 run = partial(run_pieces, self.model, _proven_pieces(self.model, first, piece, self._note))
                 return record_runs(self._recorder, [run], stop_early=False, advance=advance)
             with laid_out(self.model, self.layout) as forward:

@@ -76,7 +76,8 @@ class CaptureParameters(Parameters):
 
     def model_files(self) -> str | None:
         """A hash of the names in the model's folder, if it is one on this machine."""
-        if not (path := expanded(self.model)).exists():
+        path = expanded(self.model)
+        if not path.exists():
             return None
         return sha256_value(sorted(each.name for each in (path if path.is_dir() else path.parent).iterdir()))
 

@@ -79,16 +79,16 @@ def claimed_gpu(names: tuple[str, ...], folder: Path) -> tuple[int, FileLock | N
     """The place among `names` of this process's GPU. If all are taken, it shares one."""
     for number, name in enumerate(names):
         with suppress(Timeout):
-            (lock := FileLock(folder / f"workbench-{os.getuid()}-{name}.lock", thread_local=False)).acquire(
-                blocking=False
-            )
+            lock = FileLock(folder / f"workbench-{os.getuid()}-{name}.lock", thread_local=False)
+            lock.acquire(blocking=False)
             return number, lock
     return os.getpid() % len(names), None
 
 
 def own_device(device: str | torch.device) -> torch.device:
     """`device` on this worker."""
-    if (found := resolve_device(device)).type != "cuda" or found.index is not None:
+    found = resolve_device(device)
+    if found.type != "cuda" or found.index is not None:
         return found
     names = tuple(str(torch.cuda.get_device_properties(each).uuid) for each in range(torch.cuda.device_count()))
     return torch.device("cuda", claimed_gpu(names, Path(tempfile.gettempdir()))[0])
@@ -129,7 +129,8 @@ class _ShardJob:
         for _ in fill([filling], self.engine, details, lambda tokens: None):
             pass
         with (path := temporary_beside(self.folder / "shard")).open("wb") as file:
-            file.write(data := filling.contents(self.num_experts))
+            data = filling.contents(self.num_experts)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         versions = library_versions(*CAPTURE_LIBRARIES)
@@ -153,7 +154,8 @@ def fill_remotely(
     job = _ShardJob(place, device, dtype, placement, folder, details["num_experts"], details["tensors"])
     items = ((number, chains, run.is_intact(shard_name(number))) for number, chains in shards)
     for made in cluster.map(job, items, ordered=False):
-        if not (path := run.folder / made["file"]).is_file() or sha256_file(path) != made["sha256"]:
+        path = run.folder / made["file"]
+        if not path.is_file() or sha256_file(path) != made["sha256"]:
             raise RunFailed(
                 f"{path} is not here as {made['worker']} wrote it. Check the shared file system, and run again."
             )

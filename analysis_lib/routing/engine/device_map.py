@@ -76,7 +76,8 @@ def _streamed(
 ) -> CaptureEngine:
     (working, waiting), tokens = _token_bytes(hollow, record), usual_batch_tokens(device)
     room = placement.room(device) - hollow.other_bytes - hollow.loading_bytes - _SPARE
-    if (short := _LEAST_BATCH * (working + waiting) - room) > 0:
+    short = _LEAST_BATCH * (working + waiting) - room
+    if short > 0:
         mend = "Free some" if placement.max_memory is None else "Raise max_memory"
         raise InputError(
             f"One layer at a time needs {_gigabytes(short)} more memory on {device}. {mend}, or take a narrower dtype."
@@ -102,7 +103,8 @@ def _spread(
         raise InputError("device_map auto spreads a model over the GPUs, and torch sees none. Leave it out.")
     devices = list(map(resolve_device, names))
     rooms = [placement.room(each) - (hollow.loading_bytes - max(hollow.layer_bytes)) - _SPARE for each in devices]
-    if (places := share_out(hollow.layer_bytes, [rooms[0] - hollow.other_bytes, *rooms[1:]])) is None:
+    places = share_out(hollow.layer_bytes, [rooms[0] - hollow.other_bytes, *rooms[1:]])
+    if places is None:
         size = _gigabytes(sum(hollow.layer_bytes) + hollow.other_bytes)
         raise InputError(f"The model's {size} do not fit on {', '.join(names)}. Leave device_map out, to stream it.")
     note("Layers: " + ", ".join(f"{places.count(at)} on {device}" for at, device in enumerate(devices)))

@@ -31,9 +31,11 @@ def beyond_training(totals: Mapping[str, Any]) -> list[str]:
     """A sentence on the tokens that lie further into a text than the model was trained for, if any do."""
     count = totals.get("tokens_beyond_training", 0)
     place = "lie beyond the context that the model was trained at, where its routing may mean little"
-    return [
-        f"{count:,} of the {totals['tokens']:,} tokens {place}. Lower max_tokens, or train at a longer one."
-    ] * bool(count)
+    return (
+        [f"{count:,} of the {totals['tokens']:,} tokens {place}. Lower max_tokens, or train at a longer one."]
+        if count
+        else []
+    )
 
 
 def intact_shard(run: Run, number: int) -> Shard | None:
@@ -97,7 +99,8 @@ class Survey:
                 f"{counted(self.totals['truncated_records'], 'record')} truncated by max_tokens, leaving out "
                 f"{counted(cut, 'token')} ({cut / (cut + self.totals['tokens']):.0%} of the chains' tokens)."
             )
-        if padding := self.totals["padding_tokens"]:
+        padding = self.totals["padding_tokens"]
+        if padding:
             sentences.append(f"{counted(padding, 'padding token')} left out of the stored ids.")
         return sentences
 

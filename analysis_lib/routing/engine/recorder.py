@@ -44,7 +44,8 @@ class Recording:
 
     def by_layer(self) -> dict[int, Routed]:
         """Each layer's tensors on the CPU, with all visits joined on the token axis."""
-        if silent := [layer for layer in self.layers if layer not in self._seen]:
+        silent = [layer for layer in self.layers if layer not in self._seen]
+        if silent:
             raise InputError(f"The hook never fired in layer {some(silent)}. The whole model must run while it is on.")
         found = {n: {name: torch.cat(parts).cpu() for name, parts in self._seen[n].items()} for n in self.layers}
         if len({len(tensor) for tensors in found.values() for tensor in tensors.values()}) > 1:
@@ -68,7 +69,8 @@ class Recorder:
         self.layers = sorted(layer for _, passes in self.routers for layer in passes)
         for router, _ in self.routers:
             for name, tensor in tensors.items():
-                if why := router.lacks().get(tensor.needs or ""):
+                why = router.lacks().get(tensor.needs or "")
+                if why:
                     raise InputError(f"{type(model).__name__} cannot give {name}: {why}. Leave it out of record.")
 
     def hooks(self, current: Callable[[], Recording]) -> ExitStack:

@@ -85,7 +85,9 @@ def fill_shards(
 
     def save() -> None:
         for filling in (each for each in fillings if len(each.done) > each.saved):
-            run.write(name := shard_name(filling.number), data := filling.contents(details["num_experts"]))
+            name = shard_name(filling.number)
+            data = filling.contents(details["num_experts"])
+            run.write(name, data)
             run.log.note(f"Wrote {name}: {counted(len(filling.done), 'record')}, {len(data):,} bytes")
             filling.saved = len(filling.done)
 

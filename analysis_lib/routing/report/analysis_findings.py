@@ -34,7 +34,7 @@ def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.
     if len(standing):
         own = placebos.filter(pl.col("placebo").is_in([label["word_placebo"], label["position_placebo"]]))
         best, bar = standing.row(0, named=True), own.top_k(1, by="within_token_difference").row(0, named=True)
-        others = f", the strongest of {len(standing):,} that do" * (len(standing) > 1)
+        others = f", the strongest of {len(standing):,} that do" if len(standing) > 1 else ""
         return (
             f"{name}: layer {best['layer']} expert {best['expert']} stands out{others}. "
             f"It is chosen on {best['rate']:.0%} of the label's tokens and "
@@ -50,7 +50,7 @@ def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.
             else ", but by none clearly beyond the token"
         )
     else:
-        rest = ", perhaps for its words alone: too few groups have the same tokens on and off it" * has_tokens
+        rest = ", perhaps for its words alone: too few groups have the same tokens on and off it" if has_tokens else ""
     largest = _effect(verdicts.row(0, named=True))
     return (
         f"{name} is preferred by {counted(len(verdicts), 'expert')}{rest}. The one that prefers it most has {largest}."
@@ -95,7 +95,7 @@ def _data_sentence(summary: Mapping[str, Any]) -> str:
     grouping = (
         f" (by {summary['group_field']})"
         if summary.get("group_field")
-        else " (one for each record)" * (summary["groups"] == summary["records"])
+        else (" (one for each record)" if summary["groups"] == summary["records"] else "")
     )
     compared = "all other tokens" if len(summary["labels"]) == 1 else "the other labelled tokens"
     return (
@@ -132,7 +132,8 @@ def routing_findings(analysis: RoutingAnalysis) -> list[str]:
             f"No expert is shown to prefer {some((f'“{label}”' for label in silent['label']), 12)}. That does not show "
             "that none does: with fewer than about ten groups, even large effects are often missed."
         )
-    if len(untested := tables["labels"].filter(~enough)):
+    untested = tables["labels"].filter(~enough)
+    if len(untested):
         listed = some((f"“{label}” ({groups})" for label, groups in untested.select("label", "test_groups").rows()), 8)
         sentences.append(f"Too few groups for a claim, which needs {MIN_GROUPS} on the label and off it: {listed}.")
     if "probe" in tables and summary["labels"]:

@@ -22,7 +22,8 @@ from analysis_lib.routing.tensors import ALWAYS_RECORDED
 def survey_figures(survey: Survey, tokenizer: Any | None) -> dict[str, Any]:
     """What the report says of the records. A capture keeps it in its manifest."""
     example = None
-    if (chain := survey.first_prompted) and tokenizer is not None:
+    chain = survey.first_prompted
+    if chain and tokenizer is not None:
         example = {"idx": chain.idx, "ending": decode(tokenizer, chain.prompt_ids[-200:])}
     return {
         **survey.totals,

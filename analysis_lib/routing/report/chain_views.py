@@ -115,7 +115,7 @@ def plot_passage(tokens: pl.DataFrame, subject: str) -> Figure:
     for (text, labels, gate), before in zip(
         tokens.select("token", "labels", "gate").rows(), ["", *tokens["labels"]], strict=False
     ):
-        pieces += [(f"[{labels}]", None, True)] * (labels not in ("", before)) + [(text, gate, False)]
+        pieces += ([(f"[{labels}]", None, True)] if labels not in ("", before) else []) + [(text, gate, False)]
     return _text_figure(tokens, f"{subject} is chosen on {tokens['gate'].count()} of {len(tokens)} tokens", pieces)
 
 
@@ -136,7 +136,8 @@ def _tinted(text: str, colour: str | None, hover: str = "") -> str:
 
 def coloured_chain(record: Mapping[str, np.ndarray], column: int, caption: str = "", most_tokens: int = 600) -> Html:
     """The start of `record`, a shard's `arrays`, coloured by each token's largest gate at the layer `column`."""
-    if not (whole := record["text"].tobytes().decode()):
+    whole = record["text"].tobytes().decode()
+    if not whole:
         return Html("<p>These records have no text to show.</p>")
     ids, gates = _by_gate(*(record[name][:most_tokens, column] for name in ("topk_ids", "topk_gates")))
     experts = ids.tolist()

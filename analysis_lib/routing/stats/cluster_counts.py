@@ -25,7 +25,8 @@ _TASK_TOKENS = 1 << 19
 def _tasks(units: Sequence[Unit], sizes: Sequence[int], workers: int, most_units: int = 256) -> Iterator[list[Unit]]:
     most, start, held = min(_TASK_TOKENS, sum(sizes) / max(workers, 1)), 0, 0
     for stop, size in enumerate(sizes, 1):
-        if (held := held + size) >= most or stop in (len(sizes), start + most_units):
+        held = held + size
+        if held >= most or stop in (len(sizes), start + most_units):
             yield list(units[start:stop])
             start, held = stop, 0
 
@@ -55,7 +56,8 @@ def counted_remotely(
 ) -> Iterator[Any]:
     """`work(labelled, some)` for each run of `units`, in order. What it is given has the store, and no records."""
     bare, path = replace(labelled, records=[], token_texts={}), None
-    if isinstance(store := labelled.store, RoutingStore):
+    store = labelled.store
+    if isinstance(store, RoutingStore):
         cluster.require(*store_paths(store))
         bare, path = replace(bare, store={}), store.path.absolute()
     sizes = [sum(record.length for record in unit) for unit in units]

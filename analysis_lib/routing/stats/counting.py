@@ -33,7 +33,8 @@ def checked_ids(routing: RecordRouting, tokens: int, layers: int, experts: int) 
         raise InputError(
             f"Record {routing.idx!r} does not have {tokens:,} tokens in {layers} layers. Capture it again."
         )
-    if (token := _first_fault(ids, experts)) >= 0:
+    token = _first_fault(ids, experts)
+    if token >= 0:
         raise InputError(
             f"Record {routing.idx!r}: token {token} has an expert twice in one layer, or one outside 0 to "
             f"{experts - 1}. If that is padding, remove it from the shard."

@@ -39,7 +39,8 @@ def _tally(
     tally = Tally.empty(token_table(len(vocabulary), layers * experts), len(labelled.labels) + len(placebos))
     for record in records:
         mask = record.mask(len(labelled.labels))
-        if (compared := compared_tokens(mask)).any():
+        compared = compared_tokens(mask)
+        if compared.any():
             ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
             strata = np.where(compared, np.searchsorted(vocabulary, ids_of(record)), -1)
             tally.add(ids, strata, np.hstack([mask, placebo_mask(record, placebos, compared)]))
@@ -47,7 +48,8 @@ def _tally(
 
 
 def _tally_some(placebos: list[Placebo], labelled: LabelledRouting, units: list[Unit]) -> tuple[Tally, np.ndarray]:
-    vocabulary = vocabulary_of(records := [record for unit in units for record in unit])
+    records = [record for unit in units for record in unit]
+    vocabulary = vocabulary_of(records)
     return _tally(labelled, placebos, records, vocabulary), vocabulary
 
 

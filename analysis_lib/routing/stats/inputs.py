@@ -64,7 +64,8 @@ class Sources:
         identity = {"store": store, "records": None, "tokenizer": None} | self._settings()
         if self.tokenizer and capture_manifest(self.opened) is None:
             identity["tokenizer"] = f"sha256:{sha256_value(named_tokenizer(self.tokenizer).get_vocab())}"
-        if table := checked_copy(self.opened) if self.records is None else expanded(self.records):
+        table = checked_copy(self.opened) if self.records is None else expanded(self.records)
+        if table:
             inputs[relative_path(table, folder)] = digest = sha256_input(table)
             identity["records"] = f"sha256:{digest}"
         return identity, inputs

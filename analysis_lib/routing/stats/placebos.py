@@ -81,7 +81,8 @@ def choose_placebos(labelled: LabelledRouting) -> list[Placebo]:
     covered: Counter[int] = Counter()
     sizes, tokens, with_words = np.zeros(len(labelled.labels)), 0, has_tokens(labelled)
     for record in labelled.records:
-        compared = compared_tokens(mask := record.mask(len(labelled.labels)))
+        mask = record.mask(len(labelled.labels))
+        compared = compared_tokens(mask)
         sizes, tokens = sizes + mask.sum(axis=0), tokens + compared.sum()
         if with_words:
             sentences = _sentence_numbers(record)
