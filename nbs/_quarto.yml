@@ -44,10 +44,13 @@ website:
         contents:
           - guide/methods.ipynb
           - guide/command.ipynb
+          - guide/parameters.ipynb
           - guide/library.ipynb
+          - guide/glossary.ipynb
           - guide/families.ipynb
           - guide/formats.ipynb
           - guide/limits.ipynb
+          - guide/walkthrough.ipynb
           - guide/contributing.ipynb
       - { section: Benchmarks, contents: benchmarks/* }
       - section: API and source

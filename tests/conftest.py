@@ -10,6 +10,7 @@ from hypothesis import settings
 from analysis_lib.models.tiny import tiny_model, tiny_tokenizer
 from analysis_lib.routing.capture import capture
 
+gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,7 @@ from analysis_lib.folds.build import build
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.results import read_analysis
+from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
 
 pytestmark = pytest.mark.slow
@@ -88,10 +90,12 @@ def test_shards_equal_a_local_runs_and_either_extends_the_other(client, model_di
 
 
 def test_a_worker_finishes_a_begun_shard_as_this_process_would(client, model_dir, tmp_path):
+    run = partial(capture, model_dir, record=["router_logits", "expert_norms"])
     for name, scheduler in {"here": None, "there": client}.items():
-        capture(model_dir, write_jsonl(tmp_path / "in.jsonl", samples(3)), tmp_path / name, device="cpu")
-        capture(model_dir, write_jsonl(tmp_path / "in.jsonl", samples(5)), tmp_path / name, scheduler=scheduler)
+        run(write_jsonl(tmp_path / "in.jsonl", samples(3)), tmp_path / name, device="cpu")
+        run(write_jsonl(tmp_path / "in.jsonl", samples(5)), tmp_path / name, scheduler=scheduler)
     assert snapshot(tmp_path / "here/shards") == snapshot(tmp_path / "there/shards")
+    assert list(RoutingStore(tmp_path / "there").values())[4].router_logits.shape[1:] == (4, 8)
 
 
 def test_a_worker_is_killed_in_a_shard(client, model_dir, many, tmp_path):

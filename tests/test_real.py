@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import GRANITE, granite_routing, read_jsonl, samples, workbench, write_jsonl
 from playwright.sync_api import sync_playwright
+from test_named_tensors import BOTH, granite_extras
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from analysis_lib.models.tiny import tiny_model
@@ -25,7 +26,9 @@ def granite_tokenizer():
 
 def test_granite_is_packed_and_routes_as_the_plain_model(granite_tokenizer, tmp_path):
     chosen = [samples()[1], samples()[9], samples()[23]]
-    report = capture(GRANITE, write_jsonl(tmp_path / "in.jsonl", chosen), tmp_path / "run", dtype="float32")
+    report = capture(
+        GRANITE, write_jsonl(tmp_path / "in.jsonl", chosen), tmp_path / "run", dtype="float32", record=BOTH
+    )
     store = RoutingStore(tmp_path / "run")
     assert (report["layout"], len(report["revision"])) == ("packed", 40)
     assert (store.layers, store.num_experts, store.top_k) == (list(range(24)), 32, 8)
@@ -36,6 +39,10 @@ def test_granite_is_packed_and_routes_as_the_plain_model(granite_tokenizer, tmp_
         expected = granite_routing(model, prompt + chain)[0][len(prompt) :]
         same.append((store[record["idx"]].topk_ids.sort().values == expected.sort().values).all(dim=-1))
     assert torch.cat(same).float().mean() >= 0.9995  # room for one near tie, and the layers after it
+    last = store[record["idx"]]
+    logits, norms = (each[len(prompt) :] for each in granite_extras(model, torch.tensor(prompt + chain)))
+    assert torch.isclose(last.router_logits, logits, atol=1e-3, rtol=1e-3).float().mean() > 0.99
+    assert torch.isclose(last.expert_norms, norms.gather(2, last.topk_ids.long()), rtol=1e-3).float().mean() > 0.99
 
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     arguments = ["--records", tmp_path / "in.jsonl", "--max-tokens", 4, "--out", tmp_path / "offline"]

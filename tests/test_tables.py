@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.readers import json_rows
+from analysis_lib.core.readers.text import decode_text
 from analysis_lib.core.tables import read_rows, write_csv
 
 TABLE = [{"idx": "007", "cot": 'Café, "so";\nthen 1,5'}, {"idx": "NA", "cot": "Über\tall — $5"}]
@@ -171,3 +172,12 @@ def test_spaces_after_delimiters_are_layout_only_if_the_header_has_them(tmp_path
         assert [row.values["cot"] for row in read_rows(path, ["cot"])] == ["Wait", " So, four"]
     path.write_text("idx,cot\n1, Wait\n")
     assert [row.values["cot"] for row in read_rows(path, ["cot"])] == [" Wait"]
+
+
+@pytest.mark.parametrize("text", ["There is a €1 extra fee in my statement", "```sh", "½×¾ 😀", "ĠĠĊĊĠthe"])
+def test_text_that_looks_odd_is_not_taken_for_another_encoding(text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert decode_text(f"{text}\n".encode(encoding), "a.txt") == f"{text}\n"
+    for spaces in ("", " "):
+        with pytest.raises(InputError, match="zero bytes"):
+            decode_text(f"{text}\0 and so on{spaces}\n".encode(), "a.txt")

@@ -30,9 +30,11 @@ def resampled_sums(rows: pl.DataFrame, values: np.ndarray, resamples: int, seed:
     if count < MIN_GROUPS:
         return None
     sums, generator = np.stack([np.bincount(families, column) for column in values.T], 1), np.random.default_rng(seed)
-    return np.stack(
-        [np.bincount(generator.integers(count, size=count), minlength=count) @ sums for _ in range(resamples)]
-    )
+    totals, block = [], max(1, 2**20 // count)  # many resamples are drawn at once, in little memory
+    for start in range(0, resamples, block):
+        drawn = generator.integers(count, size=(min(block, resamples - start), count))
+        totals += [np.bincount(resample, minlength=count) @ sums for resample in drawn]
+    return np.array(totals)
 
 
 def _middle(values: np.ndarray | None) -> list[Any]:

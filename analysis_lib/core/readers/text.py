@@ -58,7 +58,6 @@ _NOT_TEXT = {
 
 # %% ../../../nbs/core/readers/text.ipynb #0943f42c
 _CHUNK = 1 << 20
-_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _NOT_WESTERN = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
 
@@ -83,12 +82,13 @@ def _encoding_of(file: IO[bytes], name: StrPath) -> str:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise InputError(f"{name} is {what}.")
-    line, wide = _first_line_not_utf8(file), b"\0" in head[:4096]
-    if line is None and not wide:
+    line, zeros = _first_line_not_utf8(file), head[:4096].count(0) / (len(head[:4096]) or 1)
+    if line is None and not zeros:
         return "utf-8-sig"
-    candidates, mess = (_WIDE, 0.2) if wide else (["utf_16", "cp1252"], 10)
-    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=mess).best()
-    if found is None and wide:
+    unmarked = ["utf_16_le", "utf_16_be"] if zeros > 1 / 8 else [] if zeros else ["cp1252"]
+    candidates = ["utf_16", "utf_32", *unmarked]  # the first two are tried only after a byte-order mark
+    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=0.2 if zeros > 1 / 8 else 10).best()
+    if found is None and zeros:
         raise InputError(
             f"{name} holds zero bytes: it is not a text file, or is damaged UTF-16. Save it as UTF-8 text."
         )
