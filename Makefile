@@ -27,7 +27,7 @@ demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and
 
 test: $(INSTALLED) ## The notebooks and pytest, with no download
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv/bin/nbdev-test --n-workers 2
-	HF_HUB_OFFLINE=1 .venv/bin/pytest -q -n 2
+	HF_HUB_OFFLINE=1 .venv/bin/pytest -q -n 2 --dist loadfile
 
 test-slow: $(INSTALLED) ## Every model family, a real model, public data, the browser and the installed package
 	.venv/bin/pytest -q -m slow -n 2 --dist loadfile

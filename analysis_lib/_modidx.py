@@ -334,6 +334,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'analysis_lib/core/parameters.py')},
             'analysis_lib.core.pipelines': { 'analysis_lib.core.pipelines.Declaration': ( 'core/pipelines.html#declaration',
                                                                                           'analysis_lib/core/pipelines.py'),
+                                             'analysis_lib.core.pipelines._bare': ( 'core/pipelines.html#_bare',
+                                                                                    'analysis_lib/core/pipelines.py'),
                                              'analysis_lib.core.pipelines._docstring': ( 'core/pipelines.html#_docstring',
                                                                                          'analysis_lib/core/pipelines.py'),
                                              'analysis_lib.core.pipelines._follow_methods': ( 'core/pipelines.html#_follow_methods',

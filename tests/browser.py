@@ -31,9 +31,12 @@ def lab_page(folder, name, *arguments, program=WORKBENCH):
         command = [program, "lab", name, *map(str, arguments), *options]
         server = subprocess.Popen(command, cwd=folder, env=settings, stdout=log, stderr=log)
     try:
-        wait_for(lambda: "is running at" in (folder / "lab.log").read_text() or server.poll() is not None)
+        described = "runtime/jpserver-*.json"
+        wait_for(
+            lambda: server.poll() is not None or any(path.read_text().endswith("}") for path in home.glob(described))
+        )
         assert server.poll() is None, (folder / "lab.log").read_text()
-        port = json.loads(next(home.glob("runtime/jpserver-*.json")).read_text())["port"]
+        port = json.loads(next(home.glob(described)).read_text())["port"]
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=chromium).new_page(
                 viewport={"width": 1400, "height": 1250}

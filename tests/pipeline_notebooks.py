@@ -8,8 +8,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-import nbformat
-
 from analysis_lib.core.methods import revisions_of
 from analysis_lib.core.pipelines import declaration_of, parameters_of
 
@@ -89,6 +87,8 @@ def manual_section(name, function):
 
 def in_step():
     """Each notebook as it should be, by its path."""
+    import nbformat  # slow to import, and not needed by those who only list the pipelines
+
     functions, notebooks = declared_pipelines(), {MANUAL: nbformat.read(MANUAL, as_version=4)}
     del notebooks[MANUAL].cells[2:]
     for name, function in functions.items():
@@ -101,5 +101,7 @@ def in_step():
 
 
 if __name__ == "__main__":
+    import nbformat
+
     for path, notebook in in_step().items():
         nbformat.write(notebook, path)

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/core/pipelines.ipynb #d130f894
 import inspect
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -15,9 +16,9 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import reduce, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Annotated, Any, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
 from analysis_lib.core.configs import validated
 from analysis_lib.core.errors import InputError, RunFailed, some
@@ -57,12 +58,22 @@ def parameters_of(function: Callable[..., Any]) -> type[Parameters]:
     return vars(function)["parameters"]
 
 # %% ../../nbs/core/pipelines.ipynb #6857cd11
+def _bare(annotation: Any) -> Any:
+    """`annotation` without its checks and its kind."""
+    if get_origin(annotation) is Annotated:
+        return _bare(get_args(annotation)[0])
+    if get_origin(annotation) is Union:
+        return reduce(operator.or_, map(_bare, get_args(annotation)))
+    return annotation
+
+
 def _signature(model: type[Parameters]) -> inspect.Signature:
     parameters = []
     for name, default in model.defaults().items():
         by_position = model.model_fields[name].kw_only is False
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD if by_position else inspect.Parameter.KEYWORD_ONLY
-        parameters.append(inspect.Parameter(name, kind, default=default))
+        annotation = _bare(model.model_fields[name].annotation)
+        parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
     return inspect.Signature(parameters, return_annotation=dict[str, Any])
 
 
