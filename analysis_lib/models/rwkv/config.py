@@ -44,9 +44,13 @@ def require_epsilon(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise InputError(f"{name} must be a positive number, such as 1e-5, not {value!r}.")
 
-# %% ../../../nbs/models/rwkv/config.ipynb #123226ed
+# %% ../../../nbs/models/rwkv/config.ipynb #08c4a34f
 class RWKV7Config(PreTrainedConfig):
-    """The sizes of an RWKV-7 model. The defaults are those of the 0.1B World model."""
+    """The sizes of an RWKV-7 model. The defaults are those of the 0.1B World model.
+
+    `hidden_size` must be a multiple of `head_size`. `kernel_backend` is "auto", "reference", "chunked" or "numba".
+    Sizes that do not fit together raise `InputError`.
+    """
 
     model_type = "rwkv7"
     attribute_map = NATIVE_NAMES

@@ -19,13 +19,17 @@ from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.models.rwkv.config import RWKV7Config
 from analysis_lib.models.weights.tensor_files import FLOATS, read_header
 
-# %% ../../../nbs/models/rwkv/state.ipynb #be06586d
+# %% ../../../nbs/models/rwkv/state.ipynb #9cd95ade
 _FORMAT = {"format": "rwkv7_state", "version": "1"}
 
 
 @dataclass(frozen=True, eq=False)
 class RWKV7State:
-    """What an RWKV-7 model has kept of a batch of texts."""
+    """What an RWKV-7 model has kept of a batch of texts.
+
+    A forward pass returns one as `state`, and takes one to go on from there. Its size does not grow with the text.
+    `time_shift` and `channel_shift` are (layer, batch, feature), and `memory` is (layer, batch, head, value, key).
+    """
 
     time_shift: Tensor  # (layer, batch, feature)
     channel_shift: Tensor  # (layer, batch, feature)
