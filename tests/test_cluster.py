@@ -124,7 +124,8 @@ def test_the_client_is_killed(client, scheduler_file, model_dir, many, tmp_path,
 
 def test_an_analysis_equals_a_local_one(client, captured, tmp_path):
     for name, scheduler in {"here": None, "there": client}.items():
-        analyse_routing(captured, out=tmp_path / name, group_field="topic", scheduler=scheduler)
+        analyse_routing(captured, out=tmp_path / name, group_field="topic", scheduler=scheduler, report=bool(scheduler))
+    assert (tmp_path / "there/report.html").exists()
     here, there = (read_analysis(tmp_path / name).tables for name in ("here", "there"))
     assert len(here) > 10 and [name for name in here if not here[name].equals(there[name])] == []
 

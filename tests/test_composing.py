@@ -3,6 +3,8 @@
 import csv
 import ctypes
 import os
+from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from analysis_lib.core.files import atomic_path
 from analysis_lib.core.system import allocator, memory
 from analysis_lib.core.tables import read_rows
 from analysis_lib.routing.maps import plot_maps
+from analysis_lib.scoring.score import read_scores
 
 
 def test_any_numeric_column_is_mapped(tmp_path):
@@ -71,12 +74,64 @@ def test_each_interval_goes_with_its_own_estimate(captured, tmp_path):
     assert "within_token_ci_low" in markdown_cells(tmp_path / "t.md")
 
 
+def test_no_other_column_takes_an_interval(captured, model_dir, tmp_path):
+    wb.analyse_routing(captured, out=tmp_path / "routing")
+    wb.score_folds(model=model_dir, out=tmp_path / "score")
+    scores = read_scores(tmp_path / "score")
+    tables = [*wb.read_analysis(tmp_path / "routing").tables.values(), scores.measures, scores.reliability]
+    merged = set()
+    for table in tables:
+        for low in [name for name in table.columns if name.endswith("ci_low")]:
+            ends, own = [low, low.replace("low", "high")], table.columns[table.columns.index(low) - 1]
+            for name in set(table.select(pl.selectors.float()).columns) - set(ends):
+                lure = table.select(pl.col(low).alias(name), *ends).head(5)  # only its name tells it from the estimate
+                wb.save_table(lure, tmp_path / "t.md")
+                assert (low not in markdown_cells(tmp_path / "t.md")) == (name == own), (name, low)
+            merged.add(own)
+    assert merged >= {"risk_difference", "within_token_difference", "accuracy", "gap", "value", "hit"}
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells"),
+    [
+        ({"effect": [0.5], "low": [0.25], "high": [1.0]}, ["effect", "0.500 [0.250, 1.000]"]),
+        ({"overflow": [2], "overflow_low": [1.5], "overflow_high": [3]}, ["overflow", "2 [1.500, 3]"]),
+        (
+            {"x": [1.0, 2.0, 3.0], "ci_low": [0.0, np.nan, np.nan], "ci_high": [2.0, np.nan, np.nan]},
+            ["x", "1.000 [0.000, 2.000]", "2.000", "3.000"],
+        ),
+        (
+            {"risk_difference": [0.5], "mine": [0.5], "ci_low": [0.0], "ci_high": [1.0]},
+            ["risk_difference", "mine", "ci_low", "ci_high", "0.500", "0.500", "0.000", "1.000"],
+        ),
+        ({"x": [6.02e23, -1e300, 999_999.5, 4e-7]}, ["x", "6.020e23", "-1.000e300", "999999.500", "4.0e-7"]),
+        ({"x": [Decimal("12345678901234567890123456.5")]}, ["x", "1.235e25"]),
+    ],
+)
+def test_cells_of_a_table(tmp_path, columns, cells):
+    wb.save_table(pl.DataFrame(columns), tmp_path / "t.md")
+    assert markdown_cells(tmp_path / "t.md") == cells
+
+
+@pytest.mark.parametrize("measure", ["share", "rate"])
+def test_a_users_columns_keep_their_names_and_are_saved_whatever_they_hold(tmp_path, measure):
+    others = {"tokens_seen": [["é"], None], "took": [timedelta(seconds=90), None]}
+    frame = pl.DataFrame({"layer": 0, "expert": [0, 1], measure: [0.001, 0.004], **others})
+    figure = wb.plot_map(frame, measure)
+    assert figure.get_suptitle() == f"{measure} peaks at layer 0 expert 1: 0.004"
+    wb.save_figure(figure, tmp_path / "map.png")
+    assert pl.read_csv(tmp_path / "map.csv").row(0) == (0, 0, 0.001, '["é"]', "0:01:30")
+    for bad in (frame.lazy(), frame.with_columns(pl.col("layer").cast(str).cast(pl.Categorical))):
+        with pytest.raises(wb.InputError, match="polars frame|whole numbers"):
+            wb.plot_map(bad, measure)
+
+
 def test_a_function_writes_its_report_when_asked_and_does_the_work_once(model_dir, tmp_path):
     records, out = write_jsonl(tmp_path / "in.jsonl", samples(2)), tmp_path / "run"
     wb.capture(model_dir, records, out, max_tokens=20)
     assert not (out / "report.html").exists()
     report = wb.capture(
-        model_dir, records, out, max_tokens=np.int32(30), record="expert_norms", overwrite=True, report=True
+        model_dir, records, out, max_tokens=np.int32(30), record=np.array(["expert_norms"]), overwrite=True, report=True
     )
     page = (out / "report.html").read_text()
     assert f"Captured {report['tokens']} tokens of 2 records" in page and "Also recorded: expert_norms" in page

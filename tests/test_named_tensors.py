@@ -148,5 +148,7 @@ def test_a_store_without_gates_gives_the_same_effects_and_no_gate_figures(captur
     assert found["top_contexts"].is_empty() and any("no gates" in sentence for sentence in report["findings"])
 
     explorer = RoutingExplorer(tmp_path / "without")
+    with pytest.raises(InputError, match="measure cannot be 'mean_gate'"):
+        explorer.select(measure="mean_gate")
     explorer.select(view="chain", record="tank", layer=2, expert=3)
     assert explorer.frame("chain")["gate"].count() == (store["tank"].topk_ids[:400, 2] == 3).sum()

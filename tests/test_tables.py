@@ -181,3 +181,8 @@ def test_text_that_looks_odd_is_not_taken_for_another_encoding(text):
     for spaces in ("", " "):
         with pytest.raises(InputError, match="zero bytes"):
             decode_text(f"{text}\0 and so on{spaces}\n".encode(), "a.txt")
+
+
+def test_a_byte_order_mark_settles_the_encoding_wherever_a_sample_ends():
+    text = "a" * (2**19 - 2) + "😀\x1b[0m"  # the first mebibyte ends inside the emoji
+    assert decode_text(text.encode("utf-16"), "a.txt") == text

@@ -17,41 +17,54 @@ from analysis_lib.core.errors import InputError, as_whole
 from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.tables import write_csv
 
-# %% ../../nbs/core/paper_tables.ipynb #6c00100d
+# %% ../../nbs/core/paper_tables.ipynb #ccbb9e08
+_ESTIMATES = {
+    "": {"risk_difference", "loss_change", "accuracy", "value", "hit"},
+    "within_token": {"within_token_difference"},
+}
+_BYSTANDERS = {"rate", "npmi", "q_value", "within_token_q_value", "gap", "chance", "confidence"}
+
+
+def _estimate_of(frame: pl.DataFrame, low: str, prefix: str) -> str | None:
+    if prefix in frame.columns:
+        return prefix
+    place, own = frame.columns.index(low), _ESTIMATES.get(prefix, set())
+    if place == 0:
+        return None
+    before = frame.columns[place - 1]
+    if before in own:
+        return before
+    if before in _BYSTANDERS.union(*_ESTIMATES.values()) or own.intersection(frame.columns):
+        return None
+    is_end = re.search(r"(^|_)(low|high)$", before)
+    return before if frame[before].dtype.is_float() and before.startswith(prefix) and not is_end else None
+
+
+def _mostly_within(columns: pl.DataFrame) -> bool:
+    if not all(kind.is_numeric() for kind in columns.dtypes):
+        return False
+    estimates, lows, highs = columns.cast(pl.Float64).fill_nan(None).drop_nulls()
+    return 2 * ((lows <= estimates) & (estimates <= highs)).sum() >= len(estimates)
+
+
 def _intervals(frame: pl.DataFrame) -> dict[str, tuple[str, str]]:
     """The columns of the two ends, by the column of their estimate."""
-    found, names = {}, frame.columns
-    for place, low in enumerate(names):
-        match = re.fullmatch(r"(?:(.*?)_)??(?:ci_)?low", low)
-        high = low.removesuffix("low") + "high"
-        if match is None or high not in names:
-            continue
-        prefix, before = match[1] or "", names[place - 1] if place else ""
-        estimate = prefix if prefix in names else before
-        if (
-            estimate
-            and estimate.startswith(prefix)
-            and not estimate.endswith(("low", "high"))
-            and estimate not in found
-        ):
-            floats = frame.select(pl.selectors.float()).columns
-            if {estimate, low, high} <= set(floats) and _mostly_within(frame[estimate], frame[low], frame[high]):
-                found[estimate] = low, high
+    found = {}
+    for low in frame.columns:
+        match, high = re.fullmatch(r"(?:(.*?)_)??(?:ci_)?low", low), low.removesuffix("low") + "high"
+        estimate = _estimate_of(frame, low, match[1] or "") if match and high in frame.columns else None
+        if estimate and estimate not in found and _mostly_within(frame[[estimate, low, high]]):
+            found[estimate] = low, high
     return found
 
-
-def _mostly_within(estimates: pl.Series, lows: pl.Series, highs: pl.Series) -> bool:
-    within = ((lows <= estimates) & (estimates <= highs)).drop_nulls()
-    return 2 * within.sum() >= len(within)
-
-# %% ../../nbs/core/paper_tables.ipynb #94ccb23f
+# %% ../../nbs/core/paper_tables.ipynb #911b308c
 def _number(value: Any, digits: int, latex: bool) -> str:
     if isinstance(value, int):
         text = str(value)
     elif math.isinf(value):
         text = ("-" if value < 0 else "") + (r"\infty" if latex else "∞")
-    elif value != 0 and round(value, digits) == 0:
-        mantissa, exponent = f"{value:.1e}".split("e")
+    elif abs(value) >= 1e6 or (value != 0 and round(float(value), digits) == 0):
+        mantissa, exponent = f"{value:.{max(digits, 1) if abs(value) >= 1 else 1}e}".split("e")
         text = rf"{mantissa}\times10^{{{int(exponent)}}}" if latex else f"{mantissa}e{int(exponent)}"
     else:
         text = f"{abs(value) if value == 0 else value:.{digits}f}"
@@ -107,13 +120,14 @@ def _lines(frame: pl.DataFrame, digits: int, latex: bool) -> list[str]:
         r"\end{tabular}",
     ]
 
-# %% ../../nbs/core/paper_tables.ipynb #1f00e752
+# %% ../../nbs/core/paper_tables.ipynb #2faf7acd
 def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
     """Write the polars `frame` to `path`, as its suffix says: `.csv`, `.md`, or `.tex` for a LaTeX booktabs table.
 
     CSV keeps every column and every digit. The other two round to `digits` decimals, escape all text, and write an
     estimate with its interval in one cell, as `0.231 [0.187, 0.276]`. An interval's ends are the columns `ci_low` and
     `ci_high` (or `low` and `high`) just after the estimate, or `NAME_low` and `NAME_high` for the column `NAME`.
+    Ends that could be another column's stay as columns of their own.
     """
     target, digits = expanded(path), as_whole("digits", digits, 0)
     suffix = target.suffix.lower()
@@ -121,9 +135,7 @@ def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
         raise InputError(f"save_table takes a polars frame, not a {type(frame).__name__}. Use polars.DataFrame(...).")
     if suffix not in (".csv", ".md", ".tex"):
         raise InputError(f"{target}: a table's name must end in .csv, .md or .tex.")
-    nested = [name for name, kind in frame.schema.items() if kind.is_nested()]
-    if nested:
-        raise InputError(f"The column {nested[0]!r} holds lists or structs, which no cell can. Explode or drop it.")
+
     if suffix == ".csv":
         write_csv(frame, target)
     else:

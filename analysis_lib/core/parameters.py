@@ -77,7 +77,7 @@ Scheduler = Annotated[
 ]
 Share = Annotated[float, Field(ge=0, le=1)]
 
-# %% ../../nbs/core/parameters.ipynb #296a8b6f
+# %% ../../nbs/core/parameters.ipynb #bd1141b9
 class Parameters(BaseModel):
     """What every pipeline takes. A field with `kw_only=False` may be given by position."""
 
@@ -90,8 +90,8 @@ class Parameters(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _unboxed(cls, value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
+        if isinstance(value, np.generic | np.ndarray):
+            return value.tolist()
         return dict(value) if isinstance(value, Mapping) else value
 
     @classmethod

@@ -84,7 +84,7 @@ def _docstring(function: Callable[..., Any], model: type[Parameters]) -> str:
     ]
     return "\n".join([inspect.getdoc(function) or "", "", "Parameters:", *lines])
 
-# %% ../../nbs/core/pipelines.ipynb #9c04adf8
+# %% ../../nbs/core/pipelines.ipynb #e41a6daa
 REPORT_ONLY_VARIABLE = "WORKBENCH_REPORT_ONLY"
 _REPORTER = """
 from analysis_lib.runner.in_kernel import prepare_process
@@ -96,6 +96,7 @@ report_finished_run()
 
 def _write_report(name: str, given: Parameters) -> None:
     values = {key: value for key, value in given if key in given.model_fields_set and key != "report"}
+    values.pop("scheduler", None)  # it may be a live client, and the work is done
     job = {"pipeline": name, "parameters": values, "folder": given.folder()}
     text = json.dumps(job, default=lambda value: os.fspath(value) if isinstance(value, os.PathLike) else str(value))
     done = subprocess.run([sys.executable, "-P", "-c", _REPORTER], input=text, capture_output=True, text=True)

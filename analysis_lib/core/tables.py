@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Row', 'read_rows', 'write_csv']
 
-# %% ../../nbs/core/tables.ipynb #8767a554
+# %% ../../nbs/core/tables.ipynb #4377153c
+import json
 from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -114,13 +115,21 @@ def read_rows(path: StrPath, columns: Collection[str] = ()) -> Iterator[Row]:
             raise InputError(f"{path}, {unit} {number}: {error}") from None
         yield Row(named, f"{path}, {unit} {number}")
 
-# %% ../../nbs/core/tables.ipynb #e49725ca
+# %% ../../nbs/core/tables.ipynb #7ba2cd33
+def _fit_for_csv(column: pl.Series) -> pl.Series:
+    if not column.dtype.is_nested() and column.dtype not in (pl.Duration, pl.Binary, pl.Object):
+        return column
+    spell = partial(json.dumps, ensure_ascii=False, default=str) if column.dtype.is_nested() else str
+    return pl.Series(column.name, [None if value is None else spell(value) for value in column.to_list()], pl.String)
+
+# %% ../../nbs/core/tables.ipynb #71936a42
 def write_csv(frame: pl.DataFrame, path: StrPath) -> None:
     """Write `frame` atomically as CSV whose text stays text in a spreadsheet.
 
     Text that starts with `=`, `+`, `-`, `@` or `'` gets a leading apostrophe, so that it is not run as a formula.
-    Numbers keep every digit.
+    Numbers keep every digit, and lists and structs are written as JSON.
     """
+    frame = frame.with_columns(map(_fit_for_csv, frame))
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
     with atomic_path(path) as temporary:
         frame.with_columns(text.str.replace(r"^(\s*[=+\-@]|')", "'${1}")).write_csv(temporary)

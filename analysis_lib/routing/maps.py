@@ -20,7 +20,7 @@ from analysis_lib.core.errors import InputError, did_you_mean, require_among, so
 from analysis_lib.core.fonts import drawable
 from analysis_lib.core.plots import new_figure
 
-# %% ../../nbs/routing/maps.ipynb #23cecba8
+# %% ../../nbs/routing/maps.ipynb #fedc17c8
 MEASURES = {
     "risk_difference": "Risk difference",
     "within_token_difference": "Within-token difference",
@@ -29,7 +29,6 @@ MEASURES = {
     "gate_share": "Share of gate mass",
     "mean_gate": "Mean gate",
     "persistence": "Persistence",
-    "share": "N(i, j) / N(i)",
 }
 _SIGNED = ("risk_difference", "within_token_difference", "npmi")
 
@@ -41,12 +40,8 @@ class Grid:
     values: np.ndarray
     rows: list[int]
     measure: str
+    words: str  # what to call the measure
     axes: tuple[str, str] = ("Layer", "Expert")
-
-    @property
-    def words(self) -> str:
-        """What to call the measure: a known one by its name, and any other by its column's."""
-        return MEASURES.get(self.measure, self.measure)
 
     @property
     def signed(self) -> bool:
@@ -65,13 +60,15 @@ class Grid:
 def _colours(signed: bool) -> Colormap:
     return colormaps["PuOr_r" if signed else "Blues"].with_extremes(bad="#b8b8b8")
 
-# %% ../../nbs/routing/maps.ipynb #59d00e7d
+# %% ../../nbs/routing/maps.ipynb #40524de5
 def _require_mappable(frame: pl.DataFrame, measure: str) -> None:
+    if not isinstance(frame, pl.DataFrame):
+        raise InputError(f"A map takes a polars frame, not a {type(frame).__name__}. Use polars.DataFrame(...).")
     for name in ("layer", "expert"):
         if name not in frame.columns:
             raise InputError(f"A map needs the columns layer and expert, and this table has no {name}.")
-        numbers = frame[name].cast(pl.Float64, strict=False)
-        if not frame[name].dtype.is_numeric() or not ((numbers >= 0) & (numbers % 1 == 0)).fill_null(False).all():
+        numbers = frame[name]
+        if not numbers.dtype.is_numeric() or not ((numbers >= 0) & (numbers % 1 == 0)).fill_null(False).all():
             raise InputError(f"The column {name} must hold whole numbers from 0, with none missing.")
     known = [name for name, kind in frame.schema.items() if kind.is_numeric() or kind == pl.Boolean]
     if measure not in known:
@@ -90,7 +87,8 @@ def expert_grid(frame: pl.DataFrame, measure: str) -> Grid:
     experts, measured = frame["expert"].cast(pl.Int64).to_numpy(), frame[measure].cast(pl.Float64).to_numpy()
     values = np.full((len(layers), experts.max() + 1), np.nan)
     values[rows, experts] = np.where(np.isfinite(measured), measured, np.nan)
-    return Grid(values, layers.tolist(), measure)
+    is_another_rate = measure == "rate" and not {"tokens", "n_tokens"}.intersection(frame.columns)
+    return Grid(values, layers.tolist(), measure, measure if is_another_rate else MEASURES.get(measure, measure))
 
 
 def pair_grid(pairs: pl.DataFrame, experts: int) -> Grid:
@@ -102,7 +100,7 @@ def pair_grid(pairs: pl.DataFrame, experts: int) -> Grid:
     values[pairs["expert"].to_numpy(), pairs["other_expert"].to_numpy()] = pairs["share"].to_numpy()
     if (pairs["layer"] == pairs["other_layer"]).all():
         np.fill_diagonal(values, np.nan)
-    return Grid(values, list(range(experts)), "share", ("Expert i", "Expert j"))
+    return Grid(values, list(range(experts)), "share", "N(i, j) / N(i)", ("Expert i", "Expert j"))
 
 
 def tick_step(count: int, most: int) -> int:
@@ -129,7 +127,7 @@ def _peak(grid: Grid) -> tuple[int, int, float]:
 def _height(grid: Grid) -> float:
     return min(6.5, 2.2 + 0.09 * len(grid.rows))
 
-# %% ../../nbs/routing/maps.ipynb #6b861e00
+# %% ../../nbs/routing/maps.ipynb #cf17b390
 def plot_map(frame: pl.DataFrame, measure: str = "risk_difference") -> Figure:
     """Draw the numeric column `measure` of `frame` as a map of layers by experts.
 
@@ -142,7 +140,7 @@ def plot_map(frame: pl.DataFrame, measure: str = "risk_difference") -> Figure:
     subject = grid.words
     if "label" in frame.columns and frame["label"].n_unique() == 1:
         subject += f" for “{frame['label'][0]}”"
-    size = f"{value:.2f}" if measure in MEASURES else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    size = f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
     finding = "cannot be estimated" if np.isnan(value) else f"peaks at layer {layer} expert {expert}: {size}"
     figure, axes = new_figure(frame, f"{subject} {finding}", _height(grid))
     figure.colorbar(_draw(axes, grid, grid.limits()), label=drawable(grid.words))
@@ -169,7 +167,7 @@ def plot_maps(frame: pl.DataFrame, measure: str = "risk_difference", by: str = "
     figure.colorbar(image, ax=panels, label=drawable(first.words))
     return figure
 
-# %% ../../nbs/routing/maps.ipynb #a3616779
+# %% ../../nbs/routing/maps.ipynb #90388be4
 def plot_pairs(pairs: pl.DataFrame, num_experts: int) -> Figure:
     """Draw one layer's rows of `coactivation` or `transitions` as a map of experts by experts.
 
@@ -186,5 +184,5 @@ def plot_pairs(pairs: pl.DataFrame, num_experts: int) -> Figure:
         shares = f"{top['share']:.0%} of its tokens, against {top['chance']:.0%} by chance"
         title = f"Layer {top['layer']} expert {top['expert']} has {other} on {shares}"
     figure, axes = new_figure(pairs, title, height=6)
-    figure.colorbar(_draw(axes, grid, grid.limits()), label=MEASURES["share"])
+    figure.colorbar(_draw(axes, grid, grid.limits()), label=grid.words)
     return figure

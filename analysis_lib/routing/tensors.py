@@ -68,10 +68,10 @@ TENSORS = {
 }
 ALWAYS_RECORDED = ("topk_ids", "topk_gates")
 
-# %% ../../nbs/routing/tensors.ipynb #f9b17798
+# %% ../../nbs/routing/tensors.ipynb #852656b0
 def recorded_tensors(record: str | Iterable[str] | None = None) -> dict[str, NamedTensor]:
     """The tensors that are recorded when `record` is asked for, in the table's order."""
-    asked = [record] if isinstance(record, str) else list(record or ())
+    asked = [record] if isinstance(record, str) else [] if record is None else list(record)
     for name in asked:
         require_among("recordable tensor", name, list(TENSORS))
     return {name: tensor for name, tensor in TENSORS.items() if name in ALWAYS_RECORDED or name in asked}

@@ -24,7 +24,7 @@ from analysis_lib.widgets.routing_sources import Source, analysed_part, open_oth
 from analysis_lib.widgets.routing_views import LABEL_MEASURES, USAGE_MEASURES, VIEWS, Selection, View
 from analysis_lib.widgets.saving import SaveBar, save_view
 
-# %% ../../nbs/widgets/explorer.ipynb #6c11af2a
+# %% ../../nbs/widgets/explorer.ipynb #5953e79c
 def _first_selection(analysis: RoutingAnalysis, other: RoutingAnalysis | None) -> Selection:
     ranked = strongest_first(analysis.tables["specialists"])
     if ranked.is_empty():
@@ -46,6 +46,8 @@ def _choices(now: Selection) -> dict[str, list[tuple[str, Any]]]:
     summary = now.analysis.summary
     labels = [(label, label) for label in summary["labels"]]
     measures = (LABEL_MEASURES if labels else {}) | USAGE_MEASURES
+    if now.analysis.tables["load"]["gate_share"].is_null().all():
+        del measures["gate_share"], measures["mean_gate"]
     return {
         "label": labels or [("no labels", None)],
         "measure": [(text, name) for name, text in measures.items()],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/core/readers/text.ipynb #d2984a2c
+# %% ../../../nbs/core/readers/text.ipynb #e6fc0785
 import codecs
 import gzip
 import io
@@ -19,7 +19,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-import charset_normalizer
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded
@@ -56,7 +57,7 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
-# %% ../../../nbs/core/readers/text.ipynb #0943f42c
+# %% ../../../nbs/core/readers/text.ipynb #4e3a442e
 _CHUNK = 1 << 20
 _NOT_WESTERN = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]")
 
@@ -82,12 +83,14 @@ def _encoding_of(file: IO[bytes], name: StrPath) -> str:
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise InputError(f"{name} is {what}.")
+    marked, _ = identify_sig_or_bom(head)
+    if marked in ("utf_16", "utf_32"):
+        return codecs.lookup(marked).name
     line, zeros = _first_line_not_utf8(file), head[:4096].count(0) / (len(head[:4096]) or 1)
     if line is None and not zeros:
         return "utf-8-sig"
-    unmarked = ["utf_16_le", "utf_16_be"] if zeros > 1 / 8 else [] if zeros else ["cp1252"]
-    candidates = ["utf_16", "utf_32", *unmarked]  # the first two are tried only after a byte-order mark
-    found = charset_normalizer.from_bytes(head, cp_isolation=candidates, threshold=0.2 if zeros > 1 / 8 else 10).best()
+    candidates, threshold = (["utf_16_le", "utf_16_be"], 0.2) if zeros else (["cp1252"], 10)
+    found = None if 0 < zeros <= 1 / 8 else from_bytes(head, cp_isolation=candidates, threshold=threshold).best()
     if found is None and zeros:
         raise InputError(
             f"{name} holds zero bytes: it is not a text file, or is damaged UTF-16. Save it as UTF-8 text."
@@ -104,14 +107,14 @@ def detect_encoding(path: Path) -> str:
     with open_bytes(path) as file:
         return _encoding_of(file, path)
 
-# %% ../../../nbs/core/readers/text.ipynb #4c1b0c43
+# %% ../../../nbs/core/readers/text.ipynb #e8e98e35
 @contextmanager
 def _decoding(file: IO[bytes], encoding: str, name: StrPath) -> Iterator[TextIO]:
     with io.TextIOWrapper(file, encoding=encoding) as text:
         try:
             yield text
         except UnicodeDecodeError as error:
-            raise InputError(f"{name} is damaged {encoding} ({error.reason}). Save it as UTF-8.") from None
+            raise InputError(f"{name} is damaged {encoding.upper()} ({error.reason}). Save it as UTF-8.") from None
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -52,7 +52,7 @@ class Placement:
             used, free = resident_memory(), available_memory() // self.sharers
         return int(0.9 * free) if self.max_memory is None else min(free, self.max_memory - used)
 
-# %% ../../../nbs/routing/engine/device_map.ipynb #f1fe2bda
+# %% ../../../nbs/routing/engine/device_map.ipynb #23c3db0a
 def _token_bytes(hollow: HollowModel, record: Sequence[str]) -> tuple[int, int]:
     config = hollow.model.get_decoder().config
     hidden, slots = config.hidden_size, getattr(config, "num_experts_per_tok", None) or 8
@@ -68,7 +68,7 @@ _LEAST_BATCH, _MOST_BATCHES = 256, 16
 
 
 def _gigabytes(size: float) -> str:
-    return f"{size / 1e9:,.2f} GB"
+    return f"{max(size / 1e9, 0.01):,.2f} GB"
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #42504190
 def _streamed(
