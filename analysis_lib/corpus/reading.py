@@ -139,7 +139,7 @@ class SentenceReader:
             )
         return notes
 
-# %% ../../nbs/corpus/reading.ipynb #63e34e2e
+# %% ../../nbs/corpus/reading.ipynb #14df1beb
 class Spool:
     """The sentences of `files` by split, in scratch files of `run`."""
 
@@ -158,7 +158,8 @@ class Spool:
                     for split, sentence in splitter.assign(document, run.folder):
                         bar.update(spools[split].write(b"%02x%s\n" % (source, sentence.encode())) - 2)
                         self.characters[split] += len(sentence)
-                self.empty_files += [file.name] if self.characters.total() == before else []
+                if self.characters.total() == before:
+                    self.empty_files.append(file.name)
 
     def batches(self, split: str, size: int = 200_000) -> Iterator[tuple[list[int], list[str]]]:
         """The sources and the sentences of `split`, about `size` bytes at a time."""

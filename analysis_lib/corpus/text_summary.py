@@ -15,7 +15,7 @@ import polars as pl
 from analysis_lib.core.errors import counted
 from analysis_lib.corpus.vocabulary import Vocabulary
 
-# %% ../../nbs/corpus/text_summary.ipynb #9024c9ef
+# %% ../../nbs/corpus/text_summary.ipynb #3a915b1b
 class TextTally:
     """Counts of encoded sentences."""
 
@@ -57,9 +57,9 @@ class TextTally:
         marked = self._losses["marked"]
         if marked:
             notes.append(f"The tokenizer put the id of pad, bos or eos inside {counted(marked, 'sentence')}.")
-        return notes + (
-            [f"Of {counted(tried, 'sentence')} tried, {changed:,} did not decode exactly."] if changed else []
-        )
+        if changed:
+            notes.append(f"Of {counted(tried, 'sentence')} tried, {changed:,} did not decode exactly.")
+        return notes
 
 # %% ../../nbs/corpus/text_summary.ipynb #5032118d
 def length_quantile(lengths: pl.DataFrame, share: float) -> int:

@@ -111,7 +111,7 @@ def verify_steering(folder: Path) -> list[str]:
     conditions = _factors(read_tables(folder, manifest)["experts"], manifest.identity["factor"])
     return [f"the pass for {name} is not listed" for name in conditions if _pass_name(name) not in manifest.outputs]
 
-# %% ../../nbs/routing/experiment.ipynb #7f21d0df
+# %% ../../nbs/routing/experiment.ipynb #4f74a0d4
 def _summary(
     settings: dict[str, Any], held_out: LabelledRouting, experts: pl.DataFrame, plain: pl.DataFrame
 ) -> dict[str, Any]:
@@ -156,11 +156,10 @@ def _follow_analysis(run: Run, source: Path, experts: pl.DataFrame) -> None:
     run.require_identity({"run": f"sha256:{sha256_value(manifest.identity)}"})
     run.manifest.inputs = {relative_path(source / "specialists.csv", run.folder): manifest.outputs["specialists.csv"]}
     run.manifest.identity["experts"] = chosen
+    table = "tables/experts.parquet"
     if run.previous is not None and run.previous.identity["experts"] != chosen:
         run.discard("*", "the analysis now gives other experts")
-    elif run.is_intact(name := "tables/experts.parquet") and not read_table(run.folder, run.manifest, name).equals(
-        experts
-    ):
+    elif run.is_intact(table) and not read_table(run.folder, run.manifest, table).equals(experts):
         run.discard("tables/*", "the analysis now says something else of these experts")
 
 # %% ../../nbs/routing/experiment.ipynb #16b1179a

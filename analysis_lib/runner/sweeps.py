@@ -112,20 +112,18 @@ def _run_all(run: Run, pipeline: Pipeline, runs: dict[str, Combination], jobs: i
             run.log.say(f"\r{name}: {f'FAILED. {faults[name]}' if name in faults else 'done'}")
     return faults
 
-# %% ../../nbs/runner/sweeps.ipynb #c18020ef
+# %% ../../nbs/runner/sweeps.ipynb #d93e8e6c
 def _cautions(folders: list[Path], axes: Sequence[str]) -> list[str]:
     manifests = [read_manifest(folder) for folder in folders if (folder / MANIFEST).exists()]
     libraries = {name for manifest in manifests for name in manifest.versions}
     changed = [name for name in sorted(libraries) if len({each.versions.get(name) for each in manifests} - {None}) > 1]
     outside = {frozenset(h for name, h in each.inputs.items() if name.startswith("../")) for each in manifests}
-    return [
-        *([f"The runs did not all use one version of {some(changed)}."] if changed else []),
-        *(
-            [f"The runs did not all read the same files. Check that {some(axes)} explains that."]
-            if len(outside) > 1
-            else []
-        ),
-    ]
+    cautions = []
+    if changed:
+        cautions.append(f"The runs did not all use one version of {some(changed)}.")
+    if len(outside) > 1:
+        cautions.append(f"The runs did not all read the same files. Check that {some(axes)} explains that.")
+    return cautions
 
 
 def _went_on_otherwise(run: Run, runs: dict[str, Combination]) -> list[str]:
@@ -135,15 +133,13 @@ def _went_on_otherwise(run: Run, runs: dict[str, Combination]) -> list[str]:
         keys = {key for key in now.keys() | begun[name].keys() if now.get(key) != begun[name].get(key)}
         if keys:
             changed[name] = keys
+    if not changed:
+        return []
     named = some(sorted(set().union(*changed.values())))
-    return (
-        [
-            f"{counted(len(changed), 'run')} began with another {named} and then went on, "
-            "which can differ from a run that was planned so. To compare like with like, use --overwrite."
-        ]
-        if changed
-        else []
-    )
+    return [
+        f"{counted(len(changed), 'run')} began with another {named} and then went on, "
+        "which can differ from a run that was planned so. To compare like with like, use --overwrite."
+    ]
 
 
 def _compare(

@@ -15,18 +15,18 @@ from analysis_lib.core.methods import older_methods
 from analysis_lib.runner.grids import SWEEP_DECLARATION
 from analysis_lib.runner.notebook_parameters import declared_function, read_pipeline, shipped_pipelines
 
-# %% ../../nbs/runner/verifying.ipynb #d7dcde60
+# %% ../../nbs/runner/verifying.ipynb #7012c238
 def _declarations() -> list[dict[str, Any]]:
     return [read_pipeline(path).declared for path in shipped_pipelines().values()] + [SWEEP_DECLARATION]
 
 
-def _declared_for(format: Format) -> dict[str, Any] | None:
-    for declared in _declarations():
+def _declared_for(format: Format, declarations: list[dict[str, Any]]) -> dict[str, Any]:
+    for declared in declarations:
         if declared["format"]["name"] == format.name:
             return declared
         if format.name in declared.get("other_formats", {}):
             return {"verify": declared["other_formats"][format.name]}
-    return None
+    return {}
 
 
 def _inner_faults(folder: Path, manifest: Manifest, absent: list[str]) -> list[str]:
@@ -38,12 +38,13 @@ def _inner_faults(folder: Path, manifest: Manifest, absent: list[str]) -> list[s
 
 def verify_run(folder: Path) -> str:
     """Check the run in `folder`. Returns what was checked, or raises `InputError` with the faults."""
-    for each in _declarations():
+    declarations = _declarations()
+    for each in declarations:
         for pattern, verifier in each.get("other_folders", {}).items():
             if any(folder.glob(pattern)):
                 return declared_function(verifier)(folder)
     manifest = read_manifest(folder)
-    result, declared = verify_files(folder, manifest), _declared_for(manifest.format) or {}
+    result, declared = verify_files(folder, manifest), _declared_for(manifest.format, declarations)
     faults, notes = result.faults, []
     if not declared:
         notes.append(f"This release does not know the format {manifest.format.name!r}, so it checked only hashes.")

@@ -64,7 +64,7 @@ def score_tables(answers: pl.DataFrame, resamples: int, seed: int) -> tuple[dict
     frames = {name: pl.DataFrame(rows, infer_schema_length=None) for name, rows in tables.items()}
     return fitted, {name: frame.cast({pl.Null: pl.Float64}) for name, frame in frames.items()}
 
-# %% ../../nbs/scoring/score_tables.ipynb #fed1f12a
+# %% ../../nbs/scoring/score_tables.ipynb #742c6c85
 def with_interval(row: dict[str, Any], form: str = ".3f") -> str:
     """The `value` of `row`, and its interval if it has one."""
     value = f"{row['value']:{form}}"
@@ -129,5 +129,8 @@ def score_findings(details: dict[str, Any], tables: dict[str, pl.DataFrame]) -> 
         findings.append(
             f"For {counted(int(differing), 'row')}, this model's tokens are not those that the build counted."
         )
-    findings += ["The folds are a trial build, made with a limit."] if details.get("limit_per_file") else []
-    return findings + (["The test fold was not read."] if not details["test_read"] else [])
+    if details.get("limit_per_file"):
+        findings.append("The folds are a trial build, made with a limit.")
+    if not details["test_read"]:
+        findings.append("The test fold was not read.")
+    return findings

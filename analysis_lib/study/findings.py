@@ -15,19 +15,17 @@ from analysis_lib.routing.engine.preflight import beyond_training
 from analysis_lib.study.formation import formation_findings, formation_summary
 from analysis_lib.study.stages import Stage
 
-# %% ../../nbs/study/findings.ipynb #4deed04d
+# %% ../../nbs/study/findings.ipynb #0d1437d5
 def length_caution(training: Mapping[str, Any], capture: Mapping[str, Any]) -> list[str]:
     """A sentence on how much longer the captured chains are than the training's windows, if they are."""
     window = training["total_trained_tokens"] / training["total_windows"]
     chain = (capture["tokens"] + capture["prompt_tokens"]) / capture["records"]
-    return (
-        [
-            f"It trained on windows of {window:,.0f} tokens on average, and reads chains of {chain:,.0f}, "
-            "prompts included. Far into a chain, its routing and its answers are extrapolation."
-        ]
-        if chain > 2 * window
-        else []
-    )
+    if chain <= 2 * window:
+        return []
+    return [
+        f"It trained on windows of {window:,.0f} tokens on average, and reads chains of {chain:,.0f}, "
+        "prompts included. Far into a chain, its routing and its answers are extrapolation."
+    ]
 
 # %% ../../nbs/study/findings.ipynb #85062617
 def study_report(stages: Mapping[str, Stage], steps: list[int], tables: Mapping[str, pl.DataFrame]) -> dict[str, Any]:

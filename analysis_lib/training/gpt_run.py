@@ -98,7 +98,7 @@ def _plan(run: Run, config: GptConfig, store: TokenStore) -> _Plan:
     blueprint = {"architecture": config.architecture, "sizes": sizes, "special_ids": dict(store.manifest.special_ids)}
     return _Plan(config, store, index, logs, blueprint, windows)
 
-# %% ../../nbs/training/gpt_run.ipynb #66d91335
+# %% ../../nbs/training/gpt_run.ipynb #0fe8c87d
 def _remarks(config: GptConfig, total_steps: int, baselines: Mapping[str, Any]) -> list[str]:
     settings, remarks = config.training, []
     if config.token_dir is None:
@@ -109,7 +109,9 @@ def _remarks(config: GptConfig, total_steps: int, baselines: Mapping[str, Any]) 
         )
     if settings.max_steps > total_steps:
         remarks.append(f"The run ends with its {counted(settings.epochs, 'epoch')}, before max_steps.")
-    return remarks + (["The store has no validation text, so nothing was validated."] if not baselines else [])
+    if not baselines:
+        remarks.append("The store has no validation text, so nothing was validated.")
+    return remarks
 
 # %% ../../nbs/training/gpt_run.ipynb #b717ead8
 Rate = Callable[[int, Mapping[str, Any]], float]

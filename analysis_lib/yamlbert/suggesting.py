@@ -33,7 +33,7 @@ from analysis_lib.yamlbert.suggestions import improbable_keys, missing_keys
 from analysis_lib.yamlbert.task import stored_model
 from analysis_lib.yamlbert.training import record_inputs, skipped_table, train_yaml
 
-# %% ../../nbs/yamlbert/suggesting.ipynb #16f54412
+# %% ../../nbs/yamlbert/suggesting.ipynb #bf684da0
 SUGGEST_FORMAT = Format(name="yaml_suggestions", version=1)
 _COLUMNS: dict[str, Any] = {"file": str, "line": int, "kind": str, "path": str, "probability": float}
 _SCHEMAS = {"missing": _COLUMNS, "improbable": _COLUMNS | {"expected": str, "hint": str}}
@@ -56,11 +56,9 @@ def _findings(report: dict[str, Any]) -> list[str]:
     kinds = report["unknown_kinds"]
     if kinds:
         sentences.append(f"The model knows too little of {some(kinds)} to judge what is particular to them.")
-    return sentences + (
-        [f"{len(report['skipped']):,} files or documents could not be read, and were not checked."]
-        if report["skipped"]
-        else []
-    )
+    if report["skipped"]:
+        sentences.append(f"{len(report['skipped']):,} files or documents could not be read, and were not checked.")
+    return sentences
 
 
 def _measurements(checkpoint: Path) -> dict[str, Any] | None:

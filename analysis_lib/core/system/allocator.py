@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-# %% ../../../nbs/core/system/allocator.ipynb #b44cf93c
+# %% ../../../nbs/core/system/allocator.ipynb #a49dde70
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _MEGABYTE = 1 << 20
 _USER_SETTINGS = ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
@@ -28,9 +28,8 @@ def own_this_process() -> None:
     """Let the workbench change how this process manages memory, since no user's program will outlive its work here."""
     global _owned
     _owned = True
-    gc.set_threshold(
-        50_000
-    )  # at the usual 700, a quarter of the time of importing torch and transformers is collections
+    # At the usual 700, a quarter of the time of importing torch and transformers is collections.
+    gc.set_threshold(50_000)
 
 
 @cache

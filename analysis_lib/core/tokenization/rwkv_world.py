@@ -58,12 +58,13 @@ def read_world(path: Path) -> dict[bytes, int]:
         raise InputError(f"{path} has no token for the bytes {some(absent)}. Copy the file again.")
     return vocabulary
 
-# %% ../../../nbs/core/tokenization/rwkv_world.ipynb #53ee9e3f
+# %% ../../../nbs/core/tokenization/rwkv_world.ipynb #1d55ae68
 def _trie(words: list[str]) -> str:
     """A pattern that matches the longest of the sorted `words`."""
     groups = groupby(filter(None, words), key=lambda word: word[0])
     branches = [re.escape(first) + _trie([word[1:] for word in group]) for first, group in groups]
-    branches += [""] if words[0] == "" else []  # stopping here is tried last
+    if words[0] == "":
+        branches.append("")  # stopping here is tried last
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 

@@ -21,7 +21,7 @@ from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.routing.shards import Shard, shard_name, shard_names
 
-# %% ../../../nbs/routing/engine/preflight.ipynb #3f6841fd
+# %% ../../../nbs/routing/engine/preflight.ipynb #d3ceac9a
 def by_shard(records: Iterable[Record], shard_size: int) -> Iterator[tuple[int, Iterator[Record]]]:
     """`records` in groups, each with the number of its shard."""
     return groupby(records, key=lambda record: record.position // shard_size)
@@ -30,12 +30,10 @@ def by_shard(records: Iterable[Record], shard_size: int) -> Iterator[tuple[int, 
 def beyond_training(totals: Mapping[str, Any]) -> list[str]:
     """A sentence on the tokens that lie further into a text than the model was trained for, if any do."""
     count = totals.get("tokens_beyond_training", 0)
+    if not count:
+        return []
     place = "lie beyond the context that the model was trained at, where its routing may mean little"
-    return (
-        [f"{count:,} of the {totals['tokens']:,} tokens {place}. Lower max_tokens, or train at a longer one."]
-        if count
-        else []
-    )
+    return [f"{count:,} of the {totals['tokens']:,} tokens {place}. Lower max_tokens, or train at a longer one."]
 
 
 def intact_shard(run: Run, number: int) -> Shard | None:

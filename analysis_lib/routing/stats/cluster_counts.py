@@ -17,7 +17,7 @@ from analysis_lib.core.system.cluster import Cluster
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.store import RoutingStore, store_paths
 
-# %% ../../../nbs/routing/stats/cluster_counts.ipynb #56ca7678
+# %% ../../../nbs/routing/stats/cluster_counts.ipynb #0cfce96b
 Unit = list[LabelledRecord]
 _TASK_TOKENS = 1 << 19
 
@@ -25,7 +25,7 @@ _TASK_TOKENS = 1 << 19
 def _tasks(units: Sequence[Unit], sizes: Sequence[int], workers: int, most_units: int = 256) -> Iterator[list[Unit]]:
     most, start, held = min(_TASK_TOKENS, sum(sizes) / max(workers, 1)), 0, 0
     for stop, size in enumerate(sizes, 1):
-        held = held + size
+        held += size
         if held >= most or stop in (len(sizes), start + most_units):
             yield list(units[start:stop])
             start, held = stop, 0
