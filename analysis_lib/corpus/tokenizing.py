@@ -86,7 +86,9 @@ def _tokenize(run: Run, files: list[TextFile], left_out: list[Path], given: Voca
     run.manifest.versions = library_versions("tokenizers", "sentencex", "numpy")
     _write_store(run, spool, vocabulary)
 
-    notes = reader.notes() + ([f"No text was in {some(spool.empty_files)}."] if spool.empty_files else [])
+    notes = reader.notes()
+    if spool.empty_files:
+        notes.append(f"No text was in {some(spool.empty_files)}.")
     if left_out:
         notes.append(f"Left out of the folders, for their names: {some(path.name for path in left_out)}.")
     for split in SPLITS:

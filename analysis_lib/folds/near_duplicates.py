@@ -65,7 +65,8 @@ def _search(ledger: Ledger, asked: np.ndarray, claimed: np.ndarray, threshold: f
     results = (each for piece in in_order(look_up, ledger.pieces(asked, 2048), workers) for each in piece)
     shown = progress_bar("Looking for near duplicates", len(asked), "states", iterable=results, delay=3)
     for row, (number, similarity) in zip(asked, shown, strict=True):
-        found += [(int(row), int(claimed[number]), similarity)] if number >= 0 else []
+        if number >= 0:
+            found.append((int(row), int(claimed[number]), similarity))
     return found
 
 

@@ -66,18 +66,15 @@ def _real(mask: Tensor | None, tokens: Tensor, continued: bool) -> Tensor | None
 def _wants_gradient(sources: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(each.requires_grad for each in sources)
 
-
+# %% ../../nbs/models/rwkv7.ipynb #9142c390
 def _kept(stream: Tensor, real: Tensor | None, logits_to_keep: int | Tensor) -> Tensor:
     if real is not None:
         stream = latest(stream, torch.zeros_like(stream[:, 0]), real)[:, 1:]
-    return stream[
-        :,
-        logits_to_keep
-        if isinstance(logits_to_keep, Tensor)
-        else slice(-as_whole("logits_to_keep", logits_to_keep, 0), None),
-    ]
+    if isinstance(logits_to_keep, Tensor):
+        return stream[:, logits_to_keep]
+    return stream[:, -as_whole("logits_to_keep", logits_to_keep, 0) :]
 
-# %% ../../nbs/models/rwkv7.ipynb #989de502
+
 def _scored(labels: Tensor, real: Tensor | None, logits: Tensor) -> Tensor:
     """`labels`, less those at padding and those that only padding precedes."""
     if labels.shape != logits.shape[:2]:
@@ -85,6 +82,16 @@ def _scored(labels: Tensor, real: Tensor | None, logits: Tensor) -> Tensor:
     return labels if real is None else labels.masked_fill(~real | (real.cumsum(1) == 1), -100)
 
 
+@dataclass
+class RWKV7Output(ModelOutput):
+    """What a call returns."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    state: RWKV7State | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+# %% ../../nbs/models/rwkv7.ipynb #989de502
 def _initialise(module: nn.Module) -> None:
     if isinstance(module, Norm):
         init.ones_(module.weight)
@@ -98,16 +105,6 @@ def _initialise(module: nn.Module) -> None:
                 init.uniform_(weight, *ranges.get(name, (0.0, 1.0)))
             else:
                 init.normal_(weight, std=1 / math.sqrt(len(weight)) if name[-1] in "12" else 0.02)
-
-
-@dataclass
-class RWKV7Output(ModelOutput):
-    """What a call returns."""
-
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    state: RWKV7State | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
 
 # %% ../../nbs/models/rwkv7.ipynb #6dc7dd08
 class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
@@ -174,21 +171,19 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
     ) -> RWKV7Output:
         """float32 logits, and a new state whatever `use_cache` says. `labels` are shifted here."""
         tokens = _embedded(self.rwkv7.emb, input_ids, inputs_embeds, self.config)
-        real, before = (
-            _real(attention_mask, tokens, state is not None),
-            starting_state(state, self.config, len(tokens), tokens),
-        )
+        real = _real(attention_mask, tokens, state is not None)
+        before = starting_state(state, self.config, len(tokens), tokens)
         gradient = _wants_gradient(chain([tokens], vars(before).values(), self.parameters()))
         backend, layers = self._backends.choose(self, gradient, bool(output_hidden_states))
         streams: list[Tensor] | None = [] if output_hidden_states else None
-        with torch.no_grad() if backend == "numba" else fast_products() if backend == "chunked" else nullcontext():
-            if backend == "numba":
+        if backend == "numba":
+            with torch.no_grad():
                 stream, after = fused_pass(self.rwkv7, layers, tokens, real, before)
                 logits = fused_head(_kept(stream, real, logits_to_keep), self.head)
-            else:
-                stream, after = self.rwkv7(
-                    tokens, before, Pass(chunked if backend == "chunked" else stepwise, real), streams
-                )
+        else:
+            with fast_products() if backend == "chunked" else nullcontext():
+                recurrence = chunked if backend == "chunked" else stepwise
+                stream, after = self.rwkv7(tokens, before, Pass(recurrence, real), streams)
                 logits = self.head(_kept(stream, real, logits_to_keep))
         precision = parse_dtype(self.config.recurrent_state_dtype)
         if precision != torch.float32:

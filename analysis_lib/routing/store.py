@@ -7,7 +7,7 @@ __all__ = ['RoutingStore']
 
 # %% ../../nbs/routing/store.ipynb #ca35e7bf
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -60,6 +60,16 @@ def _is_capture(folder: Path) -> bool:
         return False
     return (folder / "shards").is_dir() or not any(folder.glob("shard_*.pt"))
 
+# %% ../../nbs/routing/store.ipynb #93842142
+def _places_by_id(shards: "Iterable[Shard | PtShard]") -> "dict[str, tuple[Shard | PtShard, int]]":
+    places: dict[str, tuple[Shard | PtShard, int]] = {}
+    for shard in shards:
+        for position, idx in enumerate(shard.sample_ids):
+            if id_key(idx) in places:
+                raise InputError(f"{shard.path}: duplicate sample id {idx!r}. Each must appear once.")
+            places[id_key(idx)] = shard, position
+    return places
+
 # %% ../../nbs/routing/store.ipynb #01debf87
 class RoutingStore(Mapping[SampleId, RecordRouting]):
     """The routing in the folder `path`, as a read-only dictionary from each record's id to its `RecordRouting`.
@@ -90,12 +100,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
             self.layers, self.top_k, self.tensors = first.layers, first.top_k, first.tensors
         self._num_experts, self.infers_experts = num_experts, not num_experts
         self.sample_ids = [idx for shard in self._shards for idx in shard.sample_ids]
-        self._places: dict[str, tuple[Shard | PtShard, int]] = {}
-        for shard in self._shards:
-            for position, idx in enumerate(shard.sample_ids):
-                if id_key(idx) in self._places:
-                    raise InputError(f"{shard.path}: duplicate sample id {idx!r}. Each must appear once.")
-                self._places[id_key(idx)] = shard, position
+        self._places = _places_by_id(self._shards)
 
     @cached_property
     def num_experts(self) -> int:

@@ -45,6 +45,19 @@ def _named(losses: Losses, weights: Mapping[str, float], prefix: str = "") -> di
     parts = {f"{prefix}{name}_loss": mean for name, mean in losses.means().items()}
     return {f"{prefix}loss": losses.total(weights), **parts} if parts else {}
 
+# %% ../../nbs/training/loop.ipynb #67e524e9
+def _update(keeper: Keeper, batches: list[Batch], rate: float) -> dict[str, Any]:
+    updater, position = keeper.state.updater, keeper.state.position
+    if rate < 0:
+        raise InputError(f"The learning rate of step {position.step + 1:,} is {rate:g}. It cannot be negative.")
+    update, amounts = updater.update(batches, rate), added(map(updater.task.amounts, batches))
+    row = {"step": position.step + 1, "epoch": position.epoch, "learning_rate": rate}
+    position.advance(update, amounts, len(batches), updater.task.batches_per_epoch)
+    if not update.skipped:
+        keeper.good_batch = batches[-1]
+    row |= _named(update.losses, updater.task.loss_weights) | {"grad_norm": update.grad_norm}
+    return row | {"skipped": update.skipped, **amounts, "total_tokens": position.totals["tokens"]}
+
 # %% ../../nbs/training/loop.ipynb #2c19615c
 @dataclass
 class Loop:
@@ -69,7 +82,7 @@ class Loop:
         with closing(log), bar:
             began = time.perf_counter()
             for batches in takewhile(lambda _: not self.stop.requested, _groups(state)):
-                row = self._update(batches, float(self.rate(position.step + 1, dict(table))))
+                row = _update(self.keeper, batches, float(self.rate(position.step + 1, dict(table))))
                 timed = position.step > first + settings.benchmark_warmup_steps
                 row |= {"seconds": time.perf_counter() - began, "timed": timed, "time": time.time()}
                 if _is_due(position.step, settings.eval_every) or position.step == state.total_steps:
@@ -84,18 +97,6 @@ class Loop:
             if self._saved != position.step and not self._save(log):
                 raise self._diverged("the model no longer gives a finite loss and gradient")
         return position.step == state.total_steps
-
-    def _update(self, batches: list[Batch], rate: float) -> dict[str, Any]:
-        updater, position = self.keeper.state.updater, self.keeper.state.position
-        if rate < 0:
-            raise InputError(f"The learning rate of step {position.step + 1:,} is {rate:g}. It cannot be negative.")
-        update, amounts = updater.update(batches, rate), added(map(updater.task.amounts, batches))
-        row = {"step": position.step + 1, "epoch": position.epoch, "learning_rate": rate}
-        position.advance(update, amounts, len(batches), updater.task.batches_per_epoch)
-        if not update.skipped:
-            self.keeper.good_batch = batches[-1]
-        row |= _named(update.losses, updater.task.loss_weights) | {"grad_norm": update.grad_norm}
-        return row | {"skipped": update.skipped, **amounts, "total_tokens": position.totals["tokens"]}
 
     def _show(self, bar: Any, row: Mapping[str, Any]) -> None:
         updater = self.keeper.state.updater

@@ -159,9 +159,10 @@ def _train(
         "nodes_per_second": tokens_per_second(run_metrics(run.folder)),
         "skipped_updates": position.skipped_updates,
         "environment": state.machine,
-        "notes": position.notes
-        + (["No document went to validation, so nothing was measured."] if not data.validation else []),
+        "notes": list(position.notes),
     }
+    if not data.validation:
+        report["notes"].append("No document went to validation, so nothing was measured.")
     return report | {"findings": yaml_findings(report)}
 
 # %% ../../nbs/yamlbert/training.ipynb #6f655af3

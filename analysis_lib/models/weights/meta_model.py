@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/models/weights/meta_model.ipynb #be895c0d
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,6 +44,26 @@ def _replace(module: nn.Module, device: torch.device) -> None:
 def _size(module: nn.Module) -> int:
     return sum(weight.nbytes for weight in module.parameters())
 
+# %% ../../../nbs/models/weights/meta_model.ipynb #a905e3b0
+def _split_routes(
+    model: Any, layers: list[nn.Module], routes: list[Route], groups: list[list[str]], where: Path
+) -> tuple[list[Route], list[list[Route]]]:
+    """The `routes` to read once, and those of each layer. `groups` are the names of tied weights."""
+    prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
+    decoder, buffers = prefixes[model.get_decoder()], dict(model.named_buffers()).keys()
+
+    def under(prefix: str) -> list[Route]:
+        return [each for each in routes if each.targets[0].startswith(prefix) and each.targets[0] not in buffers]
+
+    by_layer = [under(prefixes[layer]) for layer in layers]
+    tied = {key for group in groups if any(key.startswith(decoder) for key in group) for key in group}
+    if tied & {route.targets[0] for layer in by_layer for route in layer}:
+        raise InputError(f"{where}: this model's layers share weights, so it must be loaded whole on one device.")
+    inside = {route.stored for layer in by_layer for route in layer}
+    once = [route for route in under(decoder) if route.stored not in inside]
+    once += [route for route in routes if route.targets[0] in tied | buffers and route not in once]
+    return once, by_layer
+
 # %% ../../../nbs/models/weights/meta_model.ipynb #f4284683
 class HollowModel:
     """The `model` of `checkpoint`. It takes no memory until `start`, and its `layers` none until `fill`."""
@@ -50,40 +71,16 @@ class HollowModel:
     def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> None:
         self._plan, self.model, self._routes = rehearsed(checkpoint, config, dtype)
         self._where, self._dtype, decoder = checkpoint.folder, dtype, self.model.get_decoder()
-        self._conversions, self._buffers = (
-            get_model_conversion_mapping(self.model),
-            dict(self.model.named_buffers()).keys(),
-        )
+        self._conversions = get_model_conversion_mapping(self.model)
+        self._buffers = dict(self.model.named_buffers()).keys()
         self._dtypes = {name: weight.dtype for name, weight in self.model.state_dict().items()}
         lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
         self.layers: list[nn.Module] = list(max(lists, key=_size, default=[]))
         self.layer_bytes, self.whole_bytes = list(map(_size, self.layers)), _size(self.model)
         self.other_bytes = _size(decoder) - sum(self.layer_bytes)
-        self.whole_bytes -= sum(
-            self.model.get_parameter(key).nbytes for group in tied_groups(self.model) for key in group[1:]
-        )
-        names = {module: f"{name}." if name else "" for name, module in self.model.named_modules()}
-        self._by_layer = [self._under(names[layer]) for layer in self.layers]
-        tied = {
-            key
-            for group in tied_groups(self.model)
-            if any(key.startswith(names[decoder]) for key in group)
-            for key in group
-        }
-        inside = {route.stored for routes in self._by_layer for route in routes}
-        self._once = [route for route in self._under(names[decoder]) if route.stored not in inside]
-        self._once += [
-            route for route in self._routes if route.targets[0] in tied | self._buffers and route not in self._once
-        ]
-        if tied & {route.targets[0] for routes in self._by_layer for route in routes}:
-            raise InputError(
-                f"{self._where}: this model's layers share weights, so it must be loaded whole on one device."
-            )
-
-    def _under(self, prefix: str) -> list[Route]:
-        return [
-            each for each in self._routes if each.targets[0].startswith(prefix) and each.targets[0] not in self._buffers
-        ]
+        groups = tied_groups(self.model)
+        self.whole_bytes -= sum(self.model.get_parameter(key).nbytes for group in groups for key in group[1:])
+        self._once, self._by_layer = _split_routes(self.model, self.layers, self._routes, groups, self._where)
 
     @property
     def loading_bytes(self) -> int:

@@ -115,7 +115,9 @@ def plot_passage(tokens: pl.DataFrame, subject: str) -> Figure:
     for (text, labels, gate), before in zip(
         tokens.select("token", "labels", "gate").rows(), ["", *tokens["labels"]], strict=False
     ):
-        pieces += ([(f"[{labels}]", None, True)] if labels not in ("", before) else []) + [(text, gate, False)]
+        if labels not in ("", before):
+            pieces.append((f"[{labels}]", None, True))
+        pieces.append((text, gate, False))
     return _text_figure(tokens, f"{subject} is chosen on {tokens['gate'].count()} of {len(tokens)} tokens", pieces)
 
 
