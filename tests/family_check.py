@@ -112,7 +112,7 @@ def check_family(family, device="cpu"):
         (batch,) = CaptureEngine(model, batch_tokens=32, note=notes.append).route(sequences[1:2])
         assert_same_choices(batch[0]["topk_ids"], batch[0]["topk_gates"], expected[1])
         long_record = "token by token" if "one token at a time" in notes[-1] else "in pieces"
-    return f"| `{family}` | {engine.layout} | {long_record} |"
+    return f"| `{family}` | {engine.planner.layout} | {long_record} |"
 
 
 def _with_scaled_outputs(family, model, layer, expert, factor):

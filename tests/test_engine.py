@@ -30,7 +30,7 @@ def assert_routes_as_alone(family, engine, sequences, room=10**9):
 def test_running_out_of_memory_changes_no_choice(family, room):
     engine = CaptureEngine(tiny_model(family), batch_tokens=512)
     assert_routes_as_alone(family, engine, sequences_of(30, 100, 31, 5, 29, 64), room)
-    assert room // 4 <= engine.batch_tokens <= room
+    assert room // 4 <= engine.planner.batch_tokens <= room
 
 
 def test_a_real_failed_allocation_counts_as_out_of_memory(model):
@@ -69,7 +69,7 @@ def longrope_model():
 def test_a_long_neighbour_does_not_change_a_records_rotary_embedding():
     engine = CaptureEngine(longrope_model(), batch_tokens=190)
     assert_routes_as_alone("mixtral", engine, sequences_of(30, 110, 40))
-    assert engine.layout == "packed"
+    assert engine.planner.layout == "packed"
 
 
 def test_pieces_are_refused_where_they_would_change_the_rotary_embedding():
@@ -138,5 +138,5 @@ def test_either_library_of_products_gives_the_same_choices(family, onednn, monke
     engine = CaptureEngine(tiny_model(family), batch_tokens=512)
     with torch.profiler.profile() as profiler:
         assert_routes_as_alone(family, engine, sequences_of(150, 3, 170))  # enough for an expert's rows to be rounded
-    assert engine.layout == "packed"
+    assert engine.planner.layout == "packed"
     assert any(event.key == "mkldnn::_linear_pointwise" for event in profiler.key_averages()) == onednn

@@ -77,7 +77,7 @@ def test_a_saved_model_streams_and_spreads_to_the_same_bits(family, tmp_path):
         engines = [CaptureEngine(each, 100, record=record) for each in (load_weights(*model, dtype, cpu), shared.model)]
         engines.append(CaptureEngine(streamed.model, 100, stream=LayerStream(streamed, cpu, 1000), record=record))
         found = [{at: each for wave in engine.route(sequences) for at, each in wave.items()} for engine in engines]
-        assert len({engine.layout for engine in engines}) == 1
+        assert len({engine.planner.layout for engine in engines}) == 1
         torch.testing.assert_close(found[1:], [found[0]] * 2, atol=0, rtol=0)
 
 

@@ -106,6 +106,33 @@ def _initialise(module: nn.Module) -> None:
             else:
                 init.normal_(weight, std=1 / math.sqrt(len(weight)) if name[-1] in "12" else 0.02)
 
+# %% ../../nbs/models/rwkv7.ipynb #011390cb
+def _run(
+    model: Any,
+    tokens: Tensor,
+    real: Tensor | None,
+    before: RWKV7State,
+    logits_to_keep: int | Tensor,
+    wants_streams: bool,
+) -> tuple[Tensor, RWKV7State, tuple[Tensor, ...] | None]:
+    """The logits of embedded `tokens`, the state after them, and each layer's stream if it is wanted."""
+    gradient = _wants_gradient(chain([tokens], vars(before).values(), model.parameters()))
+    backend, layers = model._backends.choose(model, gradient, wants_streams)
+    streams: list[Tensor] | None = [] if wants_streams else None
+    if backend == "numba":
+        with torch.no_grad():
+            stream, after = fused_pass(model.rwkv7, layers, tokens, real, before)
+            logits = fused_head(_kept(stream, real, logits_to_keep), model.head)
+    else:
+        with fast_products() if backend == "chunked" else nullcontext():
+            recurrence = chunked if backend == "chunked" else stepwise
+            stream, after = model.rwkv7(tokens, before, Pass(recurrence, real), streams)
+            logits = model.head(_kept(stream, real, logits_to_keep))
+    precision = parse_dtype(model.config.recurrent_state_dtype)
+    if precision != torch.float32:
+        after = replace(after, memory=after.memory.to(precision))
+    return logits, after, None if streams is None else (*streams, stream)
+
 # %% ../../nbs/models/rwkv7.ipynb #6dc7dd08
 class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
     """An RWKV-7 language model, with transformers' `generate`.
@@ -173,22 +200,8 @@ class RWKV7ForCausalLM(PreTrainedModel, StateGenerationMixin):
         tokens = _embedded(self.rwkv7.emb, input_ids, inputs_embeds, self.config)
         real = _real(attention_mask, tokens, state is not None)
         before = starting_state(state, self.config, len(tokens), tokens)
-        gradient = _wants_gradient(chain([tokens], vars(before).values(), self.parameters()))
-        backend, layers = self._backends.choose(self, gradient, bool(output_hidden_states))
-        streams: list[Tensor] | None = [] if output_hidden_states else None
-        if backend == "numba":
-            with torch.no_grad():
-                stream, after = fused_pass(self.rwkv7, layers, tokens, real, before)
-                logits = fused_head(_kept(stream, real, logits_to_keep), self.head)
-        else:
-            with fast_products() if backend == "chunked" else nullcontext():
-                recurrence = chunked if backend == "chunked" else stepwise
-                stream, after = self.rwkv7(tokens, before, Pass(recurrence, real), streams)
-                logits = self.head(_kept(stream, real, logits_to_keep))
-        precision = parse_dtype(self.config.recurrent_state_dtype)
-        if precision != torch.float32:
-            after = replace(after, memory=after.memory.to(precision))
+        logits, after, streams = _run(self, tokens, real, before, logits_to_keep, bool(output_hidden_states))
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, _scored(labels, real, logits), logits.shape[-1], num_items_in_batch)
-        return RWKV7Output(loss, logits, after, None if streams is None else (*streams, stream))
+        return RWKV7Output(loss, logits, after, streams)

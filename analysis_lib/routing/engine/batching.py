@@ -83,6 +83,66 @@ def _waves(batches: list[list[int]], sizes: list[int], most: int) -> Iterator[li
         held += most + 1 if size < 0 else size
     yield from filter(None, [wave])
 
+# %% ../../../nbs/routing/engine/batching.ipynb #1332f0ff
+class BatchPlanner:
+    """The layout and the sizes in which `model` takes sequences. `note` is told whenever a size shrinks."""
+
+    def __init__(
+        self, model: Any, batch_tokens: int | None, wave_tokens: int, longest: int | None, note: Callable[[str], None]
+    ) -> None:
+        self._model, self._note = model, note
+        self.batch_tokens = batch_tokens or usual_batch_tokens(model.device)
+        self.wave_tokens = wave_tokens
+        self.layout: str | None = None
+        self._piece_tokens = longest or _NO_LIMIT
+        self._rope_threshold = _rope_threshold(text_decoder(model).config)
+        self._affordable_pairs = _affordable_pairs(model)
+
+    def waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:
+        """The indices of `waiting`, in batches, in waves."""
+        groups = groupby(waiting, lambda index: shards[index] if shards else 0)
+        batches = [
+            batch for _, group in groups for batch in self._plan({index: len(waiting[index]) for index in group})
+        ]
+        sizes = [self._slots([len(waiting[index]) for index in batch]) for batch in batches]
+        return list(_waves(batches, sizes, self.wave_tokens))
+
+    def _slots(self, lengths: list[int]) -> int:
+        """The size of a batch whose longest sequence is first, or -1 if it must be a wave by itself."""
+        if lengths[0] > min(self.piece_size(lengths[0]), self._rope_threshold):
+            return -1
+        return lengths[0] * len(lengths) if self.layout == "padded" else sum(lengths)
+
+    def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
+        if self.layout is None:
+            proven = (name for name in ("packed", "padded") if batching_holds(self._model, name, self.batch_tokens))
+            self.layout = next(proven, "alone")
+        limit = 0 if self.layout == "alone" else self._rope_threshold
+        shared = [index for index, length in lengths.items() if length <= min(limit, self.piece_size(length))]
+        plan = packed_batches if self.layout == "packed" else padded_batches
+        batches = [[shared[i] for i in batch] for batch in plan([lengths[i] for i in shared], self.batch_tokens)]
+        return [[index] for index in sorted(lengths.keys() - set(shared))] + batches
+
+    def piece_size(self, length: int) -> int:
+        """The most tokens of a sequence of `length` that one call may take."""
+        return min(self._piece_tokens, max(1, self._affordable_pairs // length))
+
+    def shrink(self, wave: list[list[int]]) -> None:
+        """Plan for less than a `wave` that ran out of memory, given as the lengths in each batch."""
+        failed = list(chain(*wave))
+        if len(wave) > 1:
+            self.wave_tokens = sum(failed) // 2
+            self._note(f"Out of memory: a wave now holds up to {self.wave_tokens:,} tokens")
+        elif len(failed) == 1:
+            self._piece_tokens = min(self.piece_size(failed[0]), failed[0]) // 2
+            if self._piece_tokens == 0:
+                raise MemoryError("Out of memory even for one token at a time. Use a device with more memory.")
+            self.batch_tokens = min(self.batch_tokens, self._piece_tokens)
+            self._note(f"Out of memory: long records now run in pieces of {self._piece_tokens:,} tokens")
+        else:  # several sequences, or none if the proof itself did not fit
+            self.batch_tokens = min(self.batch_tokens, sum(failed) or _NO_LIMIT) // 2
+            self._note(f"Out of memory: batches now hold up to {self.batch_tokens:,} tokens")
+
 # %% ../../../nbs/routing/engine/batching.ipynb #90009001
 class CaptureEngine:
     """Routes token sequences through `model`. `note` is told of each decision that affects speed.
@@ -102,12 +162,7 @@ class CaptureEngine:
     ) -> None:
         self._recorder = Recorder(model, recorded_tensors(record))
         self.model, self._note, self.stream = model, note, stream
-        self.batch_tokens = batch_tokens or usual_batch_tokens(model.device)
-        self.wave_tokens = 0 if stream is None else stream.wave_tokens
-        self.layout: str | None = None
-        self._piece_tokens = longest or _NO_LIMIT
-        self._rope_threshold = _rope_threshold(text_decoder(model).config)
-        self._affordable_pairs = _affordable_pairs(model)
+        self.planner = BatchPlanner(model, batch_tokens, 0 if stream is None else stream.wave_tokens, longest, note)
 
     def route(
         self, sequences: Sequence[Tensor], advance: Callable[[float], Any] = _ignore, shards: Sequence[int] = ()
@@ -117,7 +172,7 @@ class CaptureEngine:
         while waiting:
             wave: list[list[int]] = []
             try:
-                for wave in self._planned_waves(waiting, shards):
+                for wave in self.planner.waves(waiting, shards):
                     found = self._run([[waiting[index] for index in batch] for batch in wave], advance)
                     yield dict(zip(chain(*wave), found, strict=True))
                     for index in chain(*wave):
@@ -129,63 +184,22 @@ class CaptureEngine:
             # Out here the traceback no longer holds the failed batch's tensors.
             gc.collect()
             torch.cuda.empty_cache()
-            self._shrink([[len(waiting[index]) for index in batch] for batch in wave])
-
-    def _planned_waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:
-        groups = groupby(waiting, lambda index: shards[index] if shards else 0)
-        batches = [
-            batch for _, group in groups for batch in self._plan({index: len(waiting[index]) for index in group})
-        ]
-        sizes = [self._slots([len(waiting[index]) for index in batch]) for batch in batches]
-        return list(_waves(batches, sizes, self.wave_tokens))
-
-    def _slots(self, lengths: list[int]) -> int:
-        """The size of a batch whose longest sequence is first, or -1 if it must be a wave by itself."""
-        if lengths[0] > min(self._piece_size(lengths[0]), self._rope_threshold):
-            return -1
-        return lengths[0] * len(lengths) if self.layout == "padded" else sum(lengths)
-
-    def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
-        if self.layout is None:
-            proven = (name for name in ("packed", "padded") if batching_holds(self.model, name, self.batch_tokens))
-            self.layout = next(proven, "alone")
-        limit = 0 if self.layout == "alone" else self._rope_threshold
-        shared = [index for index, length in lengths.items() if length <= min(limit, self._piece_size(length))]
-        plan = packed_batches if self.layout == "packed" else padded_batches
-        batches = [[shared[i] for i in batch] for batch in plan([lengths[i] for i in shared], self.batch_tokens)]
-        return [[index] for index in sorted(lengths.keys() - set(shared))] + batches
-
-    def _piece_size(self, length: int) -> int:
-        return min(self._piece_tokens, max(1, self._affordable_pairs // length))
+            self.planner.shrink([[len(waiting[index]) for index in batch] for batch in wave])
 
     def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Routed]:
-        assert self.layout is not None
+        layout = self.planner.layout
+        assert layout is not None
         with reusing_memory():
             first = wave[0][0]
-            if len(first) > (piece := self._piece_size(len(first))):
+            if len(first) > (piece := self.planner.piece_size(len(first))):
                 run = partial(run_pieces, self.model, _proven_pieces(self.model, first, piece, self._note))
                 return record_runs(self._recorder, [run], stop_early=False, advance=advance)
-            with laid_out(self.model, self.layout) as forward:
+            with laid_out(self.model, layout) as forward:
                 turns: Any = {} if self.stream is None else {"together": self.stream.together}
                 runs = [partial(forward, batch) for batch in wave]
                 found = record_runs(self._recorder, runs, stop_early=True, advance=advance, **turns)
         return [
             {name: tensor[tokens] for name, tensor in routed.items()}
             for routed, batch in zip(found, wave, strict=True)
-            for tokens in token_slices(self.layout, list(map(len, batch)))
+            for tokens in token_slices(layout, list(map(len, batch)))
         ]
-
-    def _shrink(self, wave: list[list[int]]) -> None:
-        failed = list(chain(*wave))
-        if len(wave) > 1:
-            self.wave_tokens = sum(failed) // 2
-            self._note(f"Out of memory: a wave now holds up to {self.wave_tokens:,} tokens")
-        elif len(failed) == 1:
-            self._piece_tokens = min(self._piece_size(failed[0]), failed[0]) // 2
-            if self._piece_tokens == 0:
-                raise MemoryError("Out of memory even for one token at a time. Use a device with more memory.")
-            self.batch_tokens = min(self.batch_tokens, self._piece_tokens)
-            self._note(f"Out of memory: long records now run in pieces of {self._piece_tokens:,} tokens")
-        else:  # several sequences, or none if the proof itself did not fit
-            self.batch_tokens = min(self.batch_tokens, sum(failed) or _NO_LIMIT) // 2
-            self._note(f"Out of memory: batches now hold up to {self.batch_tokens:,} tokens")

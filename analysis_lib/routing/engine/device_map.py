@@ -155,5 +155,5 @@ def open_engine(
         engine = _placed(
             hollow, partial(load_weights, checkpoint, config, dtype, device), device, placement, note, record
         )
-    engine.batch_tokens = min(engine.batch_tokens, most_tokens or engine.batch_tokens)
+    engine.planner.batch_tokens = min(engine.planner.batch_tokens, most_tokens or engine.planner.batch_tokens)
     return engine

@@ -69,7 +69,7 @@ def fill(
         routed = {i: _stored(missing[i][1], tensors, details["num_experts"]) for i, tensors in wave.items()}
         details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
         details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in wave)
-        details.update(layout=engine.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])
+        details.update(layout=engine.planner.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])
         for i, record in routed.items():
             missing[i][0].done[missing[i][1].key] = record
         yield
@@ -108,7 +108,7 @@ def fill_in_turn(
     held = 0
     for number, chains in shards:
         tokens = sum(len(chain.prompt_ids) + len(chain.token_ids) for chain in chains)
-        if waiting and held + tokens > engine.wave_tokens:
+        if waiting and held + tokens > engine.planner.wave_tokens:
             fill_shards(run, waiting, engine, advance)
             waiting, held = {}, 0
         waiting[number], held = chains, held + tokens
