@@ -15,9 +15,11 @@ from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
+import regex
 
 from analysis_lib.chains.records import Record, id_key
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.tokenization.sentences import sentence_spans
 
 # %% ../../nbs/chains/labels.ipynb #aa92728b
 def _without_leading_spaces(text: str, offsets: np.ndarray) -> np.ndarray:
@@ -144,17 +146,51 @@ def _text_of(routing: Tokenized) -> str:
         raise InputError("these labels are on characters, and the store has no text for its tokens. Give tokenizer")
     return routing.text
 
+# %% ../../nbs/chains/labels.ipynb #c62d60ab
+PATTERN_SECONDS = 2
+_SENTENCE = "sentence:"
+
+
+def _compiled(expression: str) -> regex.Pattern[str]:
+    # To `re`, the braces of x_{i} are text. `regex`, which has the time limit, would read them as fuzzy matching.
+    braces = r"(\\[NpP]\{.*?\}|\\.)|\{(?!\d*,?\d*\})"
+    return regex.compile(re.sub(braces, lambda match: match[1] or r"\{", expression))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The `expression` for the label `name`."""
+
+    name: str
+    expression: regex.Pattern[str]
+    whole_sentences: bool
+
+    @classmethod
+    def of(cls, name: str, pattern: Any) -> "Pattern":
+        if not isinstance(pattern, str) or not pattern.removeprefix(_SENTENCE) or not label_names(name):
+            raise InputError(f"patterns must map each label to a regular expression, not {name!r} to {pattern!r}.")
+        try:
+            return cls(name, _compiled(pattern.removeprefix(_SENTENCE)), pattern.startswith(_SENTENCE))
+        except (regex.error, RecursionError, OverflowError, ValueError) as error:
+            raise InputError(f"The pattern for {name!r} is not a regular expression: {error}.") from None
+
+    def marks(self, text: str) -> list[Mark]:
+        """What this labels in `text`, in characters."""
+        try:
+            spans = [match.span() for match in self.expression.finditer(text, timeout=PATTERN_SECONDS)]
+        except TimeoutError:
+            raise InputError(
+                f"the pattern for {self.name!r} took over {PATTERN_SECONDS} seconds. Avoid repeats that start a "
+                f"pattern or lie inside one another. To label the sentence of a word, write '{_SENTENCE}\\bWait\\b'"
+            ) from None
+        if self.whole_sentences and spans:
+            sentences = sentence_spans(text)
+            touched = token_ranges(text, np.array(sentences).reshape(-1, 2), np.array(spans))
+            spans = sorted({sentence for first, stop in touched.tolist() for sentence in sentences[first:stop]})
+        return [(start, end, self.name) for start, end in spans]
+
 # %% ../../nbs/chains/labels.ipynb #bcf97b31
 OWN_FIELDS = ("spans", "token_labels", "step_labels", "mistake_index")
-
-
-def _compiled(name: str, pattern: Any) -> re.Pattern[str]:
-    if not isinstance(pattern, str) or not pattern or not label_names(name):
-        raise InputError(f"patterns must map each label to a regular expression, not {name!r} to {pattern!r}.")
-    try:
-        return re.compile(pattern)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InputError(f"The pattern for {name!r} is not a regular expression: {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -162,25 +198,26 @@ class Labeller:
     """Reads labels from `fields` of a record, and from `patterns` in its text."""
 
     fields: tuple[str, ...]
-    patterns: dict[str, re.Pattern[str]]
+    patterns: dict[str, Pattern]
 
     @classmethod
     def of(cls, label_field: str | None = None, patterns: Mapping[str, str] | None = None) -> "Labeller":
         """The labeller that these two parameters ask for."""
         if not isinstance(patterns, Mapping | None):
             raise InputError(f"patterns must map each label to a regular expression, not be {patterns!r}.")
-        compiled = {str(name).strip(): _compiled(name, pattern) for name, pattern in (patterns or {}).items()}
+        compiled = {
+            str(name).strip(): Pattern.of(str(name).strip(), pattern) for name, pattern in (patterns or {}).items()
+        }
         return cls((label_field,) if label_field else () if compiled else OWN_FIELDS, compiled)
 
-    def marks(self, record: Record, routing: Tokenized, was_cut: bool = False) -> list[Mark]:
-        """The labels of `record`, as ranges of the tokens in `routing`. A range may be empty."""
+    def marks(self, record: Record, routing: Tokenized, was_cut: bool = False) -> dict[str, list[Mark]]:
+        """The labels of `record` from each source, as ranges of the tokens in `routing`. A range may be empty."""
         try:
-            marks = [mark for name in self.fields for mark in self._from_field(name, record, routing, was_cut)]
-            for name, pattern in self.patterns.items():
-                marks += _on_tokens([(*match.span(), name) for match in pattern.finditer(_text_of(routing))], routing)
+            marks = {name: self._from_field(name, record, routing, was_cut) for name in self.fields}
+            matched = [mark for pattern in self.patterns.values() for mark in pattern.marks(_text_of(routing))]
         except InputError as error:
             raise InputError(f"{record.place}: in record {record.idx!r}, {error}.") from None
-        return marks
+        return marks | {"patterns": marks.get("patterns", []) + _on_tokens(matched, routing)}
 
     def _from_field(self, name: str, record: Record, routing: Tokenized, was_cut: bool) -> list[Mark]:
         if name not in OWN_FIELDS:

@@ -8,7 +8,7 @@ __all__ = ['label_routing']
 # %% ../../nbs/routing/joining.ipynb #62aab44d
 import unicodedata
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from analysis_lib.chains.labels import Labeller, Mark, label_names, token_ranges
+from analysis_lib.chains.grouping import PROMPT_FIELDS, Grouper, Grouping
+from analysis_lib.chains.labels import Labeller, Mark, token_ranges
 from analysis_lib.chains.records import Record, id_key, read_records
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
-from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.tokenization.hub import named_tokenizer
@@ -35,7 +35,7 @@ from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_c
 def _over_copy(
     read: Callable[[StrPath], Iterator[Record]], path: StrPath, copy: Path, groups: set[str]
 ) -> Iterator[Record]:
-    wanted = {"steps", "prompt", "messages", *groups} - {name for record in read(path) for name in record.values}
+    wanted = {"steps", *PROMPT_FIELDS, *groups} - {name for record in read(path) for name in record.values}
     held = {
         id_key(record.idx): {name: record.values[name] for name in wanted & record.values.keys()}
         for record in read(copy)
@@ -73,16 +73,11 @@ def _require_same(record: Record, routing: RecordRouting) -> None:
         )
 
 # %% ../../nbs/routing/joining.ipynb #2f59ace4
-def _group(record: Record, group_field: str | None) -> str:
-    if group_field is None:
-        return id_key(record.idx)
-    value = record.values.get(group_field)
-    if isinstance(value, list | dict) or not label_names(value):
-        raise InputError(
-            f"{record.place}: record {record.idx!r} has no text or number as its {group_field!r}. "
-            f"Every record needs a group.{did_you_mean(group_field, record.values.keys() - {group_field})}"
-        )
-    return label_names(value)[0]
+def _chain_of(record: Record, routing: RecordRouting) -> Any:
+    """What two copies of a chain have in common. Bare `.pt` shards have only their routing."""
+    if routing.text or record.text:
+        return routing.text or record.text
+    return (routing.topk_ids if routing.token_ids is None else routing.token_ids).numpy().tobytes()
 
 
 def _sentence_starts(routing: RecordRouting) -> np.ndarray | None:
@@ -99,11 +94,15 @@ class _Gathered:
 
     records: dict[str, LabelledRecord] = field(default_factory=dict)
     numbers: dict[str, int] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
     token_texts: dict[int, str] = field(default_factory=dict)
     empty_marks: int = 0
     negative_gates: bool = False
 
-    def add(self, routing: RecordRouting, group: str, marks: list[Mark], keep_text: bool) -> None:
+    def add(self, routing: RecordRouting, by_source: dict[str, list[Mark]], keep_text: bool) -> None:
+        marks = [mark for own in by_source.values() for mark in own]
+        for source, own in by_source.items():
+            self.sources |= {name: min(source, self.sources.get(name, source)) for _, _, name in own}
         kept = [mark for mark in marks if mark[0] < mark[1]]
         self.empty_marks += len(marks) - len(kept)
         self.negative_gates |= keep_text and routing.topk_gates is not None and bool((routing.topk_gates < 0).any())
@@ -117,7 +116,7 @@ class _Gathered:
                     self.token_texts[token] = min(text, self.token_texts.get(token, text))
         self.records[id_key(routing.idx)] = LabelledRecord(
             routing.idx,
-            group,
+            id_key(routing.idx),
             len(routing.topk_ids),
             np.array(spans, dtype=np.int32).reshape(-1, 3),
             ids,
@@ -126,11 +125,12 @@ class _Gathered:
             routing.text if keep_text else None,
         )
 
-    def in_order(self, store: RoutingStore) -> tuple[list[str], list[LabelledRecord]]:
+    def in_order(self, store: RoutingStore, grouping: Grouping) -> tuple[list[str], list[LabelledRecord]]:
         """The labels in alphabetical order, and the records in the store's, so that a file's order changes nothing."""
         labels = sorted(self.numbers)
         renumbered = np.array([labels.index(name) for name in self.numbers], dtype=np.int32)
-        records = [self.records[key] for key in map(id_key, store) if key in self.records]
+        keys = [key for key in map(id_key, store) if key in self.records]
+        records = [replace(self.records[key], group=grouping.groups[key]) for key in keys]
         for record in records:
             record.spans[:, 2] = renumbered[record.spans[:, 2]]
         return labels, [record for record in records if record.length]
@@ -144,20 +144,14 @@ def _loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split())
 
 
-def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], prompts: dict[str, set[str]]) -> list[str]:
-    notes = []
+def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], grouping: Grouping) -> list[str]:
+    notes = list(grouping.notes)
     if absent:
         notes.append(f"Left out, as records lacks them: {counted(len(absent), 'stored record')} ({some(absent, 3)}).")
     if strangers:
         notes.append(f"Left out, as the store lacks them: {counted(len(strangers), 'record')} ({some(strangers, 3)}).")
     if gathered.empty_marks:
         notes.append(f"Left out, as they cover no stored token: {counted(gathered.empty_marks, 'labelled span')}.")
-    shared = sum(len(groups) > 1 for groups in prompts.values())
-    if shared:
-        notes.append(
-            f"Different groups share {counted(shared, 'prompt')}. If those are chains for one problem, the "
-            "intervals are too narrow: set group_field to a field that names the problem."
-        )
     blank = [name for name in gathered.numbers if name.rpartition("=")[2].lower() in _LIKE_MISSING]
     if blank:
         notes.append(
@@ -165,7 +159,7 @@ def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], prompts
         )
     if gathered.negative_gates:
         notes.append("Some gates are negative, so they may be logits. Then the gate mass means nothing.")
-    for kind, names in (("labels", set(gathered.numbers)), ("groups", {r.group for r in gathered.records.values()})):
+    for kind, names in (("labels", set(gathered.numbers)), ("groups", set(grouping.groups.values()))):
         spellings = Counter(map(_loosely, names))
         alike = sorted(name for name in names if spellings[_loosely(name)] > 1)
         if alike:
@@ -189,7 +183,7 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
     return notes
 
 # %% ../../nbs/routing/joining.ipynb #0c02b53c
-@method("token_labels", revision=0)
+@method("token_labels", revision=1)
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,
@@ -203,6 +197,7 @@ def label_routing(
 ) -> LabelledRouting:
     """Join `store` to the labels in `records`: a table, a filled-in sheet, or by default the store's own copy.
 
+    Records with the same prompt are one group, unless `group_field` names the groups. Identical chains always are.
     `.pt` shards need `records`, and take `tokenizer`, `num_experts` and `text_field`.
     """
     labeller = Labeller.of(label_field, patterns)
@@ -214,40 +209,38 @@ def label_routing(
         store, records, text_field or settings.get("text_field", "cot"), labeller, [group_field] if group_field else []
     )
 
-    gathered, strangers, names, prompts = _Gathered(), [], set(), defaultdict(set)
+    gathered, strangers, names, grouper = _Gathered(), [], set(), Grouper(group_field or None)
     for record in progress_bar("Joining labels", len(store), "records", iterable=source, delay=3):
         if record.idx not in store:
             strangers.append(record.idx)
             continue
-        routing, group = store[record.idx], _group(record, group_field or None)
+        routing = store[record.idx]
         if manifest is None:
             routing = with_tokens(routing, record, loaded)
         else:
             _require_same(record, routing)
         marks = labeller.marks(record, routing, was_cut=len(routing.topk_ids) == settings.get("max_tokens"))
-        gathered.add(routing, group, marks, keep_text=manifest is None)
+        gathered.add(routing, marks, keep_text=manifest is None)
+        grouper.add(record, _chain_of(record, routing))
         if len(gathered.numbers) > MAX_LABELS:
             raise InputError(
                 f"{record.place}: there are over {MAX_LABELS} labels ({some(gathered.numbers)}). Merge some."
             )
         names.update(record.values)
-        prompt = record.values.get("prompt") or record.values.get("messages")
-        if prompt:
-            prompts[sha256_value(str(prompt))].add(group)
 
-    labels, joined = gathered.in_order(store)
+    grouping = grouper.grouping()
+    labels, joined = gathered.in_order(store, grouping)
     absent = [idx for idx in store if id_key(idx) not in gathered.records]
     if manifest is None and absent:
         raise InputError(f"{records} lacks the stored records {some(map(repr, absent))}. Records are joined by idx.")
     if not joined:
         raise InputError(f"{records} has no record of {store.path}, whose ids are {some(map(repr, store))}.")
-    notes = _require_labels(labeller, gathered, names) + _notes(gathered, absent, strangers, prompts)
+    notes = _require_labels(labeller, gathered, names) + _notes(gathered, absent, strangers, grouping)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     if "topk_gates" not in store.tensors:
         notes.append("The store has no gates, so gate mass and top contexts are left empty.")
     if store.infers_experts:  # the store gives its own warning
         notes.append(f"The shards do not say how many experts there are: taking {store.num_experts} experts a layer.")
-    return LabelledRouting(
-        store, store.layers, store.num_experts, store.top_k, labels, joined, gathered.token_texts, notes
-    )
+    sizes = store.layers, store.num_experts, store.top_k
+    return LabelledRouting(store, *sizes, labels, joined, gathered.token_texts, notes, grouping.by, gathered.sources)

@@ -39,6 +39,13 @@ class LabelledRecord:
             mask[first:stop, label] = True
         return mask
 
+    @property
+    def sentences(self) -> np.ndarray:
+        """The number of each token's sentence. Without text, stretches of 20 tokens stand for sentences."""
+        if self.sentence_starts is None:
+            return np.arange(self.length) // 20
+        return np.searchsorted(self.sentence_starts, np.arange(self.length), side="right") - 1
+
 # %% ../../nbs/routing/labelled.ipynb #46ce257f
 @dataclass(frozen=True, eq=False, repr=False)
 class LabelledRouting:
@@ -57,6 +64,8 @@ class LabelledRouting:
     records: list[LabelledRecord]
     token_texts: dict[int, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # what a reader of the results should know
+    grouped_by: str = "record"  # such as "problem_id" or "the same prompt"
+    label_sources: dict[str, str] = field(default_factory=dict)  # the field that each label came from, or "patterns"
 
     @property
     def groups(self) -> dict[str, list[LabelledRecord]]:
@@ -97,7 +106,9 @@ class LabelledRouting:
         return pl.DataFrame(rows, schema=schema, orient="row")
 
     def __repr__(self) -> str:
-        sizes = f"{self.tokens:,} tokens, {len(self.records):,} records, {len(self.groups):,} groups"
+        sizes = (
+            f"{self.tokens:,} tokens, {len(self.records):,} records, {len(self.groups):,} groups by {self.grouped_by}"
+        )
         return f"<LabelledRouting: {sizes}, {len(self.labels)} labels>"
 
 # %% ../../nbs/routing/labelled.ipynb #6dba0a50
@@ -118,6 +129,11 @@ def cell_columns(labelled: LabelledRouting, repeats: int = 1) -> dict[str, np.nd
 def ids_of(record: LabelledRecord) -> np.ndarray:
     """The token ids of `record`, or zeros if they are unknown."""
     return np.zeros(record.length, dtype=np.int32) if record.token_ids is None else record.token_ids
+
+
+def compared_tokens(mask: np.ndarray) -> np.ndarray:
+    """The tokens that labels are compared over: the labelled ones, or all where there is one label."""
+    return np.asarray(mask.any(axis=1)) if mask.shape[1] > 1 else np.ones(len(mask), dtype=bool)
 
 
 def gates_of(routing: RecordRouting) -> np.ndarray:

@@ -15,57 +15,87 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.intervals import DISCOVERY
 from analysis_lib.core.methods import method
 from analysis_lib.core.system.cluster import open_cluster
-from analysis_lib.routing.labelled import LabelledRouting, has_tokens
+from analysis_lib.routing.labelled import LabelledRouting, cell_columns, has_tokens
+from analysis_lib.routing.stats.calibration import Calibration, calibrate
+from analysis_lib.routing.stats.designs import TOKENS, designs_of
 from analysis_lib.routing.stats.effects import Effects, effect_table, estimate_effects
-from analysis_lib.routing.stats.placebos import Placebo, choose_placebos
+from analysis_lib.routing.stats.lengths import length_table
+from analysis_lib.routing.stats.placebos import Placebo, position_placebos
 
 # %% ../../nbs/routing/specialists.ipynb #011668cd
 VERDICTS = ("preferred", "beyond the token", "stands out")
 
 
-def _label_table(
-    labelled: LabelledRouting, effects: Effects, placebos: list[Placebo], table: pl.DataFrame
-) -> pl.DataFrame:
-    largest = dict(
-        table.group_by("placebo")
-        .agg(pl.col("within_token_difference").filter(pl.col("within_token_ci_low").is_not_null()).max())
-        .rows()
-    )
-    pooled, rows = effects.raw.slope.tally, []
-    for number, label in enumerate(labelled.labels):
-        tokens, groups = int(pooled.labelled[0, number]), int(effects.label_groups[number])
-        within_groups = int(effects.within.groups[number]) if has_tokens(labelled) else 0
-        row: list = [
-            label,
-            tokens,
-            int(pooled.tokens[0]) - tokens,
-            groups,
-            int(effects.raw.groups[number]),
-            within_groups,
-        ]
-        for kind in ("word", "position"):
-            own = [p.name for p in placebos if p.kind == kind and label in p.labels and largest[p.name] is not None]
-            name = max(own, key=largest.__getitem__, default=None)
-            row += [name, largest.get(name)]
-        rows.append(row)
-    counts = dict.fromkeys(["n_tokens", "other_tokens", "n_groups", "test_groups", "within_token_groups"], pl.Int64)
-    bars = {
-        "word_placebo": pl.String,
-        "word_bar": pl.Float64,
-        "position_placebo": pl.String,
-        "position_bar": pl.Float64,
+def _shown_placebos(design: str, calibration: Calibration | None) -> dict[str, list[Placebo]]:
+    if calibration is None or design != TOKENS:
+        return {"word": [], "position": []}
+    words = [placebo for placebo in calibration.scores if placebo.words]
+    return {"word": words[:1], "position": position_placebos(calibration.shape)}
+
+
+def _placebo_table(labelled: LabelledRouting, effects: Effects, placebos: list[Placebo]) -> pl.DataFrame:
+    kinds = {placebo.name: "word" if placebo.words else "position" for placebo in placebos}
+    table = effect_table(labelled, effects, list(kinds), first=len(labelled.labels)).rename({"label": "placebo"})
+    kind = pl.col("placebo").replace_strict(kinds, default=None, return_dtype=pl.String)
+    return table.insert_column(1, kind.alias("kind"))
+
+
+def _label_sizes(labelled: LabelledRouting, effects: Effects) -> pl.DataFrame:
+    own = slice(len(labelled.labels))
+    tokens = effects.totals.labelled[0, own]
+    sizes = {
+        "n_tokens": tokens,
+        "other_tokens": effects.totals.tokens[0] - tokens,
+        "n_groups": effects.label_groups[own],
+        "test_groups": effects.raw.groups[own],
+        "within_token_groups": effects.within.groups[own] * has_tokens(labelled),
     }
-    return pl.DataFrame(rows, schema={"label": pl.String} | counts | bars, orient="row")
+    return pl.DataFrame(sizes).cast(pl.Int64).insert_column(0, pl.Series("label", labelled.labels, dtype=pl.String))
 
 
-def _verdicts(specialists: pl.DataFrame, labels: pl.DataFrame, min_effect: float) -> pl.DataFrame:
-    preferred = (pl.col("q_value") < DISCOVERY) & (pl.col("risk_difference") >= min_effect)
-    beyond = (pl.col("within_token_q_value") < DISCOVERY) & (pl.col("within_token_difference") >= min_effect)
-    stands_out = beyond & (pl.col("within_token_ci_low") > pl.col("bar"))
-    verdict = pl.when(stands_out).then(pl.lit(VERDICTS[2])).when(beyond).then(pl.lit(VERDICTS[1]))
-    bars = labels.select("label", bar=pl.max_horizontal("word_bar", "position_bar"))
-    found = specialists.filter(preferred).join(bars, on="label", maintain_order="left")
-    return found.with_columns(verdict=verdict.otherwise(pl.lit(VERDICTS[0]))).drop("bar")
+def _label_bars(
+    shown: list[dict[str, list[Placebo]]], calibrations: list[Calibration | None], table: pl.DataFrame
+) -> pl.DataFrame:
+    tested = table.drop_nulls("within_token_ci_low")
+    largest, rows = dict(tested.group_by("placebo").agg(pl.max("within_token_difference")).rows()), []
+    for kinds, calibration in zip(shown, calibrations, strict=True):
+        row: list = []
+        for placebos in kinds.values():
+            name = max((p.name for p in placebos if p.name in largest), key=largest.__getitem__, default=None)
+            row += [name, largest.get(name)]
+        rows.append(row + ([len(calibration.scores), calibration.bar] if calibration else [0, None]))
+    names = "word_placebo", "word_bar", "position_placebo", "position_bar", "placebos", "in_context_bar"
+    kinds_of = pl.String, pl.Float64, pl.String, pl.Float64, pl.Int64, pl.Float64
+    return pl.DataFrame(rows, schema=dict(zip(names, kinds_of, strict=True)), orient="row")
+
+# %% ../../nbs/routing/specialists.ipynb #2d678732
+_IN_CONTEXT = dict.fromkeys(["in_context_difference", "in_context_ci_low", "in_context_ci_high"], pl.Float64)
+
+
+def _in_context(labelled: LabelledRouting, calibrations: dict[str, Calibration]) -> pl.DataFrame:
+    frames = [pl.DataFrame(schema={"label": pl.String, "layer": pl.Int64, "expert": pl.Int64} | _IN_CONTEXT)]
+    for label, calibration in calibrations.items():
+        columns = calibration.estimates.columns("in_context_difference", "in_context_")
+        frames.append(pl.DataFrame({"label": label} | cell_columns(labelled) | {n: columns[n][0] for n in _IN_CONTEXT}))
+    return pl.concat(frames).fill_nan(None)
+
+
+def _verdicts(specialists: pl.DataFrame, in_context: pl.DataFrame, labels: pl.DataFrame, least: float) -> pl.DataFrame:
+    preferred = (pl.col("q_value") < DISCOVERY) & (pl.col("risk_difference") >= least)
+    beyond = (pl.col("within_token_q_value") < DISCOVERY) & (pl.col("within_token_difference") >= least)
+    past_words = (pl.col("in_context_ci_low") > pl.col("in_context_bar").clip(0)) & (
+        pl.col("in_context_difference") >= least
+    )
+    past_position = pl.col("within_token_ci_low") > pl.col("position_bar").fill_null(-1)
+    verdict = (
+        pl.when(beyond & past_words & past_position).then(pl.lit(VERDICTS[2])).when(beyond).then(pl.lit(VERDICTS[1]))
+    )
+    found = (
+        specialists.filter(preferred)
+        .join(in_context, on=["label", "layer", "expert"], how="left", maintain_order="left")
+        .join(labels.select("label", "position_bar", "in_context_bar"), on="label", maintain_order="left")
+    )
+    return found.select(*specialists.columns, verdict.otherwise(pl.lit(VERDICTS[0])).alias("verdict"), *_IN_CONTEXT)
 
 
 def strongest_first(specialists: pl.DataFrame) -> pl.DataFrame:
@@ -85,34 +115,41 @@ def check_min_effect(min_effect: float) -> None:
 class Specialisation:
     """What `find_specialists` found, as polars frames.
 
-    `specialists` has a row for each label, layer and expert, and `placebos` the same for each placebo. `labels` has
-    each label's size and its placebos' largest effects. `verdicts` has the experts that a label at least prefers.
+    `specialists` has a row for each label, layer and expert. `verdicts` has the experts that a label at least prefers.
+    `labels` has each label's size, its `design`, and the bars that its placebos set.
     """
 
-    specialists: pl.DataFrame  # a row for each label, layer and expert
-    placebos: pl.DataFrame  # the same for each placebo
-    labels: pl.DataFrame  # each label's size, and its placebos' largest effects
-    verdicts: pl.DataFrame  # the rows of `specialists` that are at least preferred, with a `verdict`
+    specialists: pl.DataFrame
+    placebos: pl.DataFrame  # as `specialists`, for the position placebos and each label's strongest word placebo
+    labels: pl.DataFrame
+    verdicts: pl.DataFrame  # rows of `specialists`, with a `verdict` and the in-context difference
+    calibration: pl.DataFrame  # the `surest_effect` of each label's every placebo
+    lengths: pl.DataFrame  # for each label on whole records, how much longer those are
 
 
-@method("specialists", revision=0)
+@method("specialists", revision=1)
 def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05, scheduler: Any = None) -> Specialisation:
     """Test every label of `labelled` against every expert, beside placebos.
 
     The effect is the `risk_difference`: the share of the label's tokens that chose the expert, less that of other
     tokens. The `within_token_difference` is the same with the token id held fixed. Each has a 95% interval that counts
-    groups as independent, and not tokens, and a q-value. An effect below `min_effect` gets no verdict. `scheduler` is
-    as for the pipelines.
+    groups as independent, and not tokens, and a q-value. A label on whole records is compared at like positions, and
+    within groups if six of them have both sides. An effect below `min_effect` gets no verdict. `scheduler` is as for
+    the pipelines.
     """
     check_min_effect(min_effect)
-    placebos = choose_placebos(labelled) if labelled.labels else []
+    designs = designs_of(labelled)
+    calibrations = calibrate(labelled, designs)
+    by_label = [calibrations.get(label) for label in labelled.labels]
+    shown = list(map(_shown_placebos, designs, by_label))
+    placebos = list({placebo.name: placebo for kinds in shown for placebo in sum(kinds.values(), [])}.values())
     with open_cluster(scheduler) as cluster:
         effects = estimate_effects(labelled, placebos, cluster)
-    specialists = effect_table(labelled, effects, labelled.labels)
-    kinds = {placebo.name: placebo.kind for placebo in placebos}
-    table = effect_table(labelled, effects, list(kinds), first=len(labelled.labels)).rename({"label": "placebo"})
-    table = table.insert_column(
-        1, pl.col("placebo").replace_strict(kinds, default=None, return_dtype=pl.String).alias("kind")
-    )
-    labels = _label_table(labelled, effects, placebos, table)
-    return Specialisation(specialists, table, labels, _verdicts(specialists, labels, min_effect))
+    specialists, table = effect_table(labelled, effects, labelled.labels), _placebo_table(labelled, effects, placebos)
+    labels = _label_sizes(labelled, effects).hstack(_label_bars(shown, by_label, table))
+    labels = labels.with_columns(design=pl.Series(designs.tolist(), dtype=pl.String))
+    verdicts = _verdicts(specialists, _in_context(labelled, calibrations), labels, min_effect)
+    scores = [(label, p.name, score) for label, each in calibrations.items() for p, score in each.scores.items()]
+    schema = {"label": pl.String, "placebo": pl.String, "surest_effect": pl.Float64}
+    calibration = pl.DataFrame(scores, schema=schema, orient="row")
+    return Specialisation(specialists, table, labels, verdicts, calibration, length_table(labelled, designs))

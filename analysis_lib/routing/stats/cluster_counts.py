@@ -9,12 +9,13 @@ __all__ = []
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.system.cluster import Cluster
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, passing
 from analysis_lib.routing.store import RoutingStore, store_paths
 
 # %% ../../../nbs/routing/stats/cluster_counts.ipynb #0cfce96b
@@ -65,3 +66,20 @@ def counted_remotely(
         for tokens, result in cluster.map(_Job(work, bare, path), _tasks(units, sizes, len(cluster.client.nthreads()))):
             yield result
             bar.update(tokens)
+
+# %% ../../../nbs/routing/stats/cluster_counts.ipynb #e5bd250f
+def by_group(
+    cluster: Cluster | None,
+    labelled: LabelledRouting,
+    work: Callable[[LabelledRouting, list[Unit]], list],
+    description: str,
+) -> Iterator[Any]:
+    """The items of `work(labelled, groups)`, for all the groups of `labelled` in order."""
+    groups = list(labelled.groups.values())
+    if cluster is not None:
+        for items in counted_remotely(cluster, labelled, groups, work, description):
+            yield from items
+        return
+    in_order = passing([record for group in groups for record in group], description)
+    for _, records in groupby(in_order, lambda record: record.group):
+        yield from work(labelled, [list(records)])

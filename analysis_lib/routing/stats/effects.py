@@ -5,140 +5,145 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/routing/stats/effects.ipynb #917ec885
-from collections.abc import Callable, Iterable, Iterator
+# %% ../../../nbs/routing/stats/effects.ipynb #3d959f4b
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
 
 import numpy as np
 import polars as pl
 
-from analysis_lib.core.intervals import Jackknife, q_values, t_interval
+from analysis_lib.core.intervals import Jackknife
 from analysis_lib.core.system.cluster import Cluster
 from analysis_lib.routing.labelled import (
     LabelledRecord,
     LabelledRouting,
     cell_columns,
+    compared_tokens,
     has_tokens,
-    ids_of,
     passing,
-    vocabulary_of,
 )
-from analysis_lib.routing.stats.cluster_counts import Unit, counted_remotely
+from analysis_lib.routing.stats.cluster_counts import Unit, by_group, counted_remotely
 from analysis_lib.routing.stats.counting import checked_ids
-from analysis_lib.routing.stats.placebos import Placebo, compared_tokens, placebo_mask
+from analysis_lib.routing.stats.designs import BETWEEN, PAIRED, TOKENS, band_ends, designs_of, token_strata
+from analysis_lib.routing.stats.estimates import Estimates, interleaved
+from analysis_lib.routing.stats.paired import paired_estimates
+from analysis_lib.routing.stats.placebos import Placebo, placebo_mask
 from analysis_lib.routing.stats.slopes import Slope, Tally
 from analysis_lib.routing.usage import token_table
 
-# %% ../../../nbs/routing/stats/effects.ipynb #b2814547
-def _tally(
-    labelled: LabelledRouting, placebos: list[Placebo], records: Iterable[LabelledRecord], vocabulary: np.ndarray
-) -> Tally:
-    layers, experts = len(labelled.layers), labelled.num_experts
-    tally = Tally.empty(token_table(len(vocabulary), layers * experts), len(labelled.labels) + len(placebos))
-    for record in records:
-        mask = record.mask(len(labelled.labels))
-        compared = compared_tokens(mask)
-        if compared.any():
-            ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
-            strata = np.where(compared, np.searchsorted(vocabulary, ids_of(record)), -1)
-            tally.add(ids, strata, np.hstack([mask, placebo_mask(record, placebos, compared)]))
-    return tally
+# %% ../../../nbs/routing/stats/effects.ipynb #7d750c8d
+@dataclass(frozen=True)
+class _Counter:
+    """Tallies the labels and then `placebos`, by token id inside the bands that have `ends`."""
+
+    placebos: list[Placebo]
+    ends: np.ndarray | None = None
+
+    def strata(self, records: Iterable[LabelledRecord]) -> np.ndarray:
+        strata = np.unique(np.concatenate([np.unique(token_strata(record, self.ends)) for record in records]))
+        return strata[strata >= 0]
+
+    def tally(self, labelled: LabelledRouting, records: Iterable[LabelledRecord], strata: np.ndarray) -> Tally:
+        layers, experts = len(labelled.layers), labelled.num_experts
+        tally = Tally.empty(token_table(len(strata), layers * experts), len(labelled.labels) + len(self.placebos))
+        for record in records:
+            mask, keys = record.mask(len(labelled.labels)), token_strata(record, self.ends)
+            compared = compared_tokens(mask)
+            if compared.any():
+                ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
+                rows = np.where(compared & (keys >= 0), np.searchsorted(strata, keys), -1)
+                tally.add(ids, rows, np.hstack([mask, placebo_mask(record, self.placebos, compared)]))
+        return tally
+
+    def part(self, labelled: LabelledRouting, units: list[Unit]) -> tuple[Tally, np.ndarray]:
+        """The tally of `units` in their own strata, and those."""
+        records = [record for unit in units for record in unit]
+        strata = self.strata(records)
+        return self.tally(labelled, records, strata), strata
+
+    def whole(self, labelled: LabelledRouting, cluster: Cluster | None) -> tuple[Tally, np.ndarray]:
+        """The same for all the records."""
+        strata = self.strata(labelled.records)
+        if cluster is None:
+            return self.tally(labelled, passing(labelled.records, "Tallying labels"), strata), strata
+        whole, units = self.tally(labelled, [], strata), [[record] for record in labelled.records]
+        for part, own in counted_remotely(cluster, labelled, units, self.part, "Tallying labels"):
+            for name in ("tokens", "labelled", "chosen"):
+                getattr(whole, name)[np.searchsorted(strata, own)] += getattr(part, name)
+            whole.both[:] += part.both
+        return whole, strata
+
+# %% ../../../nbs/routing/stats/effects.ipynb #e6d39b13
+def _left_out(
+    counter: _Counter, slopes: list[Slope], strata: np.ndarray, labelled: LabelledRouting, groups: list[Unit]
+) -> list[list[tuple[np.ndarray, np.ndarray]]]:
+    """For each of `groups` that has a token to compare: both slopes without it, and the sides that it has."""
+    found, bands = [], np.unique(strata >> 32)
+    for part, own in (counter.part(labelled, [group]) for group in groups):
+        if part.tokens.any():
+            raw = part.pooled(own >> 32), np.searchsorted(bands, np.unique(own >> 32))
+            parts = zip(slopes, (raw, (part, np.searchsorted(strata, own))), strict=True)
+            found.append([(slope.without(*each), slope.sides(*each)) for slope, each in parts])
+    return found
 
 
-def _tally_some(placebos: list[Placebo], labelled: LabelledRouting, units: list[Unit]) -> tuple[Tally, np.ndarray]:
-    records = [record for unit in units for record in unit]
-    vocabulary = vocabulary_of(records)
-    return _tally(labelled, placebos, records, vocabulary), vocabulary
+def _jackknifed(
+    labelled: LabelledRouting, counter: _Counter, whole: Tally, strata: np.ndarray, cluster: Cluster | None
+) -> list[Estimates]:
+    """The risk differences, and the within-token differences."""
+    slopes = [Slope(whole.pooled(strata >> 32)), Slope(whole)]
+    jackknives, sides = [Jackknife(slope.estimate) for slope in slopes], np.zeros((2, 2, len(whole.both)), dtype=int)
+    for changes in by_group(cluster, labelled, partial(_left_out, counter, slopes, strata), "Leaving out each group"):
+        for jackknife, counts, (without, has_sides) in zip(jackknives, sides, changes, strict=True):
+            jackknife.add(without)
+            counts += has_sides
+    return [
+        Estimates(slope.estimate, jackknife.variance, slope.least_variance(), counts.min(axis=0), whole.both * np.nan)
+        for slope, jackknife, counts in zip(slopes, jackknives, sides, strict=True)
+    ]
 
-
-def _whole_tally(
-    labelled: LabelledRouting, placebos: list[Placebo], vocabulary: np.ndarray, cluster: Cluster | None
-) -> Tally:
-    if cluster is None:
-        return _tally(labelled, placebos, passing(labelled.records, "Tallying labels"), vocabulary)
-    whole, units = _tally(labelled, placebos, [], vocabulary), [[record] for record in labelled.records]
-    for part, own in counted_remotely(cluster, labelled, units, partial(_tally_some, placebos), "Tallying labels"):
-        for name in ("tokens", "labelled", "chosen"):
-            getattr(whole, name)[np.searchsorted(vocabulary, own)] += getattr(part, name)
-        whole.both[:] += part.both
-    return whole
-
-# %% ../../../nbs/routing/stats/effects.ipynb #ed818f5a
-class Effect:
-    """A slope for each label and cell, with the variance that the groups left out so far give it."""
-
-    def __init__(self, tally: Tally) -> None:
-        self.slope = Slope(tally)
-        self.jackknife = Jackknife(self.slope.estimate)
-        self.sides = np.zeros((2, len(tally.both)), dtype=np.int64)
-
-    def leave_out(self, without: np.ndarray, sides: np.ndarray) -> None:
-        self.jackknife.add(without)
-        self.sides += sides
-
-    @property
-    def groups(self) -> np.ndarray:
-        """How many groups each label's slope rests on."""
-        return self.sides.min(axis=0)
-
-    def columns(self, rows: slice, name: str, prefix: str) -> dict[str, np.ndarray]:
-        """The estimate as `name`, its interval, and q-values over the labels `rows` as one table."""
-        variance = np.maximum(self.jackknife.variance, self.slope.least_variance())[rows]
-        interval = t_interval(self.slope.estimate[rows], variance, self.groups[rows, None])
-        rest = {"ci_low": interval.low, "ci_high": interval.high, "q_value": q_values(interval.p_value)}
-        return {name: self.slope.estimate[rows]} | {prefix + key: values for key, values in rest.items()}
+# %% ../../../nbs/routing/stats/effects.ipynb #42420553
+def _groups_with(labelled: LabelledRouting, placebos: list[Placebo]) -> np.ndarray:
+    """How many groups have each label, and each of `placebos`."""
+    present = np.zeros((len(labelled.groups), len(labelled.labels) + len(placebos)), dtype=bool)
+    for row, records in zip(present, labelled.groups.values(), strict=True):
+        for record in records:
+            mask = record.mask(len(labelled.labels))
+            compared = compared_tokens(mask)
+            if compared.any():
+                row |= np.hstack([mask, placebo_mask(record, placebos, compared)])[compared].any(axis=0)
+    return present.sum(axis=0)
 
 
 @dataclass(frozen=True)
 class Effects:
-    """Both effects of the labels and then the placebos. `label_groups` counts the groups that have each."""
+    """Both effects of the labels and then the placebos, and the `totals` of all compared tokens."""
 
-    raw: Effect
-    within: Effect
+    raw: Estimates
+    within: Estimates
+    totals: Tally
     label_groups: np.ndarray
-
-
-def _left_out(
-    placebos: list[Placebo],
-    slopes: tuple[Slope, Slope],
-    vocabulary: np.ndarray,
-    labelled: LabelledRouting,
-    groups: list[Unit],
-) -> list[tuple]:
-    """For each of `groups` that has a token to compare: both slopes without it, and the labels that it has."""
-    found = []
-    for part, own in (_tally_some(placebos, labelled, [group]) for group in groups):
-        if part.tokens.any():
-            parts = (part.pooled(), np.zeros(1, dtype=np.int64)), (part, np.searchsorted(vocabulary, own))
-            changes = [(slope.without(*each), slope.sides(*each)) for slope, each in zip(slopes, parts, strict=True)]
-            found.append((*changes, part.labelled.any(axis=0)))
-    return found
-
-
-def _in_turn(labelled: LabelledRouting, work: Callable, cluster: Cluster | None) -> Iterator[list[tuple]]:
-    groups, description = list(labelled.groups.values()), "Leaving out each group"
-    if cluster is not None:
-        yield from counted_remotely(cluster, labelled, groups, work, description)
-        return
-    for _, records in groupby(
-        passing([each for group in groups for each in group], description), lambda each: each.group
-    ):
-        yield work(labelled, [list(records)])
 
 
 def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo], cluster: Cluster | None = None) -> Effects:
     """The effects of the labels of `labelled`, and of `placebos`."""
-    vocabulary = vocabulary_of(labelled.records)
-    whole = _whole_tally(labelled, placebos, vocabulary, cluster)
-    effects = Effects(Effect(whole.pooled()), Effect(whole), np.zeros(len(whole.both), dtype=np.int64))
-    work = partial(_left_out, placebos, (effects.raw.slope, effects.within.slope), vocabulary)
-    for raw, within, has_label in chain.from_iterable(_in_turn(labelled, work, cluster)):
-        effects.raw.leave_out(*raw)
-        effects.within.leave_out(*within)
-        effects.label_groups[:] += has_label
-    return effects
+    designs, counter = np.append(designs_of(labelled), [TOKENS] * len(placebos)), _Counter(placebos)
+    whole, strata = counter.whole(labelled, cluster)
+    rows = {design: np.flatnonzero(designs == design) for design in sorted(set(designs)) or [TOKENS]}
+    found = []
+    for design, own in rows.items():
+        if design == PAIRED:
+            found.append(list(paired_estimates(labelled, own, cluster)))
+        elif design == BETWEEN:
+            banded = _Counter([], band_ends(labelled.records))
+            found.append(
+                [each[own] for each in _jackknifed(labelled, banded, *banded.whole(labelled, cluster), cluster)]
+            )
+        else:
+            found.append([each[own] for each in _jackknifed(labelled, counter, whole, strata, cluster)])
+    raw, within = (interleaved(parts, list(rows.values())) for parts in zip(*found, strict=True))
+    return Effects(raw, within, whole.pooled(), _groups_with(labelled, placebos))
 
 # %% ../../../nbs/routing/stats/effects.ipynb #bdf138a4
 def _npmi(pooled: Tally) -> np.ndarray:
@@ -149,14 +154,14 @@ def _npmi(pooled: Tally) -> np.ndarray:
 
 def effect_table(labelled: LabelledRouting, effects: Effects, names: list[str], first: int = 0) -> pl.DataFrame:
     """A row for each cell and each of `names`, which are those of `effects` from `first` on."""
-    rows, pooled = slice(first, first + len(names)), effects.raw.slope.tally
+    rows, pooled = slice(first, first + len(names)), effects.totals
     tokens, cells = pooled.labelled[0, rows, None], pooled.both.shape[1]
-    within = effects.within.columns(rows, "within_token_difference", "within_token_")
+    within = effects.within[rows].columns("within_token_difference", "within_token_")
     columns = {
         "n_tokens": tokens.astype(np.int64).repeat(cells),
         "n_groups": effects.label_groups[rows].repeat(cells),
         "rate": pooled.both[rows] / np.where(tokens > 0, tokens, np.nan),
-        **effects.raw.columns(rows, "risk_difference", ""),
+        **effects.raw[rows].columns("risk_difference", ""),
         "npmi": _npmi(pooled)[rows],
         **{name: values if has_tokens(labelled) else values * np.nan for name, values in within.items()},
     }

@@ -5,89 +5,135 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/routing/stats/placebos.ipynb #d96011a9
-from collections import Counter
+# %% ../../../nbs/routing/stats/placebos.ipynb #cf727c0a
 from dataclasses import dataclass
 
 import numpy as np
 
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, has_tokens, ids_of
+from analysis_lib.core.errors import counted
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of
+from analysis_lib.routing.stats.context import Columns, Sample, one_hot
+from analysis_lib.routing.stats.designs import TOKENS
 from analysis_lib.routing.stats.top_tokens import token_text
 
-# %% ../../../nbs/routing/stats/placebos.ipynb #cb3f3c35
-def compared_tokens(mask: np.ndarray) -> np.ndarray:
-    """The tokens that labels are compared over: the labelled ones, or all where there is one label."""
-    return np.asarray(mask.any(axis=1)) if mask.shape[1] > 1 else np.ones(len(mask), dtype=bool)
+# %% ../../../nbs/routing/stats/placebos.ipynb #54a90b83
+@dataclass(frozen=True)
+class Shape:
+    """Spans of `size` of a `unit` ("token", "sentence" or "record"), on about one token in `parts`."""
+
+    unit: str
+    size: int
+    parts: int
+
+    def units(self, record: LabelledRecord) -> np.ndarray:
+        """The number of the span that each token would be in."""
+        if self.unit == "record":
+            return np.zeros(record.length, dtype=np.int64)
+        return (record.sentences if self.unit == "sentence" else np.arange(record.length)) // self.size
+
+    def words(self, record: LabelledRecord) -> np.ndarray:
+        """The token id that each token goes by."""
+        return np.append([-1, -1], ids_of(record))[:-2] if self.unit == "token" else ids_of(record)
+
+    def name(self, words: list[str]) -> str:
+        span = self.unit if self.size == 1 else counted(self.size, self.unit)
+        listed = " or ".join(f'"{word}"' for word in words)
+        return f"{span} two after {listed}" if self.unit == "token" else f"{span} with {listed}"
 
 
-def _sentence_numbers(record: LabelledRecord) -> np.ndarray:
-    if record.sentence_starts is None:  # token ids with no text: take stretches of a sentence's length
-        return np.arange(record.length) // 20
-    return np.searchsorted(record.sentence_starts, np.arange(record.length), side="right") - 1
+def _power_of_two(value: float) -> int:
+    return int(2 ** np.round(np.log2(max(value, 1))))
 
 
+def shape_of(sample: Sample, label: int, design: str) -> Shape:
+    """The shape of the label numbered `label`, which some tokens of `sample` have and some lack."""
+    share = sample.mask[:, label].mean()
+    parts = _power_of_two(1 / min(share, 1 - share))
+    if design != TOKENS:
+        return Shape("record", 1, parts)
+    spans = [(r, r.spans[r.spans[:, 2] == label]) for r in sample.records]
+    tokens = np.concatenate([own[:, 1] - own[:, 0] for _, own in spans])
+    sentences = np.concatenate([np.diff(r.sentences[own[:, :2] - (0, 1)]).ravel() + 1 for r, own in spans])
+    if np.median(tokens) < 6:
+        return Shape("token", _power_of_two(np.median(tokens)), parts)
+    return Shape("sentence", _power_of_two(np.median(sentences)), parts)
+
+# %% ../../../nbs/routing/stats/placebos.ipynb #ed691993
 @dataclass(frozen=True)
 class Placebo:
-    """A placebo label, and the labels that it is a yardstick for."""
+    """The spans of a `shape` that have one of `words`, or else a `share` of each chain: its end if negative."""
 
     name: str
-    labels: tuple[str, ...]
-    token: int | None = None  # a word placebo's token id
-    share: float = 0  # a position placebo's share of each chain: from the start, or from the end if negative
-
-    @property
-    def kind(self) -> str:
-        return "position" if self.token is None else "word"
+    shape: Shape | None = None
+    words: tuple[int, ...] = ()
+    share: float = 0
 
 
 def placebo_mask(record: LabelledRecord, placebos: list[Placebo], compared: np.ndarray) -> np.ndarray:
     """Which of `placebos` each token of `record` has, (token, placebo). Places count only the `compared` tokens."""
-    sentences, places = _sentence_numbers(record), (compared.cumsum() - 0.5) / compared.sum()
+    places = (compared.cumsum() - 0.5) / compared.sum()
     mask = np.zeros((record.length, len(placebos)), dtype=bool)
     for column, placebo in enumerate(placebos):
-        if placebo.token is None:
+        if placebo.shape is None:
             mask[:, column] = places < placebo.share if placebo.share > 0 else places > 1 + placebo.share
         else:
-            has_word = np.zeros(sentences[-1] + 1, dtype=bool)
-            has_word[sentences[record.token_ids == placebo.token]] = True
-            mask[:, column] = has_word[sentences]
+            units = placebo.shape.units(record)
+            has_word = (placebo.shape.words(record)[:, None] == placebo.words).any(axis=1)
+            mask[:, column] = np.bincount(units, has_word)[units] > 0
     return mask
 
-# %% ../../../nbs/routing/stats/placebos.ipynb #0a07c123
-_WORDS = 6
+
+def position_placebos(shape: Shape) -> list[Placebo]:
+    """The start and the end of the chain, at the share of `shape`."""
+    parts = min(shape.parts, 128)
+    return [Placebo(f"{end} 1/{parts} of the chain", share=sign / parts) for end, sign in (("first", 1), ("last", -1))]
+
+# %% ../../../nbs/routing/stats/placebos.ipynb #ea81fe01
+def _is_word(labelled: LabelledRouting, token: int) -> bool:
+    word = token_text(labelled, token).strip()
+    return token >= 0 and (not labelled.token_texts or (word.isalpha() and (len(word) > 1 or not word.isascii())))
 
 
-def _word_placebos(labelled: LabelledRouting, covered: Counter[int], tokens: int) -> list[Placebo]:
-    words: dict[str, int] = {}
-    for token, count in sorted(covered.items(), key=lambda item: (-item[1], item[0])):
-        word = token_text(labelled, token).strip()
-        is_word = (word.isalpha() and (len(word) > 1 or not word.isascii())) or not labelled.token_texts
-        if is_word and 0 < count <= tokens / 2 and len(words) < _WORDS:
-            words.setdefault(word, token)
-    return [Placebo(f'sentence has "{word}"', tuple(labelled.labels), token=token) for word, token in words.items()]
+def _word_sets(covers: np.ndarray, share: float, count: int, random: np.random.Generator) -> list[tuple[int, ...]]:
+    sets: dict[tuple[int, ...], None] = {}
+    usable = np.flatnonzero((covers > share / 50) & (covers <= 1.4 * share))
+    for _ in range(10 * count):
+        chosen, total = [], 0.0
+        for word in usable[np.argsort(random.exponential(size=len(usable)) / covers[usable] ** 2)[:50]].tolist():
+            if total + covers[word] <= 1.4 * share:
+                chosen.append(word)
+                total += covers[word] * (1 - total)
+            if total >= 0.7 * share:
+                sets[tuple(sorted(chosen))] = None
+                break
+        if len(sets) == count:
+            break
+    return list(sets)
 
 
-def _position_placebos(labels: list[str], shares: np.ndarray) -> list[Placebo]:
-    parts = 2 ** np.clip(np.round(-np.log2(np.maximum(shares, 1e-9))), 1, 7).astype(int)
-    return [
-        Placebo(f"{end} 1/{part} of the chain", tuple(np.array(labels)[parts == part].tolist()), share=sign / part)
-        for part in np.unique(parts).tolist()
-        for end, sign in (("first", 1), ("last", -1))
-    ]
+def draw_placebos(sample: Sample, shape: Shape, count: int) -> tuple[list[Placebo], Columns]:
+    """`count` placebos of `shape`, and their tokens in `sample`."""
+    records, random = sample.records, np.random.default_rng([shape.size, shape.parts])
+    spans = one_hot(np.concatenate([number << 32 | shape.units(record) for number, record in enumerate(records)]))
+    words = np.concatenate([shape.words(record) for record in records])
+    has_word, vocabulary = ((spans.T @ one_hot(words)) > 0).tocsc(), np.unique(words)
+    covers = (spans.T @ sample.compared) @ has_word / sample.compared.sum()
+    covers *= [_is_word(sample.labelled, token) for token in vocabulary.tolist()]
+    placebos, values = [], []
+    for chosen in _word_sets(covers, 1 / shape.parts, count, random):
+        tokens = tuple(vocabulary[list(chosen)].tolist())
+        placebos.append(Placebo(shape.name([token_text(sample.labelled, t).strip() for t in tokens]), shape, tokens))
+        values.append(has_word[:, chosen].sum(axis=1) > 0)
+    for number in range(count - len(placebos)):
+        placebos.append(Placebo(f"{shape.unit}s at random, {number + 1}", shape))
+        values.append(random.random(spans.shape[1]) < 1 / shape.parts)
+    return placebos, Columns(spans.indices[sample.compared], np.column_stack(values))
 
-
-def choose_placebos(labelled: LabelledRouting) -> list[Placebo]:
-    """The placebos for the labels of `labelled`."""
-    covered: Counter[int] = Counter()
-    sizes, tokens, with_words = np.zeros(len(labelled.labels)), 0, has_tokens(labelled)
-    for record in labelled.records:
-        mask = record.mask(len(labelled.labels))
-        compared = compared_tokens(mask)
-        sizes, tokens = sizes + mask.sum(axis=0), tokens + compared.sum()
-        if with_words:
-            sentences = _sentence_numbers(record)
-            sentence, token = np.divmod(np.unique(sentences << 32 | ids_of(record)), 1 << 32)
-            types, local = np.unique(token, return_inverse=True)
-            cover = np.bincount(local, np.bincount(sentences, compared)[sentence])
-            covered.update(dict(zip(types.tolist(), cover.astype(int).tolist(), strict=True)))
-    return _word_placebos(labelled, covered, tokens) + _position_placebos(labelled.labels, sizes / max(tokens, 1))
+# %% ../../../nbs/routing/stats/placebos.ipynb #bec96605
+def shuffled_placebos(sample: Sample, label: int, count: int) -> tuple[list[Placebo], Columns]:
+    """`count` shuffles of the label numbered `label`, and their tokens in `sample`."""
+    on = np.bincount(sample.record_numbers, sample.mask[:, label]) > 0
+    values, random = np.tile(on[:, None], count), np.random.default_rng(0)
+    for group in np.unique(sample.groups):
+        values[sample.groups == group] = random.permuted(values[sample.groups == group], axis=0)
+    return [Placebo(f"shuffle {number + 1}") for number in range(count)], Columns(sample.record_numbers, values)

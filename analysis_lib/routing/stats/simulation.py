@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/simulation.ipynb #dba9bb82
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -82,3 +82,20 @@ def with_moved_labels(labelled: LabelledRouting, seed: int) -> LabelledRouting:
         tiled[:, :2] = tiled[:, :2].clip(0, length)
         moved[taker] = replace(records[taker], spans=tiled[tiled[:, 0] < tiled[:, 1]])
     return replace(labelled, records=moved)
+
+# %% ../../../nbs/routing/stats/simulation.ipynb #d77d291a
+def with_record_labels(labelled: LabelledRouting, is_on: Callable[[LabelledRecord], bool]) -> LabelledRouting:
+    """`labelled` with each whole record labelled "on" or "off"."""
+    records = [replace(each, spans=np.array([(0, each.length, int(is_on(each)))])) for each in labelled.records]
+    return replace(labelled, labels=["off", "on"], records=records, label_sources={})
+
+
+def with_lengths(labelled: LabelledRouting, length_of: Callable[[LabelledRecord], int]) -> LabelledRouting:
+    """`labelled` with each record cut to at most its `length_of`, and its routing in memory."""
+    store, records = {}, []
+    for record in labelled.records:
+        length, ids = min(length_of(record), record.length), record.token_ids
+        store[record.idx] = RecordRouting(record.idx, labelled.store[record.idx].topk_ids[:length], None)
+        spans = np.minimum(record.spans[record.spans[:, 0] < length], (length, length, len(labelled.labels)))
+        records.append(replace(record, length=length, spans=spans, token_ids=None if ids is None else ids[:length]))
+    return replace(labelled, store=store, records=records)

@@ -40,12 +40,22 @@ class Tally:
         add_choices(ids, np.where(strata >= 0, starts.cumsum() - 1, -1), by_run)
         self.both[:] += weighted(mask[starts], by_run)
 
-    def pooled(self) -> "Tally":
-        """The same tokens as one stratum."""
-        tokens, labelled, chosen = (
-            table.sum(axis=0, keepdims=True) for table in (self.tokens, self.labelled, self.chosen)
-        )
-        return Tally(tokens, labelled, chosen, self.both)
+    def pooled(self, into: np.ndarray | None = None) -> "Tally":
+        """The same tokens as one stratum, or with a stratum for each value of `into`, which rises."""
+        if into is None:
+            tables = [table.sum(axis=0, keepdims=True) for table in (self.tokens, self.labelled, self.chosen)]
+        else:
+            starts = np.unique(into, return_index=True)[1]
+            tables = [np.add.reduceat(t, starts, dtype=t.dtype) for t in (self.tokens, self.labelled, self.chosen)]
+        return Tally(tables[0], tables[1], tables[2], self.both)
+
+    def mixing(self, weights: np.ndarray) -> np.ndarray:
+        """The sum over strata of `weights`, (stratum, label), times `p (1 - p)` for each cell's rate `p` there."""
+        total = np.zeros((weights.shape[1], self.chosen.shape[1]))
+        for block in _blocks(self.chosen, len(self.chosen)):
+            rates = self.chosen[block] / np.maximum(self.tokens[block], 1)[:, None]
+            total += weights[block].T @ (rates * (1 - rates))
+        return total
 
 
 _BLOCK = 1 << 22  # numbers widened to float64 at a time
@@ -68,9 +78,14 @@ def _means(tokens: np.ndarray, labelled: np.ndarray) -> np.ndarray:
     return labelled / np.maximum(tokens, 1)[:, None]
 
 
-def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    # A label that varies in even one stratum has a denominator of at least 1/2; less is rounding.
+def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """Each label's row of `numerator` over its `denominator`, which is at least 1/2 unless it is only rounding."""
     return numerator / np.where(denominator > 0.25, denominator, np.nan)[:, None]
+
+
+def variance_floor(of_numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
+    """A slope's variance from that of its numerator, which is taken to be uncertain by 1.5 tokens at the least."""
+    return ratio(ratio(np.maximum(of_numerator, 1.5**2), denominator), denominator)
 
 
 class Slope:
@@ -82,7 +97,7 @@ class Slope:
         self.numerator = tally.both - weighted(self.means, tally.chosen)
         self.numerator[np.abs(self.numerator) < 1e-7] = 0
         self.denominator = self.spread.sum(axis=0)
-        self.estimate = _ratio(self.numerator, self.denominator)
+        self.estimate = ratio(self.numerator, self.denominator)
 
     def without(self, part: Tally, strata: np.ndarray) -> np.ndarray:
         """The slope with `part` left out. `strata` says which of the whole's strata the part's are."""
@@ -90,7 +105,7 @@ class Slope:
         means = _means(self.tally.tokens[strata] - part.tokens, labelled)
         numerator = self.numerator - part.both + weighted(means, part.chosen)
         numerator += weighted(self.means[strata] - means, self.tally.chosen, strata)
-        return _ratio(numerator, self.denominator + (labelled * (1 - means) - self.spread[strata]).sum(axis=0))
+        return ratio(numerator, self.denominator + (labelled * (1 - means) - self.spread[strata]).sum(axis=0))
 
     def sides(self, part: Tally, strata: np.ndarray) -> np.ndarray:
         """Whether `part` has tokens on each label, and off it, that the slope rests on: (2, label)."""
@@ -101,10 +116,6 @@ class Slope:
 
     def least_variance(self) -> np.ndarray:
         """The variance if tokens were independent and the label had no effect."""
-        tokens, chosen = self.tally.tokens, self.tally.chosen
-        rate = chosen.sum(axis=0) / max(tokens.sum(), 1)
-        by_stratum = np.zeros_like(self.numerator)
-        for block in _blocks(chosen, len(chosen)):
-            rates = chosen[block] / np.maximum(tokens[block], 1)[:, None]
-            by_stratum += self.spread[block].T @ (rates * (1 - rates))
-        return _ratio(np.maximum(rate * (1 - rate), _ratio(by_stratum, self.denominator)), self.denominator)
+        rate = self.tally.chosen.sum(axis=0) / max(self.tally.tokens.sum(), 1)
+        by_stratum = self.tally.mixing(self.spread)
+        return variance_floor(np.maximum(np.outer(self.denominator, rate * (1 - rate)), by_stratum), self.denominator)
