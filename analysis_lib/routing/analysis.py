@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Annotated, Any
 
+import polars as pl
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from analysis_lib.chains.labels import Labeller
@@ -59,7 +60,7 @@ class RoutingParameters(Parameters):
         dict[str, str] | None, Resolved("A regular expression for each label, as --patterns.doubt 'Wait|Alternatively'")
     ] = None
     group_field: Annotated[
-        str | None, Resolved("The field that names a record's group, such as its problem; None makes each its own")
+        str | None, Resolved("The field that names a record's group, such as its problem; None groups by prompt")
     ] = None
     holdout: Annotated[
         float, Field(ge=0, lt=1), Identity("The share of groups to keep out of every table, for steer")
@@ -84,6 +85,8 @@ class RoutingParameters(Parameters):
 # %% ../../nbs/routing/analysis.ipynb #87eb73c4
 def _compute(run: Run, given: RoutingParameters, sources: Sources, other: RoutingStore | None) -> None:
     labelled = sources.join()
+    sizes = counted(len(labelled.records), "record"), counted(len(labelled.groups), "group")
+    run.log.say(f"{sizes[0]} in {sizes[1]}, by {labelled.grouped_by}")
     held_out = held_out_groups(labelled.groups, given.holdout, given.seed)
     kept = labelled.only(labelled.groups.keys() - set(held_out))
     run.log.say(f"Analysing {counted(kept.tokens, 'token')} in {counted(len(kept.groups), 'group')}")
@@ -102,14 +105,16 @@ def _compute(run: Run, given: RoutingParameters, sources: Sources, other: Routin
 
 
 def _report(run: Run, sources: Sources) -> dict[str, Any]:
-    paths = {name: f"tables/{name}.parquet" for name in ("labels", "verdicts", "placebos", "probe", "overlap")}
+    wanted = ("specialists", "labels", "verdicts", "lengths", "probe", "overlap")
+    paths = {name: f"tables/{name}.parquet" for name in wanted}
     tables = {
         name: read_table(run.folder, run.manifest, path) for name, path in paths.items() if path in run.manifest.outputs
     }
     findings = routing_findings(RoutingAnalysis(tables, run.manifest.details, sources.join))
     standing = tables["verdicts"].filter(verdict="stands out").drop("verdict")
     figures = {"label_sizes": tables["labels"], "standing_out": standing}
-    figures |= {name: tables[name] for name in ("probe", "overlap") if name in tables}
+    figures |= {name: tables[name] for name in ("lengths", "overlap") if name in tables}
+    figures["probe"] = tables["probe"].filter(pl.col("source") == pl.first("source")).drop("source")
     report = {"status": "complete", "findings": findings} | run.manifest.details
     return report | {name: table.to_dicts() for name, table in figures.items()}
 
@@ -128,7 +133,8 @@ def analyse_routing(given: RoutingParameters) -> dict[str, Any]:
     """Join labels to the routing in `store`, and find the experts that each label has.
 
     Writes every table to the folder `out`, for `read_analysis`. Returns the contents of `report.json`: the `findings`
-    in sentences, the sizes of the data and of each label, the experts `standing_out`, and the `probe`'s accuracy.
+    in sentences, the sizes of the data and of each label, the number of `groups` and what they are `grouped_by`, the
+    experts `standing_out`, and the accuracy of the largest `probe`.
     """
     Labeller.of(given.label_field, given.patterns)
     sources = Sources(**{field.name: getattr(given, field.name) for field in fields(Sources)})

@@ -6,33 +6,49 @@
 __all__ = ['probe_labels']
 
 # %% ../../nbs/routing/probe.ipynb #1f2fc03c
+from collections import defaultdict
 from itertools import combinations, groupby
 
 import numpy as np
 import polars as pl
 from scipy import linalg
 
-from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife, t_interval
+from analysis_lib.core.intervals import MIN_GROUPS, Jackknife, ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens, ids_of, passing
 from analysis_lib.routing.stats.counting import checked_ids
+from analysis_lib.routing.stats.designs import TOKENS, designs_of
 
 # %% ../../nbs/routing/probe.ipynb #c869314a
 MAX_SPANS, MAX_FEATURES = 10_000, 2_048
 
 
-def _single_label_spans(labelled: LabelledRouting, random: np.random.Generator) -> np.ndarray:
+def _unambiguous(spans: np.ndarray) -> np.ndarray:
+    """Those of one record's `spans` that overlap none with another label."""
+    alone = np.ones(len(spans), dtype=bool)
+    for label in np.unique(spans[:, 2]):
+        own = spans[:, 2] == label
+        begun = np.searchsorted(np.sort(spans[own, 0]), spans[:, 1], side="left")
+        alone &= own | (begun == np.searchsorted(np.sort(spans[own, 1]), spans[:, 0], side="right"))
+    return spans[alone]
+
+
+def _spans(labelled: LabelledRouting, labels: list[int], whole: bool, random: np.random.Generator) -> np.ndarray:
     """Rows of record number, first, stop and label."""
     found = [np.zeros((0, 4), dtype=np.int64)]
     for number, record in enumerate(labelled.records):
-        _, which, counts = np.unique(
-            record.spans[:, 0].astype(np.int64) << 32 | record.spans[:, 1], return_inverse=True, return_counts=True
-        )
-        found.append(np.insert(record.spans[counts[which] == 1], 0, number, axis=1))
+        own = _unambiguous(record.spans[np.isin(record.spans[:, 2], labels)])
+        if whole and len(own):
+            own = np.array([(0, record.length, own[0, 2])])
+        found.append(np.insert(own, 0, number, axis=1))
     spans = np.concatenate(found)
+    if whole and len(spans):
+        length = np.quantile(spans[:, 2], 0.1, method="lower")
+        spans = spans[spans[:, 2] >= length]
+        spans[:, 2] = length
     return spans[np.sort(random.permutation(len(spans))[:MAX_SPANS])]
 
-
+# %% ../../nbs/routing/probe.ipynb #750662f2
 def _features(bags: list[tuple[np.ndarray, np.ndarray]], power: float) -> np.ndarray:
     """A row for each bag of items and their counts: the items' shares, to `power`."""
     width = 1 + max(int(items.max()) for items, _ in bags)
@@ -70,17 +86,21 @@ _FOLDS = 5
 _PENALTIES = (100, 30, 10, 3, 1, 0.3, 0.1, 0.03, 0.01, 0.001)
 
 
-def _folds(groups: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    sizes, loads = np.bincount(groups), np.zeros(_FOLDS)
-    folds, order = np.zeros(len(sizes), dtype=np.int64), random.permutation(len(sizes))
-    for group in order[np.argsort(-sizes[order], kind="stable")]:
-        folds[group] = loads.argmin()
+def _folds(groups: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    sizes = np.zeros((groups.max() + 1, labels.max() + 1))
+    np.add.at(sizes, (groups, labels), 1)
+    loads, folds, order = np.zeros((_FOLDS, sizes.shape[1])), np.zeros(len(sizes), int), random.permutation(len(sizes))
+    for group in order[np.argsort(-sizes.sum(axis=1)[order], kind="stable")]:
+        folds[group] = np.lexsort((loads.sum(axis=1), loads @ sizes[group]))[0]
         loads[folds[group]] += sizes[group]
     return folds[groups]
 
 
 def nested_predictions(features: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    """Each row's predicted label, by a model fitted and tuned on the other folds. The last feature is a constant."""
+    """Each row's predicted label, by a model fitted and tuned on the other folds. The last feature is a constant.
+
+    Shaped (fold, row): a row's prediction is under its own fold, and under another is what it would be without that.
+    """
     if len(features) < features.shape[1]:  # ridge is blind to rotation, and the rows span fewer columns
         features = np.column_stack([np.transpose(np.linalg.qr(features[:, :-1].T, mode="r")), features[:, -1]])
     targets = np.eye(labels.max() + 1)[labels]
@@ -96,49 +116,65 @@ def nested_predictions(features: np.ndarray, labels: np.ndarray, folds: np.ndarr
             weights.append(linalg.cho_solve(factor, moments, check_finite=False))
         return list((features[held] @ np.array(weights)).argmax(axis=-1))
 
-    right = np.zeros((_FOLDS, len(_PENALTIES)))  # by outer fold
+    inner = np.full((_FOLDS, len(_PENALTIES), len(labels)), -1)  # by the other fold that was left out
     for first, second in combinations(range(_FOLDS), 2):  # one fit serves as an inner fit for both
         held = np.isin(folds, (first, second))
-        hits = np.array(predict(held, _PENALTIES)) == labels[held]
-        right[first] += hits[:, folds[held] == second].sum(axis=1)
-        right[second] += hits[:, folds[held] == first].sum(axis=1)
-    predictions = np.zeros_like(labels)
+        inner[first + second - folds[held], :, np.flatnonzero(held)] = np.transpose(predict(held, _PENALTIES))
+    best = (inner == labels).sum(axis=2).argmax(axis=1)
+    predictions = inner[:, best[folds], np.arange(len(labels))]
     for fold in range(_FOLDS):
-        (predictions[folds == fold],) = predict(folds == fold, (_PENALTIES[right[fold].argmax()],))
+        (predictions[fold, folds == fold],) = predict(folds == fold, (_PENALTIES[best[fold]],))
     return predictions
 
-# %% ../../nbs/routing/probe.ipynb #f1f5f7e2
-def _mean_with_interval(values: np.ndarray, groups: np.ndarray, least: float) -> list[float]:
-    jackknife = ratio_jackknife(np.bincount(groups, values), np.bincount(groups))
-    variance = np.maximum(jackknife.variance, max(values.var(), 1 / len(values)) / len(values))
-    interval = t_interval(jackknife.estimate, variance, jackknife.groups)
-    return [float(jackknife.estimate), max(least, float(interval.low)), min(1.0, float(interval.high))]
+# %% ../../nbs/routing/probe.ipynb #bdd858c4
+def _mean_with_interval(values: np.ndarray, folds: np.ndarray, groups: np.ndarray, least: float) -> list[float]:
+    """The mean of `values`, which are shaped as `nested_predictions` has them, and its interval."""
+    own = values[folds, np.arange(len(folds))]
+    fixed = ratio_jackknife(np.bincount(groups, own), np.bincount(groups))
+    refitted = Jackknife(fixed.estimate)
+    for fold in range(_FOLDS):
+        refitted.add(values[fold, folds != fold].mean())
+    variance = np.max([refitted.variance, fixed.variance, max(own.var(), 1 / len(own)) / len(own)])
+    interval = t_interval(fixed.estimate, variance, _FOLDS)
+    return [float(fixed.estimate), max(least, float(interval.low)), min(1.0, float(interval.high))]
+
+
+def _probe(labelled: LabelledRouting, spans: np.ndarray, random: np.random.Generator) -> list[tuple]:
+    names, groups = np.unique([labelled.records[number].group for number in spans[:, 0]], return_inverse=True)
+    labels = spans[:, 3]
+    if len(names) < MIN_GROUPS or len(np.unique(labels)) < 2:
+        return []
+    folds, majority = _folds(groups, labels, random), np.tile(labels == np.bincount(labels).argmax(), (_FOLDS, 1))
+    hits = {"routing": nested_predictions(_routing_features(labelled, spans), labels, folds) == labels}
+    if has_tokens(labelled):
+        bags = [_bag(ids_of(labelled.records[number])[first:stop]) for number, first, stop, _ in spans.tolist()]
+        by_words = nested_predictions(_features(bags, power=0.5), labels, folds) == labels
+        hits["bag of tokens"] = max(majority, by_words, key=lambda own: own[folds, np.arange(len(folds))].sum())
+    rows = []
+    for name, own in (hits | {"majority": majority}).items():
+        gap = _mean_with_interval(hits["routing"] - own.astype(float), folds, groups, least=-1.0)
+        accuracy = _mean_with_interval(own.astype(float), folds, groups, least=0.0)
+        rows.append((name, len(spans), len(names), *accuracy, *([None] * 3 if name == "routing" else gap)))
+    return rows
 
 
 _NUMBERS = ("accuracy", "ci_low", "ci_high", "gap", "gap_ci_low", "gap_ci_high")
 _SCHEMA = {"classifier": pl.String, "spans": pl.Int64, "groups": pl.Int64} | dict.fromkeys(_NUMBERS, pl.Float64)
 
-# %% ../../nbs/routing/probe.ipynb #7616cfe0
-@method("probe", revision=0)
+# %% ../../nbs/routing/probe.ipynb #c79e6e53
+@method("probe", revision=1)
 def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
     """The accuracy of `routing`, `bag of tokens` and `majority`, and routing's `gap` over each baseline.
 
-    Empty unless spans with one label each give two labels and five groups.
+    There are those rows for each `source` of labels whose spans give two labels and five groups, the largest first.
     """
-    random = np.random.default_rng(seed)
-    spans = _single_label_spans(labelled, random)
-    names, groups = np.unique([labelled.records[number].group for number in spans[:, 0]], return_inverse=True)
-    if len(names) < MIN_GROUPS or len(np.unique(labels := spans[:, 3])) < 2:
-        return pl.DataFrame(schema=_SCHEMA)
-    folds = _folds(groups, random)
-    guesses = {"routing": nested_predictions(_routing_features(labelled, spans), labels, folds)}
-    if has_tokens(labelled):
-        bags = [_bag(ids_of(labelled.records[number])[first:stop]) for number, first, stop, _ in spans.tolist()]
-        guesses["bag of tokens"] = nested_predictions(_features(bags, power=0.5), labels, folds)
-    guesses["majority"] = np.full_like(labels, np.bincount(labels).argmax())
-    hits = {name: (guessed == labels).astype(float) for name, guessed in guesses.items()}
-    rows = []
-    for name, own in hits.items():
-        gap = [None] * 3 if name == "routing" else _mean_with_interval(hits["routing"] - own, groups, least=-1.0)
-        rows.append((name, len(spans), len(names), *_mean_with_interval(own, groups, least=0.0), *gap))
-    return pl.DataFrame(rows, schema=_SCHEMA, orient="row")
+    sources, designs, rows = defaultdict(list), designs_of(labelled), []
+    for number, label in enumerate(labelled.labels):
+        sources[labelled.label_sources.get(label, "spans")].append(number)
+    for source, labels in sorted(sources.items()):
+        random = np.random.default_rng(seed)
+        spans = _spans(labelled, labels, bool((designs[labels] != TOKENS).all()), random)
+        rows += [(*row, source) for row in _probe(labelled, spans, random)]
+    return pl.DataFrame(rows, schema=_SCHEMA | {"source": pl.String}, orient="row").sort(
+        -pl.col("spans"), maintain_order=True
+    )

@@ -80,6 +80,7 @@ def analysis_of(
         "has_tokens": has_tokens(labelled),
         "min_effect": min_effect,
         **{name: getattr(labelled, name) for name in ("layers", "num_experts", "top_k", "labels", "notes")},
+        "grouped_by": labelled.grouped_by,
     }
     return RoutingAnalysis(tables, summary, lambda: labelled)
 

@@ -105,6 +105,13 @@ def strongest_first(specialists: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def best_verdicts_first(verdicts: pl.DataFrame) -> pl.DataFrame:
+    """`verdicts` by verdict, and then by the lower end of the interval that earned it."""
+    rank = pl.col("verdict").replace_strict(VERDICTS, range(3), return_dtype=pl.Int64)
+    surest = pl.when(rank == 0).then("ci_low").otherwise("within_token_ci_low")
+    return verdicts.sort(rank, surest, descending=True, maintain_order=True)
+
+
 def check_min_effect(min_effect: float) -> None:
     """Refuse a `min_effect` that is not a difference of rates."""
     if isinstance(min_effect, bool) or not isinstance(min_effect, int | float) or not 0 <= min_effect <= 1:

@@ -126,7 +126,7 @@ class StudyParameters(Parameters):
     ] = None
     label_field: Annotated[str | None, Extendable("Take labels from this field alone")] = None
     group_field: Annotated[
-        str | None, Extendable("The field that names a record's group, such as its problem; None makes each its own")
+        str | None, Extendable("The field that names a record's group, such as its problem; None groups by prompt")
     ] = None
     min_effect: Annotated[Share, Extendable("The least difference in selection rate that counts as a finding")] = 0.05
     recipe: Annotated[

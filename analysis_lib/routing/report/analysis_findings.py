@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/routing/report/analysis_findings.ipynb #567c24a7
+# %% ../../../nbs/routing/report/analysis_findings.ipynb #4a74febf
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
 
 from analysis_lib.core.errors import counted, some
-from analysis_lib.core.intervals import MIN_GROUPS
+from analysis_lib.core.intervals import DISCOVERY, MIN_GROUPS
 from analysis_lib.routing.results import RoutingAnalysis
+from analysis_lib.routing.specialists import VERDICTS, best_verdicts_first
+from analysis_lib.routing.stats.designs import BETWEEN, MIN_PAIRS, PAIRED, TOKENS
 
-# %% ../../../nbs/routing/report/analysis_findings.ipynb #0d33ea47
+# %% ../../../nbs/routing/report/analysis_findings.ipynb #690a39af
 def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: int = 2) -> str:
     """The number `name` of `row`, and its interval if it has one."""
     if row[name] is None:
@@ -24,120 +27,174 @@ def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: i
     return f"{row[name]:+.{digits}f}" + ("" if low is None else f" ({low:+.{digits}f} to {high:+.{digits}f})")
 
 
-def _effect(row: dict[str, Any]) -> str:
-    within = f", or {with_interval(row, 'within_token_difference', 'within_token_')} with the token held fixed"
-    return with_interval(row, "risk_difference") + within * (row["within_token_ci_low"] is not None)
+def in_points(row: Mapping[str, Any], name: str, prefix: str = "") -> str:
+    """The same for a difference of rates, in percentage points."""
+    names = (name, f"{prefix}ci_low", f"{prefix}ci_high")
+    return with_interval({n: None if row[n] is None else 100 * row[n] for n in names}, name, prefix, digits=1)
 
 
-def _label_sentence(label: dict[str, Any], verdicts: pl.DataFrame, placebos: pl.DataFrame, has_tokens: bool) -> str:
-    name, standing = f"“{label['label']}”", verdicts.filter(verdict="stands out")
-    if len(standing):
-        own = placebos.filter(pl.col("placebo").is_in([label["word_placebo"], label["position_placebo"]]))
-        best, bar = standing.row(0, named=True), own.top_k(1, by="within_token_difference").row(0, named=True)
-        others = f", the strongest of {len(standing):,} that do" if len(standing) > 1 else ""
-        return (
-            f"{name}: layer {best['layer']} expert {best['expert']} stands out{others}. "
-            f"It is chosen on {best['rate']:.0%} of the label's tokens and "
-            f"{abs(best['rate'] - best['risk_difference']):.0%} of the others, a difference of {_effect(best)}. "
-            f"The strongest placebo ({bar['placebo']}) gives "
-            f"{with_interval(bar, 'within_token_difference', 'within_token_')}."
-        )
-    if label["within_token_groups"] >= MIN_GROUPS:
-        beyond = len(verdicts.filter(verdict="beyond the token"))
-        rest = (
-            f", {beyond:,} of them beyond the token, and none stands out"
-            if beyond
-            else ", but by none clearly beyond the token"
-        )
-    else:
-        rest = ", perhaps for its words alone: too few groups have the same tokens on and off it" if has_tokens else ""
-    largest = _effect(verdicts.row(0, named=True))
+def _leads(tables: Mapping[str, pl.DataFrame]) -> pl.DataFrame:
+    ranked = best_verdicts_first(tables["verdicts"])
+    if ranked.is_empty():
+        sure = tables["specialists"].filter(pl.col("q_value") < DISCOVERY, pl.col("risk_difference") > 0)
+        ranked = sure.sort("risk_difference", descending=True, maintain_order=True).with_columns(verdict=None)
+    turn = pl.int_range(pl.len()).over("label")
+    standing = (pl.col("verdict") == VERDICTS[2]).fill_null(False)
     return (
-        f"{name} is preferred by {counted(len(verdicts), 'expert')}{rest}. The one that prefers it most has {largest}."
+        ranked.sort(~standing, turn, maintain_order=True)
+        .head(3)
+        .join(tables["labels"], on="label", maintain_order="left")
     )
 
-# %% ../../../nbs/routing/report/analysis_findings.ipynb #79de4f49
-def _headline(analysis: RoutingAnalysis, tested: pl.DataFrame) -> str:
-    standing = analysis.tables["verdicts"].filter(verdict="stands out").sort("within_token_difference", descending=True)
-    if not analysis.summary["labels"]:
-        return "These records have no labels, so only the use of experts is described. Give label_field or patterns."
-    if tested.is_empty():
-        return f"There are too few groups for any claim: a label and its comparison must each occur in {MIN_GROUPS}."
-    if not analysis.summary["has_tokens"]:
-        return "The tokens are unknown, so an expert's preference for a label may be one for its words. Give tokenizer."
-    if standing.is_empty():
-        return (
-            "No expert stands out for any label: none is shown to depend on a label more than experts do on placebos."
-        )
-    counts = standing.group_by("label", maintain_order=True).len().rows()
-    listed = some((f"{counted(count, 'expert')} for “{label}”" for label, count in counts), 8)
-    return f"Standing out from every placebo, with the token held fixed: {listed}."
-
-
-def _probe_sentence(probe: pl.DataFrame) -> str:
-    if probe.is_empty():
-        return f"No probe was fitted: it needs spans of two labels, in {MIN_GROUPS} groups."
-    routing, baseline, *others = probe.iter_rows(named=True)
-    verdict = "not clearly better or worse than"
-    if baseline["gap_ci_low"] > 0:
-        verdict = "better than"
-    elif baseline["gap_ci_high"] < 0:
-        verdict = "worse than"
-    majority = "".join(f" The commonest label alone gives {row['accuracy']:.0%}." for row in others)
+# %% ../../../nbs/routing/report/analysis_findings.ipynb #aac461e5
+def _what_remains(lead: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
+    if lead["verdict"] is None:
+        return f"That is below the {100 * summary['min_effect']:g} points that min_effect asks of a verdict."
+    if not summary["has_tokens"]:
+        return "The tokens are unknown, so that may be for the label's words alone. Give tokenizer."
+    if lead["within_token_ci_low"] is None:
+        return "That may be for the label's words alone: too few groups have the same tokens on it and off it."
+    within = (
+        f"Between occurrences of the same token it is {in_points(lead, 'within_token_difference', 'within_token_')}"
+    )
+    if lead["verdict"] == VERDICTS[0]:
+        return f"{within}, so the label's words may explain it."
+    if lead["verdict"] == VERDICTS[1]:
+        return f"{within}, which nearby words or the place in the text may explain."
     return (
-        f"From routing, a probe names the label of {routing['accuracy']:.0%} of {counted(routing['spans'], 'span')} in "
-        f"unseen groups, {verdict} the {baseline['classifier']} baseline at {baseline['accuracy']:.0%}: a gap of "
-        f"{with_interval(baseline, 'gap', 'gap_', digits=3)}.{majority}"
+        f"{within}, and {in_points(lead, 'in_context_difference', 'in_context_')} with the token before and its place "
+        f"fixed too, which clears the bar set by {lead['placebos']:,} meaningless labels of the same shape."
     )
 
 
+def _lead_sentence(lead: Mapping[str, Any], summary: Mapping[str, Any], is_first: bool) -> str:
+    others = {TOKENS: "other tokens", PAIRED: "the same group's other records", BETWEEN: "other records"}[
+        lead["design"]
+    ]
+    size, expert = 100 * lead["risk_difference"], f"{lead['layer']} expert {lead['expert']}"
+    return (
+        (f"In {summary.get('model', 'this model')}, layer {expert}" if is_first else f"Layer {expert}")
+        + f" is chosen on {lead['rate']:.0%} of the tokens of “{lead['label']}”: {size:.1f} percentage points more than "
+        f"on {others} (95% interval {100 * lead['ci_low']:.1f} to {100 * lead['ci_high']:.1f}). "
+        + _what_remains(lead, summary)
+    )
+
+
+def _next_step(label: str, summary: Mapping[str, Any]) -> str:
+    first = "" if summary.get("held_out") else "run routing again with --holdout 0.3, and "
+    return (
+        "These were picked as the largest of many, and show association only. To confirm that the model needs them, "
+        f"{first}ablate them on the held-out groups: workbench run steer --run FOLDER --label {shlex.quote(label)}"
+    )
+
+# %% ../../../nbs/routing/report/analysis_findings.ipynb #baacaa47
+_MOST_LABELS = 12
+
+
+def _verdict_sentences(analysis: RoutingAnalysis) -> list[str]:
+    verdicts, labels = analysis.tables["verdicts"], analysis.tables["labels"]
+    reached = {verdict: pl.col("verdict").is_in(VERDICTS[rank:]).sum() for rank, verdict in enumerate(VERDICTS)}
+    counts = verdicts.group_by("label").agg(**reached).sort(*(-pl.col(v).cast(int) for v in VERDICTS[::-1]), "label")
+    chance = max(DISCOVERY, (labels["placebos"] > 0).sum() / 1000)
+    standing = counts[VERDICTS[2]].sum()
+    sentences = [
+        f"An expert is “preferred” if it is chosen at least {100 * analysis.summary['min_effect']:g} points more on a "
+        "label, with q below 0.05, and “beyond the token” if that holds between occurrences of the same token. It "
+        "“stands out” if, with its context held fixed, it also beats placebos: labels that mean nothing, such as “the "
+        f"sentence has some common word”. Labels like those stand out in under {chance:.0%} of analyses. "
+        + (
+            f"Here {counted(standing, 'expert')} {'does' if standing == 1 else 'do'}."
+            if standing
+            else "Here none does."
+        )
+    ]
+    for label, preferred, beyond, stand in counts.head(_MOST_LABELS).rows():
+        sentences.append(
+            f"“{label}”: {counted(preferred, 'expert')} preferred, {beyond:,} beyond the token, {stand:,} standing out."
+        )
+    if len(counts) > _MOST_LABELS:
+        sentences.append(f"The table below has {counted(len(counts) - _MOST_LABELS, 'more label')} with such experts.")
+    silent = labels.filter(pl.col("test_groups") >= MIN_GROUPS).join(counts, on="label", how="anti")["label"].sort()
+    if len(silent):
+        sentences.append(f"No expert is shown to be preferred on {some((f'“{label}”' for label in silent), 12)}.")
+    return sentences
+
+# %% ../../../nbs/routing/report/analysis_findings.ipynb #b69535ff
 def _data_sentence(summary: Mapping[str, Any]) -> str:
-    grouping = (
-        f" (by {summary['group_field']})"
-        if summary.get("group_field")
-        else (" (one for each record)" if summary["groups"] == summary["records"] else "")
-    )
+    by = summary["grouped_by"]
     compared = "all other tokens" if len(summary["labels"]) == 1 else "the other labelled tokens"
     return (
         f"This rests on {counted(summary['tokens'], 'token')} of {counted(summary['records'], 'record')} in "
-        f"{counted(summary['groups'], 'group')}{grouping}"
+        f"{counted(summary['groups'], 'group')} ({'one for each record' if by == 'record' else f'by {by}'})"
         + (f", with {len(summary['held_out']):,} more groups held out" if summary.get("held_out") else "")
         + (f". A label is compared with {compared}, and intervals are 95%." if summary["labels"] else ".")
     )
 
-# %% ../../../nbs/routing/report/analysis_findings.ipynb #93af79c2
-_MOST_LABELS = 12
+
+def _design_sentences(tables: Mapping[str, pl.DataFrame]) -> list[str]:
+    sentences = []
+    for (design,), own in tables["labels"].filter(pl.col("design") != TOKENS).group_by("design", maintain_order=True):
+        listed = some(f"“{label}”" for label in own["label"])
+        how = f"with each other at like positions, as fewer than {MIN_PAIRS} groups have both sides."
+        if design == PAIRED:
+            sure = tables["specialists"].filter(
+                pl.col("label").is_in(own["label"].implode()), pl.col("q_value") < DISCOVERY
+            )
+            how = (
+                f"at like positions inside each group that has both sides, of which there are {own['test_groups'].max():,}. "
+                f"By shuffling inside groups, with a 5% chance of any false discovery, {sure.n_unique(['layer', 'expert']):,} "
+                "of the experts differ."
+            )
+        sentences.append(f"The design is {design} for {listed}: records are compared {how}")
+    longer = tables["lengths"].filter(pl.col("q_value") < DISCOVERY, pl.col("length_difference") > 0)
+    for row in longer.head(_MOST_LABELS).iter_rows(named=True):
+        sentences.append(
+            f"Chains with “{row['label']}” are longer, by {with_interval(row, 'length_difference', digits=0)} tokens. "
+            "The experts' effects leave that out."
+        )
+    return sentences
+
+
+def _probe_sentence(probe: pl.DataFrame) -> str:
+    routing, baseline, *others = probe.iter_rows(named=True)
+    is_better = all(row["gap_ci_low"] > 0 for row in (baseline, *others))
+    majority = "".join(f" The commonest label alone gives {row['accuracy']:.0%}." for row in others)
+    return (
+        f"From routing, a probe names the label in {routing['source']} for {routing['accuracy']:.0%} of "
+        f"{counted(routing['spans'], 'span')} in unseen groups, {'better' if is_better else 'not shown to be better'} than "
+        f"the {baseline['classifier']} baseline at {baseline['accuracy']:.0%}: a gap of "
+        f"{in_points(baseline, 'gap', 'gap_')} points.{majority}"
+    )
+
+# %% ../../../nbs/routing/report/analysis_findings.ipynb #de6809d7
+def _opening(analysis: RoutingAnalysis) -> list[str]:
+    summary, leads = analysis.summary, _leads(analysis.tables).to_dicts()
+    if not summary["labels"]:
+        return ["These records have no labels, so only the use of experts is described. Give label_field or patterns."]
+    if not (analysis.tables["labels"]["test_groups"] >= MIN_GROUPS).any():
+        return [f"There are too few groups for any claim: a label and its comparison must each occur in {MIN_GROUPS}."]
+    if not leads:
+        return [
+            f"In {summary.get('model', 'this model')}, no expert is shown to be chosen more on any label. That does not "
+            "show that none is: with fewer than about ten groups, even large effects are often missed."
+        ]
+    sentences = [_lead_sentence(lead, summary, is_first=lead is leads[0]) for lead in leads]
+    return [*sentences, _next_step(leads[0]["label"], summary)]
 
 
 def routing_findings(analysis: RoutingAnalysis) -> list[str]:
-    """`analysis` in plain sentences, the largest effects first."""
+    """`analysis` in plain sentences, the strongest experts first."""
     tables, summary = analysis.tables, analysis.summary
-    verdicts, enough = tables["verdicts"], pl.col("test_groups") >= MIN_GROUPS
-    sizes = verdicts.group_by("label").agg(size=pl.max("risk_difference"))
-    tested = (
-        tables["labels"]
-        .filter(enough)
-        .join(sizes, on="label", how="left")
-        .sort(-pl.col("size"), "label", nulls_last=True)
-    )
-    sentences = [_headline(analysis, tested), _data_sentence(summary), *summary["notes"]]
-    found, silent = tested.filter(pl.col("size").is_not_null()), tested.filter(pl.col("size").is_null())
-    for label in found.head(_MOST_LABELS).iter_rows(named=True):
-        own = verdicts.filter(label=label["label"])
-        sentences.append(_label_sentence(label, own, tables["placebos"], summary["has_tokens"]))
-    if len(found) > _MOST_LABELS:
-        sentences.append(f"The table below has {counted(len(found) - _MOST_LABELS, 'more label')} that experts prefer.")
-    if len(silent):
-        sentences.append(
-            f"No expert is shown to prefer {some((f'“{label}”' for label in silent['label']), 12)}. That does not show "
-            "that none does: with fewer than about ten groups, even large effects are often missed."
-        )
-    untested = tables["labels"].filter(~enough)
+    sentences = [*_opening(analysis), _data_sentence(summary), *summary["notes"], *_design_sentences(tables)]
+    if len(tables["verdicts"]):
+        sentences += _verdict_sentences(analysis)
+    untested = tables["labels"].filter(pl.col("test_groups") < MIN_GROUPS)
     if len(untested):
         listed = some((f"“{label}” ({groups})" for label, groups in untested.select("label", "test_groups").rows()), 8)
         sentences.append(f"Too few groups for a claim, which needs {MIN_GROUPS} on the label and off it: {listed}.")
     if "probe" in tables and summary["labels"]:
-        sentences.append(_probe_sentence(tables["probe"]))
+        probes = [_probe_sentence(own) for own in tables["probe"].partition_by("source")]
+        sentences += probes or [f"No probe was fitted: it needs spans of two labels, in {MIN_GROUPS} groups."]
     if "overlap" in tables:
         overlap = tables["overlap"].mean().row(0, named=True)
         sentences.append(

@@ -12,53 +12,44 @@ import polars as pl
 
 from analysis_lib.core.display import Html, table
 from analysis_lib.core.intervals import MIN_GROUPS
-from analysis_lib.routing.report.analysis_findings import with_interval
+from analysis_lib.routing.report.analysis_findings import in_points
 from analysis_lib.routing.results import RoutingAnalysis
-from analysis_lib.routing.specialists import VERDICTS
+from analysis_lib.routing.specialists import VERDICTS, best_verdicts_first
 
 # %% ../../../nbs/routing/report/analysis_tables.ipynb #f7804c42
 def label_overview(analysis: RoutingAnalysis) -> Html:
-    """A row for each label: its size, its verdicts, and its largest effect beside those of its placebos."""
+    """A row for each label: its size and design, its verdicts, and the bar that its placebos set."""
     rows = []
     for label in analysis.tables["labels"].iter_rows(named=True):
         verdicts = analysis.tables["verdicts"].filter(label=label["label"])["verdict"]
         counts = [str(verdicts.is_in(VERDICTS[rank:]).sum()) for rank in range(3)]
-        largest = (
-            analysis.tables["specialists"].filter(label=label["label"]).select(pl.max("within_token_difference")).item()
-        )
-        bars = [
-            f"{label[f'{kind}_bar']:+.2f}, {label[f'{kind}_placebo']}" if label[f"{kind}_placebo"] else "–"
-            for kind in ("word", "position")
-        ]
-        rest = (
-            [" / ".join(counts), f"{largest:+.2f}", *bars]
-            if label["within_token_groups"] >= MIN_GROUPS
-            else [f"{counts[0]} / – / –", "–", "–", "–"]
-        )
-        if label["test_groups"] < MIN_GROUPS:
-            rest[0] = "too few groups"
-        rows.append([label["label"], f"{label['n_tokens']:,}", label["n_groups"], *rest])
-    header = ["Label", "Tokens", "Groups", "Preferred / beyond the token / stands out", "Largest within token"]
-    return table([*header, "Word placebo", "Position placebo"], rows, most=len(rows), empty="There are no labels.")
+        if label["within_token_groups"] < MIN_GROUPS:
+            counts[1:] = "––"
+        reached = " / ".join(counts) if label["test_groups"] >= MIN_GROUPS else "too few groups"
+        bar = "–" if label["in_context_bar"] is None else f"{100 * label['in_context_bar']:+.1f}"
+        sizes = f"{label['n_tokens']:,}", label["n_groups"]
+        rows.append([label["label"], *sizes, label["design"], reached, label["placebos"], bar])
+    header = ["Label", "Tokens", "Groups", "Design", "Preferred / beyond the token / stands out", "Placebos"]
+    return table([*header, "Their bar, points"], rows, most=len(rows), empty="There are no labels.")
 
 # %% ../../../nbs/routing/report/analysis_tables.ipynb #af289553
 def leading_experts(analysis: RoutingAnalysis, each: int = 3) -> pl.DataFrame:
     """The first `each` rows of `verdicts` for every label."""
-    rank = pl.col("verdict").replace_strict(VERDICTS, range(3), return_dtype=pl.Int64)
-    ranked = analysis.tables["verdicts"].sort(rank, "risk_difference", descending=True, maintain_order=True)
-    return ranked.group_by("label", maintain_order=True).head(each).head(36)
+    return best_verdicts_first(analysis.tables["verdicts"]).group_by("label", maintain_order=True).head(each).head(36)
 
 
 def expert_overview(analysis: RoutingAnalysis, experts: pl.DataFrame) -> Html:
-    """`experts`, which are rows of `verdicts`, with their top tokens."""
+    """`experts`, which are rows of `verdicts`, in percentage points and with their top tokens."""
     rows = []
     for row in experts.iter_rows(named=True):
         tokens = analysis.tables["top_tokens"].filter(layer=row["layer"], expert=row["expert"])["token"].head(5)
-        sizes = with_interval(row, "risk_difference"), with_interval(row, "within_token_difference", "within_token_")
-        place, *effects = (text.replace(" ", "\xa0") for text in (f"L{row['layer']} E{row['expert']}", *sizes))
+        sizes = [in_points(row, "risk_difference")]
+        sizes += [in_points(row, f"{prefix}difference", prefix) for prefix in ("within_token_", "in_context_")]
+        place = f"L{row['layer']}\xa0E{row['expert']}"
+        effects = [text.replace(" to ", "\xa0to\xa0") for text in sizes]
         quoted = " ".join(json.dumps(token, ensure_ascii=False).replace(" ", "\xa0") for token in tokens)
         rows.append([row["label"], place, row["verdict"], *effects, quoted])
-    header = ["Label", "Expert", "Verdict", "Risk difference", "Within token", "Top tokens"]
+    header = ["Label", "Expert", "Verdict", "Risk difference", "Within token", "In context", "Top tokens"]
     return table(header, rows, most=len(rows), empty="No expert is shown to prefer a label.")
 
 

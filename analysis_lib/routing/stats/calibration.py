@@ -9,10 +9,9 @@ __all__ = []
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import sparse
 
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
-from analysis_lib.routing.stats.context import Columns, Sample, context_estimates, fixed_effects
+from analysis_lib.routing.stats.context import Columns, Context, Sample
 from analysis_lib.routing.stats.designs import PAIRED
 from analysis_lib.routing.stats.estimates import Estimates
 from analysis_lib.routing.stats.placebos import Placebo, Shape, draw_placebos, shape_of, shuffled_placebos
@@ -29,18 +28,19 @@ class Calibration:
     shape: Shape
     estimates: Estimates
     scores: dict[Placebo, float] = field(repr=False)
+    rank: int = 1  # of the placebo that sets the bar
 
     @property
     def bar(self) -> float | None:
-        return max(self.scores.values()) if len(self.scores) >= LEAST_PLACEBOS else None
+        return list(self.scores.values())[self.rank - 1] if len(self.scores) >= LEAST_PLACEBOS else None
 
 
-def _scores(sample: Sample, dummies: sparse.csr_array, columns: Columns) -> np.ndarray:
+def _scores(context: Context, columns: Columns) -> np.ndarray:
     """Each column's surest effect on any expert. NaN for one with no interval."""
     scores = []
     for start in range(0, columns.values.shape[1], 256):
         some = Columns(columns.units, columns.values[:, start : start + 256])
-        interval = context_estimates(sample, dummies, some, steps=20).interval
+        interval = context.estimates(some, steps=20).interval
         scores.append(np.fmax.reduce(np.maximum(interval.low, -interval.high), axis=1))
     return np.concatenate(scores)
 
@@ -52,22 +52,22 @@ def _correlations(on: np.ndarray, columns: Columns) -> np.ndarray:
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #d4d59538
 def _calibrate_design(sample: Sample, design: str, labels: list[int], count: int) -> dict[int, Calibration]:
-    dummies = fixed_effects(sample, design)
-    estimates = context_estimates(sample, dummies, Columns(np.arange(len(sample.mask)), sample.mask[:, labels]))
+    context = Context(sample, design)
+    estimates = context.estimates(Columns(np.arange(len(sample.mask)), sample.mask[:, labels]))
     shapes = {label: shape_of(sample, label, design) for label in labels}
     families = {label: label if design == PAIRED else shapes[label] for label in labels}
-    found = {}
+    found, rank = {}, max(1, (count + 1) // (10 * sample.mask.shape[1])) if design == PAIRED else 1
     for family in dict.fromkeys(families.values()):
         if isinstance(family, Shape):
             placebos, columns = draw_placebos(sample, family, count)
         else:
             placebos, columns = shuffled_placebos(sample, family, count)
-        scores = _scores(sample, dummies, columns)
+        scores = _scores(context, columns)
         for label in (label for label in labels if families[label] == family):
             alike = np.abs(_correlations(sample.mask[:, label], columns)) > _ALIKE
-            counts = ~np.isnan(scores) & ~(alike & [bool(placebo.words) for placebo in placebos])
+            counts = ~np.isnan(scores) & ~(alike & (design != PAIRED))
             ranked = {placebos[n]: float(scores[n]) for n in np.argsort(-scores, kind="stable") if counts[n]}
-            found[label] = Calibration(shapes[label], estimates[np.array(labels) == label], ranked)
+            found[label] = Calibration(shapes[label], estimates[np.array(labels) == label], ranked, rank)
     return found
 
 

@@ -19,6 +19,7 @@ from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, compa
 from analysis_lib.routing.stats.counting import add_choices, checked_ids
 from analysis_lib.routing.stats.designs import PAIRED, TOKENS
 from analysis_lib.routing.stats.estimates import Estimates
+from analysis_lib.routing.stats.paired import pair_scales
 from analysis_lib.routing.stats.slopes import ratio, variance_floor
 from analysis_lib.routing.usage import token_table
 
@@ -82,7 +83,7 @@ def one_hot(values: np.ndarray) -> sparse.csr_array:
     return sparse.csr_array((np.ones(len(values), dtype=np.float32), columns, np.arange(len(values) + 1)))
 
 
-def fixed_effects(sample: Sample, design: str) -> sparse.csr_array:
+def _fixed_effects(sample: Sample, design: str) -> sparse.csr_array:
     """The dummy variables of the context, (token, dummy)."""
     records = sample.records
     before = sample.joined([np.append(-1, ids_of(record)[:-1]) for record in records])
@@ -98,7 +99,7 @@ def fixed_effects(sample: Sample, design: str) -> sparse.csr_array:
 
 
 def _solve(gram: sparse.csr_array, moments: np.ndarray, steps: int) -> np.ndarray:
-    """A least-squares fit for each column of `moments`. It stops once a step explains under a thousandth of a token."""
+    """A least-squares fit for each column of `moments`. A column is done when next to nothing is left to fit."""
     scale, fit, residual = 1 / gram.diagonal()[:, None], np.zeros_like(moments), moments.copy()
     direction = scale * residual
     size = np.einsum("ij,ij->j", residual, direction)
@@ -122,39 +123,47 @@ class Columns:
     units: np.ndarray
     values: np.ndarray
 
-# %% ../../../nbs/routing/stats/context.ipynb #d5b85d75
+# %% ../../../nbs/routing/stats/context.ipynb #55b503e1
 _CHUNK = 2048
 
 
-def _block_sums(
-    sample: Sample, dummies: sparse.csr_array, columns: Columns, fit: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each block: the slopes' numerators and denominators, and whether it has each side of each column."""
-    choices, cells = sample.choices("Holding the context fixed"), sample.rates.shape[1]
-    for block in sample.blocks:
-        places, ids = zip(*(next(choices) for _ in block), strict=True)
-        rows, joined = np.arange(places[0].start, places[-1].stop), np.concatenate(ids)
-        numerator, denominator = np.zeros((fit.shape[1], cells), dtype=np.float32), np.zeros(fit.shape[1])
-        for start in range(0, len(rows), _CHUNK):
-            own = rows[start : start + _CHUNK]
-            residual = columns.values[columns.units[own]] - dummies[own] @ fit
-            selection = -sample.rates[sample.tokens[own]]
-            add_choices(joined[start : start + _CHUNK], np.arange(len(own)), selection)
-            numerator += residual.T @ selection
-            denominator += np.einsum("ij,ij->j", residual, residual)
-        values = columns.values[np.unique(columns.units[rows])]
-        yield numerator, denominator, np.stack([values.any(axis=0), ~values.all(axis=0)])
+class Context:
+    """The fixed effects of `design` over the tokens of `sample`."""
 
+    def __init__(self, sample: Sample, design: str) -> None:
+        self.sample, self.design, self.dummies = sample, design, _fixed_effects(sample, design)
+        self._gram = (self.dummies.T @ self.dummies).tocsr()
 
-def context_estimates(sample: Sample, dummies: sparse.csr_array, columns: Columns, steps: int = 200) -> Estimates:
-    """The in-context difference for each of `columns` and each cell."""
-    moments = (dummies.T @ one_hot(columns.units)) @ columns.values[np.unique(columns.units)].astype(np.float32)
-    fit = _solve((dummies.T @ dummies).tocsr(), moments, steps)
-    numerators, denominators, sides = zip(*_block_sums(sample, dummies, columns, fit), strict=True)
-    numerator, denominator = sum(numerators, np.zeros(numerators[0].shape)), np.sum(denominators, axis=0)
-    jackknife = Jackknife(ratio(numerator, denominator))
-    for own_numerator, own_denominator in zip(numerators, denominators, strict=True):
-        jackknife.add(ratio(numerator - own_numerator, denominator - own_denominator))
-    rate = np.bincount(sample.tokens).astype(np.float32) @ sample.rates / len(sample.tokens)
-    floor = variance_floor(np.outer(denominator, rate * (1 - rate)), denominator)
-    return Estimates(jackknife.estimate, jackknife.variance, floor, np.sum(sides, axis=0).min(axis=0), floor * np.nan)
+    def _block_sums(self, columns: Columns, fit: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each block: the slopes' numerators and denominators, and whether it has each side of each column."""
+        sample, choices = self.sample, self.sample.choices("Holding the context fixed")
+        for block in sample.blocks:
+            places, ids = zip(*(next(choices) for _ in block), strict=True)
+            rows, joined = np.arange(places[0].start, places[-1].stop), np.concatenate(ids)
+            numerator = np.zeros((fit.shape[1], sample.rates.shape[1]), dtype=np.float32)
+            denominator = np.zeros(fit.shape[1])
+            for start in range(0, len(rows), _CHUNK):
+                own = rows[start : start + _CHUNK]
+                residual = columns.values[columns.units[own]] - self.dummies[own] @ fit
+                selection = -sample.rates[sample.tokens[own]]
+                add_choices(joined[start : start + _CHUNK], np.arange(len(own)), selection)
+                numerator += residual.T @ selection
+                denominator += np.einsum("ij,ij->j", residual, residual)
+            values = columns.values[np.unique(columns.units[rows])]
+            sides = np.stack([values.any(axis=0), ~values.all(axis=0)])
+            yield numerator, denominator, sides & sides.all(axis=0) if self.design == PAIRED else sides
+
+    def estimates(self, columns: Columns, steps: int = 200) -> Estimates:
+        """The in-context difference for each of `columns` and each cell, after at most `steps` of fitting."""
+        values = columns.values[np.unique(columns.units)].astype(np.float32)
+        fit = _solve(self._gram, (self.dummies.T @ one_hot(columns.units)) @ values, steps)
+        numerators, sizes, sides = map(np.array, zip(*self._block_sums(columns, fit), strict=True))
+        scales = pair_scales(sizes) * sides[:, 0] if self.design == PAIRED else np.ones_like(sizes)
+        numerators *= scales[..., None]
+        numerator, denominator = numerators.sum(axis=0, dtype=float), (scales * sizes).sum(axis=0)
+        jackknife = Jackknife(ratio(numerator, denominator))
+        for own_numerator, own_denominator in zip(numerators, scales * sizes, strict=True):
+            jackknife.add(ratio(numerator - own_numerator, denominator - own_denominator))
+        rate = np.bincount(self.sample.tokens).astype(np.float32) @ self.sample.rates / len(self.sample.tokens)
+        floor = variance_floor(np.outer((scales**2 * sizes).sum(axis=0), rate * (1 - rate)), denominator)
+        return Estimates(jackknife.estimate, jackknife.variance, floor, sides.sum(axis=0).min(axis=0), floor * np.nan)

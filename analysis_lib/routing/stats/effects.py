@@ -26,7 +26,7 @@ from analysis_lib.routing.labelled import (
 from analysis_lib.routing.stats.cluster_counts import Unit, by_group, counted_remotely
 from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.stats.designs import BETWEEN, PAIRED, TOKENS, band_ends, designs_of, token_strata
-from analysis_lib.routing.stats.estimates import Estimates, interleaved
+from analysis_lib.routing.stats.estimates import Estimates, stacked
 from analysis_lib.routing.stats.paired import paired_estimates
 from analysis_lib.routing.stats.placebos import Placebo, placebo_mask
 from analysis_lib.routing.stats.slopes import Slope, Tally
@@ -134,7 +134,7 @@ def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo], cluster
     found = []
     for design, own in rows.items():
         if design == PAIRED:
-            found.append(list(paired_estimates(labelled, own, cluster)))
+            found.append(paired_estimates(labelled, own, cluster))
         elif design == BETWEEN:
             banded = _Counter([], band_ends(labelled.records))
             found.append(
@@ -142,7 +142,8 @@ def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo], cluster
             )
         else:
             found.append([each[own] for each in _jackknifed(labelled, counter, whole, strata, cluster)])
-    raw, within = (interleaved(parts, list(rows.values())) for parts in zip(*found, strict=True))
+    order = np.argsort(np.concatenate(list(rows.values())))
+    raw, within = (stacked(parts)[order] for parts in zip(*found, strict=True))
     return Effects(raw, within, whole.pooled(), _groups_with(labelled, placebos))
 
 # %% ../../../nbs/routing/stats/effects.ipynb #bdf138a4

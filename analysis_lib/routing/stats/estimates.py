@@ -42,7 +42,6 @@ class Estimates:
         return {name: self.difference} | {prefix + key: values for key, values in rest.items()}
 
 
-def interleaved(parts: Sequence[Estimates], rows: Sequence[np.ndarray]) -> Estimates:
-    """One set of estimates, in which each of `parts` has its `rows`."""
-    arrays = (np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Estimates))
-    return Estimates(*arrays)[np.argsort(np.concatenate(rows))]
+def stacked(parts: Sequence[Estimates]) -> Estimates:
+    """The rows of `parts`, one after another."""
+    return Estimates(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(Estimates)))

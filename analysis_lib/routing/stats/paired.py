@@ -6,20 +6,20 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/paired.ipynb #ca842e7e
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from analysis_lib.core.hashing import sha256_value
-from analysis_lib.core.intervals import MIN_GROUPS, Jackknife
+from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife
 from analysis_lib.core.system.cluster import Cluster
 from analysis_lib.routing.labelled import LabelledRouting, ids_of
 from analysis_lib.routing.stats.cluster_counts import Unit, by_group
 from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.stats.designs import band_ends, label_shares, token_strata
-from analysis_lib.routing.stats.estimates import Estimates
-from analysis_lib.routing.stats.slopes import Slope, Tally, ratio, variance_floor
+from analysis_lib.routing.stats.estimates import Estimates, stacked
+from analysis_lib.routing.stats.slopes import Slope, Tally, variance_floor
 from analysis_lib.routing.usage import token_table
 
 # %% ../../../nbs/routing/stats/paired.ipynb #9697a16a
@@ -63,8 +63,13 @@ def _score_groups(columns: np.ndarray, labelled: LabelledRouting, groups: list[U
         found.append((raw, raw if one_chain else scored([token_strata(record, ends) for record in records])))
     return found
 
-# %% ../../../nbs/routing/stats/paired.ipynb #98856dd2
+# %% ../../../nbs/routing/stats/paired.ipynb #7fd5416e
 SHUFFLES, _BLOCKS = 999, 64
+
+
+def pair_scales(sizes: np.ndarray) -> np.ndarray:
+    """What the sums of groups whose denominators are `sizes`, along the first axis, are multiplied by."""
+    return (sizes.mean(axis=0) + 25) / (sizes + 25)
 
 
 def _shuffled(group: _Group, label: int) -> np.ndarray:
@@ -75,45 +80,42 @@ def _shuffled(group: _Group, label: int) -> np.ndarray:
     return on
 
 
-def _statistics(groups: list[_Group], label: int) -> np.ndarray:
-    """A rising function of |t|, (shuffle, cell)."""
-    groups = sorted((group for group in groups if group.denominator[label] > 0), key=lambda group: group.name)
-    total, squares = np.zeros((2, 1 + SHUFFLES, groups[0].scores.shape[1]))
+def _statistics(groups: list[_Group], scales: np.ndarray, label: int, floor: np.ndarray) -> np.ndarray:
+    """Shaped (shuffle, cell)."""
+    total, squares = np.zeros((2, 1 + SHUFFLES, len(floor)))
     for start in range(min(len(groups), _BLOCKS)):
         block = groups[start::_BLOCKS]
-        sums = np.hstack([_shuffled(group, label) for group in block]) @ np.vstack([group.scores for group in block])
+        on = [scale * _shuffled(group, label) for group, scale in zip(block, scales[start::_BLOCKS], strict=True)]
+        sums = np.hstack(on) @ np.vstack([group.scores for group in block])
         total += sums
         squares += sums**2
-    return np.abs(total) / np.sqrt(squares + 1e-12)
+    return np.abs(total) / np.sqrt(squares + floor + 1)
 
 
-def _family_wise(groups: list[_Group], tested: np.ndarray) -> np.ndarray:
-    observed, largest = np.full(groups[0].floor.shape, np.nan), np.zeros(1 + SHUFFLES)
-    for label in np.flatnonzero(tested):
-        statistics = _statistics(groups, label)
-        observed[label], largest = statistics[0], np.maximum(largest, statistics.max(axis=1))
-    smaller = np.searchsorted(np.sort(largest), observed - 1e-9)
-    return np.where(np.isnan(observed), np.nan, 1 - smaller / len(largest))
+def _estimate(groups: list[_Group], label: int) -> tuple[Estimates, np.ndarray]:
+    """One label's row, with its statistic in place of its p-value; and each shuffle's largest statistic."""
+    missing = np.full((1, groups[0].scores.shape[1]), np.nan)
+    groups = sorted((group for group in groups if group.denominator[label] > 0), key=lambda group: group.name)
+    count, largest = np.array([len(groups)]), np.zeros(1 + SHUFFLES)
+    if not groups:
+        return Estimates(missing, missing, missing, count, missing), largest
+    sizes = np.array([group.denominator[label] for group in groups])
+    scales = pair_scales(sizes)
+    numerators = scales[:, None] * np.array([group.on[:, label] @ group.scores for group in groups])
+    jackknife, observed = ratio_jackknife(numerators, scales * sizes), missing
+    floor = scales**2 @ np.array([group.floor[label] for group in groups])
+    if len(groups) >= MIN_GROUPS:
+        statistics = _statistics(groups, scales, label, floor)
+        observed, largest = statistics[:1], statistics.max(axis=1)
+    least = variance_floor(floor[None], np.array([scales @ sizes]))
+    return Estimates(jackknife.estimate[None], jackknife.variance[None], least, count, observed), largest
 
-# %% ../../../nbs/routing/stats/paired.ipynb #c27a0f5d
-def _estimates(groups: list[_Group]) -> Estimates:
-    numerator = np.sum([group.on.T @ group.scores for group in groups], axis=0)
-    denominators = np.array([group.denominator for group in groups])
-    denominator, bearing = denominators.sum(axis=0), (denominators > 0).sum(axis=0)
-    difference, spread = ratio(numerator, denominator), np.zeros_like(numerator)
-    for label, own in enumerate(denominators.T):
-        jackknife = Jackknife(difference[label])
-        for group in (groups[row] for row in np.flatnonzero(own)):
-            rest = numerator[label] - group.on[:, label] @ group.scores
-            jackknife.add(ratio(rest, denominator[[label]] - group.denominator[label])[0])
-        spread[label] = jackknife.variance
-    floor = variance_floor(np.sum([group.floor for group in groups], axis=0), denominator)
-    return Estimates(difference, spread, floor, bearing, _family_wise(groups, bearing >= MIN_GROUPS))
-
-
-def paired_estimates(
-    labelled: LabelledRouting, columns: np.ndarray, cluster: Cluster | None = None
-) -> tuple[Estimates, Estimates]:
-    """The risk differences and the within-token differences of the paired labels `columns`."""
-    scored = list(by_group(cluster, labelled, partial(_score_groups, columns), "Comparing within groups"))
-    return _estimates([raw for raw, _ in scored]), _estimates([within for _, within in scored])
+# %% ../../../nbs/routing/stats/paired.ipynb #99c5ade1
+def paired_estimates(labelled: LabelledRouting, columns: np.ndarray, cluster: Cluster | None = None) -> list[Estimates]:
+    """The risk differences, and the within-token differences, of the paired labels `columns`."""
+    scored = by_group(cluster, labelled, partial(_score_groups, columns), "Comparing within groups")
+    found = [_estimate(list(groups), label) for groups in zip(*scored, strict=True) for label in range(len(columns))]
+    rows, largest = stacked([row for row, _ in found]), np.sort(np.max([largest for _, largest in found], axis=0))
+    exceeded = 1 - np.searchsorted(largest, rows.adjusted_p - 1e-9) / len(largest)
+    rows = replace(rows, adjusted_p=np.where(np.isnan(rows.adjusted_p), np.nan, exceeded))
+    return [rows[: len(columns)], rows[len(columns) :]]

@@ -87,7 +87,7 @@ def with_moved_labels(labelled: LabelledRouting, seed: int) -> LabelledRouting:
 def with_record_labels(labelled: LabelledRouting, is_on: Callable[[LabelledRecord], bool]) -> LabelledRouting:
     """`labelled` with each whole record labelled "on" or "off"."""
     records = [replace(each, spans=np.array([(0, each.length, int(is_on(each)))])) for each in labelled.records]
-    return replace(labelled, labels=["off", "on"], records=records, label_sources={})
+    return replace(labelled, labels=["off", "on"], records=records)
 
 
 def with_lengths(labelled: LabelledRouting, length_of: Callable[[LabelledRecord], int]) -> LabelledRouting:
