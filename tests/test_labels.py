@@ -1,6 +1,7 @@
 """Labels reach the right tokens, from every source, or are refused."""
 
 import csv
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from helpers import read_jsonl, samples, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analysis_lib.chains.labels import token_ranges
+from analysis_lib.chains.labels import Pattern, token_ranges
 from analysis_lib.chains.token_offsets import tokenize
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.tokenization.sentences import sentence_spans
@@ -196,7 +197,7 @@ def test_a_table_of_spans_leaves_out_records_with_no_row_and_reports_doubtful_on
         assert part in note
 
 
-def test_a_cut_chain_keeps_the_labels_of_its_tokens_and_shared_prompts_are_noticed(model_dir, tokenizer, tmp_path):
+def test_a_cut_chain_keeps_the_labels_of_its_tokens_and_a_shared_prompt_is_one_group(model_dir, tokenizer, tmp_path):
     count = len(tokenizer.encode(TEXT))
     records = [
         {"prompt": "Q", "cot": TEXT, "token_labels": list("xy") + ["z"] * (count - 2)},
@@ -206,7 +207,7 @@ def test_a_cut_chain_keeps_the_labels_of_its_tokens_and_shared_prompts_are_notic
     with pytest.warns(UserWarning):
         labelled = label_routing(tmp_path / "run")
     assert labelled.labels == ["before", "x", "y"]
-    assert "2 labelled spans" in labelled.notes[0] and "set group_field" in labelled.notes[1]
+    assert "2 labelled spans" in labelled.notes[0] and len(labelled.groups) == 1
 
 
 def test_an_edited_copy_of_the_records_is_refused(model_dir, tmp_path):
@@ -293,3 +294,21 @@ def test_the_samples_spans_are_whole_sentences_of_tokens(model_dir, tokenizer, t
             expected.setdefault(span["label"], []).append(record["cot"][span["start"] : span["end"]])
     found = texts_by_label(label_routing(tmp_path), tokenizer)
     assert {label: [text.strip() for text in texts] for label, texts in found.items()} == expected
+
+
+def test_a_pattern_labels_the_sentences_of_its_matches(store, tokenizer):
+    labelled = label_routing(store, patterns={"rate": "sentence:rate|e i", "two": "sentence:Tw"})
+    assert texts_by_label(labelled, tokenizer) == {"rate": [STEPS[0], STEPS[2]], "two": [" Two."]}
+
+
+@pytest.mark.parametrize("pattern", [r"x_{i}", r"\\frac{d}{dx}", r"\d{2,}|a{,2}x", r"[{}]\{?", r"\N{DIGIT ONE}"])
+def test_a_pattern_matches_what_it_does_in_pythons_re(pattern):
+    text = r"x_{i} and x_j: \frac{d}{dx} of \frac12, aax {{"
+    found = [mark[:2] for mark in Pattern.of("x", pattern).marks(text)]
+    assert found and found == [match.span() for match in re.finditer(pattern, text)]
+
+
+def test_a_pattern_that_would_not_end_is_refused(store, monkeypatch):
+    monkeypatch.setattr("analysis_lib.chains.labels.PATTERN_SECONDS", 0.05)
+    with pytest.raises(InputError, match=r"record 'a', the pattern for 'slow' took over .* 'sentence:"):
+        label_routing(store, patterns={"slow": r"(?s)((.|\w|\s)+)+(?<=!!)"})

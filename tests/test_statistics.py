@@ -18,7 +18,7 @@ from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.specialists import find_specialists
 from analysis_lib.routing.stats.effects import effect_table, estimate_effects
-from analysis_lib.routing.stats.simulation import simulate_routing, with_moved_labels
+from analysis_lib.routing.stats.simulation import simulate_routing, with_lengths, with_moved_labels, with_record_labels
 from analysis_lib.routing.usage import expert_usage
 
 COLUMNS = (
@@ -79,6 +79,7 @@ def reference(x, y, strata, groups):
     left_out = np.array([slope(groups != group) for group in set(groups)])
     rates, weight = y - demeaned(y, strata), residual @ residual
     floor = np.maximum(y.mean(axis=0) * (1 - y.mean(axis=0)), residual**2 @ (rates * (1 - rates)) / weight) / weight
+    floor = np.maximum(floor, (1.5 / weight) ** 2)
     error = np.sqrt(np.maximum((len(left_out) - 1) * left_out.var(axis=0), floor))
     margin = stats.t.ppf(0.975, count - 1) * error
     return estimate, estimate - margin, estimate + margin, 2 * stats.t.sf(abs(estimate) / error, count - 1)
@@ -273,7 +274,9 @@ def test_the_probe_is_ridge_tuned_without_the_fold_that_it_predicts(width):
     found = probe.nested_predictions(np.column_stack([features, np.ones(60)]), labels, folds)
     for fold in range(5):
         penalty = max(probe._PENALTIES, key=lambda penalty: inner_hits(fold, penalty))  # noqa: B023
-        assert found[folds == fold].tolist() == fitted(folds != fold, folds == fold, penalty).tolist()
+        for other in range(5):
+            train = (folds != fold) & (folds != other)
+            assert found[other, folds == fold].tolist() == fitted(train, folds == fold, penalty).tolist()
 
 
 def test_the_probe_cannot_learn_a_label_by_recognising_its_group():
@@ -305,3 +308,39 @@ def test_noise_does_not_predict_a_label_that_goes_with_length():
 def test_the_bag_of_tokens_gets_credit_for_a_lexical_label():
     routing, tokens, majority = probe.probe_labels(simulate_routing(0, lexical=1.5))["accuracy"]
     assert tokens > routing > majority + 0.1
+
+
+def test_the_words_do_not_give_a_records_length_away():
+    simulated = simulate_routing(0, groups=40, sentences=40)
+    cut = with_lengths(simulated, lambda record: 40 + 200 * (int(record.group) % 2))
+    _, words, majority = probe.probe_labels(with_record_labels(cut, lambda record: int(record.group) % 2)).to_dicts()
+    assert majority["accuracy"] <= words["accuracy"] < 0.7
+
+
+def test_the_probes_interval_covers_chance_and_no_baseline_is_below_it():
+    covered = []
+    for seed in range(30):  # every sentence has its group's label, but for the first
+        simulated = simulate_routing(seed, groups=12, sentences=6)
+        for record in simulated.records:
+            record.spans[:, 2] = (int(record.group) + (record.spans[:, 0] == 0)) % 2
+        routing, words, majority = probe.probe_labels(replace(simulated, labels=["even", "odd"])).to_dicts()
+        assert words["accuracy"] >= majority["accuracy"]
+        covered.append(routing["ci_low"] <= 0.5 <= routing["ci_high"])
+    assert np.mean(covered) >= 0.93
+
+
+def test_each_source_of_labels_has_a_probe_of_its_own():
+    labelled = label_routing(sample_path("capture"), label_field="spans", patterns={"x": r"\d+", "y": "the"})
+    found, alone = probe.probe_labels(labelled), probe.probe_labels(label_routing(sample_path("capture")))
+    assert found.filter(source="spans").equals(alone) and len(found.filter(source="patterns")) == 3
+
+
+def test_no_interval_is_a_point_or_leaves_its_range():
+    labelled = simulate_routing(0, groups=5, sentences=8, shape=(1, 8, 1))
+    for record in labelled.records:  # expert 0 is exactly label a, and experts from 2 on are never chosen
+        labelled.store[record.idx].topk_ids[:, 0, 0] = torch.from_numpy(~record.mask(6)[:, 0])
+        record.spans[:, 2] = record.spans[:, 2] > 0
+    table = find_specialists(replace(labelled, labels=["a", "rest"])).specialists
+    for prefix in ("", "within_token_"):
+        low, high = table.select(f"{prefix}ci_low", f"{prefix}ci_high").drop_nulls()
+        assert (low < high).all() and (low.min(), high.max()) == (-1, 1)

@@ -17,7 +17,7 @@ from analysis_lib.core.methods import method
 from analysis_lib.core.system.cluster import open_cluster
 from analysis_lib.routing.labelled import LabelledRouting, cell_columns, has_tokens
 from analysis_lib.routing.stats.calibration import Calibration, calibrate
-from analysis_lib.routing.stats.designs import TOKENS, designs_of
+from analysis_lib.routing.stats.designs import designs_of
 from analysis_lib.routing.stats.effects import Effects, effect_table, estimate_effects
 from analysis_lib.routing.stats.lengths import length_table
 from analysis_lib.routing.stats.placebos import Placebo, position_placebos
@@ -26,8 +26,8 @@ from analysis_lib.routing.stats.placebos import Placebo, position_placebos
 VERDICTS = ("preferred", "beyond the token", "stands out")
 
 
-def _shown_placebos(design: str, calibration: Calibration | None) -> dict[str, list[Placebo]]:
-    if calibration is None or design != TOKENS:
+def _shown_placebos(calibration: Calibration | None) -> dict[str, list[Placebo]]:
+    if calibration is None or calibration.shape.unit == "record":
         return {"word": [], "position": []}
     words = [placebo for placebo in calibration.scores if placebo.words]
     return {"word": words[:1], "position": position_placebos(calibration.shape)}
@@ -69,35 +69,40 @@ def _label_bars(
     return pl.DataFrame(rows, schema=dict(zip(names, kinds_of, strict=True)), orient="row")
 
 # %% ../../nbs/routing/specialists.ipynb #2d678732
-_IN_CONTEXT = dict.fromkeys(["in_context_difference", "in_context_ci_low", "in_context_ci_high"], pl.Float64)
+_IN_CONTEXT = ("in_context_difference", "in_context_ci_low", "in_context_ci_high")
+_CELL = ["layer", "expert"]
 
 
-def _in_context(labelled: LabelledRouting, calibrations: dict[str, Calibration]) -> pl.DataFrame:
-    frames = [pl.DataFrame(schema={"label": pl.String, "layer": pl.Int64, "expert": pl.Int64} | _IN_CONTEXT)]
+def _context(labelled: LabelledRouting, calibrations: dict[str, Calibration], placebos: pl.DataFrame) -> pl.DataFrame:
+    """For each label and expert: its in-context difference, the `bar`, and the expert's own effect `by_position`."""
+    numbers = dict.fromkeys([*_IN_CONTEXT, "bar", "by_position"], pl.Float64)
+    frames = [pl.DataFrame(schema={"label": pl.String} | dict.fromkeys(_CELL, pl.Int64) | numbers)]
     for label, calibration in calibrations.items():
-        columns = calibration.estimates.columns("in_context_difference", "in_context_")
-        frames.append(pl.DataFrame({"label": label} | cell_columns(labelled) | {n: columns[n][0] for n in _IN_CONTEXT}))
+        columns = calibration.estimates.columns(_IN_CONTEXT[0], "in_context_")
+        frame = pl.DataFrame({"label": label} | cell_columns(labelled) | {n: columns[n][0] for n in _IN_CONTEXT})
+        own = placebos.filter(pl.col("placebo").is_in([each.name for each in position_placebos(calibration.shape)]))
+        by_position = (
+            own.drop_nulls("within_token_ci_low").group_by(_CELL).agg(by_position=pl.max("within_token_difference"))
+        )
+        frames.append(
+            frame.with_columns(bar=pl.lit(calibration.bar, pl.Float64)).join(by_position, on=_CELL, how="left")
+        )
     return pl.concat(frames).fill_nan(None)
 
 
-def _verdicts(specialists: pl.DataFrame, in_context: pl.DataFrame, labels: pl.DataFrame, least: float) -> pl.DataFrame:
+def _verdicts(specialists: pl.DataFrame, context: pl.DataFrame, least: float) -> pl.DataFrame:
     preferred = (pl.col("q_value") < DISCOVERY) & (pl.col("risk_difference") >= least)
     beyond = (pl.col("within_token_q_value") < DISCOVERY) & (pl.col("within_token_difference") >= least)
-    past_words = (pl.col("in_context_ci_low") > pl.col("in_context_bar").clip(0)) & (
-        pl.col("in_context_difference") >= least
+    stands_out = (
+        (pl.col("in_context_ci_low") > pl.col("bar").clip(0))
+        & (pl.col("in_context_difference") >= least)
+        & (pl.col("within_token_ci_low") > pl.col("by_position").fill_null(-1))
     )
-    past_position = pl.col("within_token_ci_low") > pl.col("position_bar").fill_null(-1)
-    verdict = (
-        pl.when(beyond & past_words & past_position).then(pl.lit(VERDICTS[2])).when(beyond).then(pl.lit(VERDICTS[1]))
-    )
-    found = (
-        specialists.filter(preferred)
-        .join(in_context, on=["label", "layer", "expert"], how="left", maintain_order="left")
-        .join(labels.select("label", "position_bar", "in_context_bar"), on="label", maintain_order="left")
-    )
+    verdict = pl.when(beyond & stands_out).then(pl.lit(VERDICTS[2])).when(beyond).then(pl.lit(VERDICTS[1]))
+    found = specialists.filter(preferred).join(context, on=["label", *_CELL], how="left", maintain_order="left")
     return found.select(*specialists.columns, verdict.otherwise(pl.lit(VERDICTS[0])).alias("verdict"), *_IN_CONTEXT)
 
-
+# %% ../../nbs/routing/specialists.ipynb #db2ccf3d
 def strongest_first(specialists: pl.DataFrame) -> pl.DataFrame:
     """`specialists` by risk difference over all labels, with those that had too few groups to test last."""
     return specialists.sort(
@@ -106,9 +111,9 @@ def strongest_first(specialists: pl.DataFrame) -> pl.DataFrame:
 
 
 def best_verdicts_first(verdicts: pl.DataFrame) -> pl.DataFrame:
-    """`verdicts` by verdict, and then by the lower end of the interval that earned it."""
+    """`verdicts` by verdict, and then by the lower end of the weaker interval that earned it."""
     rank = pl.col("verdict").replace_strict(VERDICTS, range(3), return_dtype=pl.Int64)
-    surest = pl.when(rank == 0).then("ci_low").otherwise("within_token_ci_low")
+    surest = pl.when(rank == 0).then("ci_low").otherwise(pl.min_horizontal("ci_low", "within_token_ci_low"))
     return verdicts.sort(rank, surest, descending=True, maintain_order=True)
 
 
@@ -148,14 +153,14 @@ def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05, sch
     designs = designs_of(labelled)
     calibrations = calibrate(labelled, designs)
     by_label = [calibrations.get(label) for label in labelled.labels]
-    shown = list(map(_shown_placebos, designs, by_label))
+    shown = list(map(_shown_placebos, by_label))
     placebos = list({placebo.name: placebo for kinds in shown for placebo in sum(kinds.values(), [])}.values())
     with open_cluster(scheduler) as cluster:
         effects = estimate_effects(labelled, placebos, cluster)
     specialists, table = effect_table(labelled, effects, labelled.labels), _placebo_table(labelled, effects, placebos)
     labels = _label_sizes(labelled, effects).hstack(_label_bars(shown, by_label, table))
     labels = labels.with_columns(design=pl.Series(designs.tolist(), dtype=pl.String))
-    verdicts = _verdicts(specialists, _in_context(labelled, calibrations), labels, min_effect)
+    verdicts = _verdicts(specialists, _context(labelled, calibrations, table), min_effect)
     scores = [(label, p.name, score) for label, each in calibrations.items() for p, score in each.scores.items()]
     schema = {"label": pl.String, "placebo": pl.String, "surest_effect": pl.Float64}
     calibration = pl.DataFrame(scores, schema=schema, orient="row")

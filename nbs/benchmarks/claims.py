@@ -23,7 +23,7 @@ from analysis_lib.routing.specialists import find_specialists
 from analysis_lib.routing.stats.simulation import simulate_routing, with_lengths, with_moved_labels, with_record_labels
 
 SHAPE = (4, 32, 4)
-WORDS = "the a is of to and so that I in it we by for are be with at not this".split()
+WORDS = "the|a|is|of|to|and|so|that|I|in|it|we|by|for|are|be|with|at|not|this"
 stores = {"samples": sample_path("capture")}
 
 
@@ -83,7 +83,9 @@ def rollouts(kind, seed):
 
 
 def by_pattern(pattern, seed):
-    return verdicts(label_routing(stores["samples"], patterns={"x": pattern.format(WORDS[seed])}), is_null=False)
+    return verdicts(
+        label_routing(stores["samples"], patterns={"x": pattern.format(WORDS.split("|")[seed])}), is_null=False
+    )
 
 
 def marked(labelled, mask_of):
@@ -240,7 +242,7 @@ def jobs():
         yield kind, name, "anchors", partial(function, "anchors"), anchors
         if kind == "meaningless":
             yield kind, name, "samples", partial(function, "samples"), anchors
-    yield "meaningless", r"The pattern (?<=\bWORD )\w+", "samples", partial(by_pattern, r"(?<=\b{} )\w+"), len(WORDS)
+    yield "meaningless", r"The pattern (?<=\bWORD )\w+", "samples", partial(by_pattern, r"(?<=\b{} )\w+"), 20
 
 
 def rates(function, runs):

@@ -74,8 +74,8 @@ def _lead_sentence(lead: Mapping[str, Any], summary: Mapping[str, Any], is_first
     size, expert = 100 * lead["risk_difference"], f"{lead['layer']} expert {lead['expert']}"
     return (
         (f"In {summary.get('model', 'this model')}, layer {expert}" if is_first else f"Layer {expert}")
-        + f" is chosen on {lead['rate']:.0%} of the tokens of “{lead['label']}”: {size:.1f} percentage points more than "
-        f"on {others} (95% interval {100 * lead['ci_low']:.1f} to {100 * lead['ci_high']:.1f}). "
+        + f" is chosen on {lead['rate']:.0%} of the tokens of “{lead['label']}”: {size:.1f} percentage points more "
+        f"than on {others} (95% interval {100 * lead['ci_low']:.1f} to {100 * lead['ci_high']:.1f}). "
         + _what_remains(lead, summary)
     )
 
@@ -91,12 +91,16 @@ def _next_step(label: str, summary: Mapping[str, Any]) -> str:
 _MOST_LABELS = 12
 
 
+def _quoted(labels: pl.DataFrame) -> str:
+    return some((f"“{label}”" for label in labels["label"]), _MOST_LABELS)
+
+
 def _verdict_sentences(analysis: RoutingAnalysis) -> list[str]:
     verdicts, labels = analysis.tables["verdicts"], analysis.tables["labels"]
     reached = {verdict: pl.col("verdict").is_in(VERDICTS[rank:]).sum() for rank, verdict in enumerate(VERDICTS)}
     counts = verdicts.group_by("label").agg(**reached).sort(*(-pl.col(v).cast(int) for v in VERDICTS[::-1]), "label")
     chance = max(DISCOVERY, (labels["placebos"] > 0).sum() / 1000)
-    standing = counts[VERDICTS[2]].sum()
+    standing = len(verdicts.filter(verdict=VERDICTS[2]))
     sentences = [
         f"An expert is “preferred” if it is chosen at least {100 * analysis.summary['min_effect']:g} points more on a "
         "label, with q below 0.05, and “beyond the token” if that holds between occurrences of the same token. It "
@@ -114,9 +118,9 @@ def _verdict_sentences(analysis: RoutingAnalysis) -> list[str]:
         )
     if len(counts) > _MOST_LABELS:
         sentences.append(f"The table below has {counted(len(counts) - _MOST_LABELS, 'more label')} with such experts.")
-    silent = labels.filter(pl.col("test_groups") >= MIN_GROUPS).join(counts, on="label", how="anti")["label"].sort()
+    silent = labels.filter(pl.col("test_groups") >= MIN_GROUPS).join(counts, on="label", how="anti")
     if len(silent):
-        sentences.append(f"No expert is shown to be preferred on {some((f'“{label}”' for label in silent), 12)}.")
+        sentences.append(f"No expert is shown to be preferred on {_quoted(silent.sort('label'))}.")
     return sentences
 
 # %% ../../../nbs/routing/report/analysis_findings.ipynb #b69535ff
@@ -132,20 +136,19 @@ def _data_sentence(summary: Mapping[str, Any]) -> str:
 
 
 def _design_sentences(tables: Mapping[str, pl.DataFrame]) -> list[str]:
-    sentences = []
-    for (design,), own in tables["labels"].filter(pl.col("design") != TOKENS).group_by("design", maintain_order=True):
-        listed = some(f"“{label}”" for label in own["label"])
-        how = f"with each other at like positions, as fewer than {MIN_PAIRS} groups have both sides."
-        if design == PAIRED:
-            sure = tables["specialists"].filter(
-                pl.col("label").is_in(own["label"].implode()), pl.col("q_value") < DISCOVERY
-            )
-            how = (
-                f"at like positions inside each group that has both sides, of which there are {own['test_groups'].max():,}. "
-                f"By shuffling inside groups, with a 5% chance of any false discovery, {sure.n_unique(['layer', 'expert']):,} "
-                "of the experts differ."
-            )
-        sentences.append(f"The design is {design} for {listed}: records are compared {how}")
+    sentences, (between, paired) = [], (tables["labels"].filter(design=design) for design in (BETWEEN, PAIRED))
+    if len(between):
+        sentences.append(
+            f"The design is between groups for {_quoted(between)}: whole records are compared at like positions. It "
+            f"would be paired if {MIN_PAIRS} groups had records on a label and off it."
+        )
+    if len(paired):
+        sure = tables["specialists"].join(paired, on="label", how="semi").filter(pl.col("q_value") < DISCOVERY)
+        sentences.append(
+            f"The design is paired for {_quoted(paired)}: records are compared at like positions inside each of the "
+            f"{max(paired['test_groups']):,} groups that have both sides. By shuffling inside groups, with a 5% chance "
+            f"of any false discovery, the rate differs for {counted(sure.n_unique(['layer', 'expert']), 'expert')}."
+        )
     longer = tables["lengths"].filter(pl.col("q_value") < DISCOVERY, pl.col("length_difference") > 0)
     for row in longer.head(_MOST_LABELS).iter_rows(named=True):
         sentences.append(
@@ -160,9 +163,9 @@ def _probe_sentence(probe: pl.DataFrame) -> str:
     is_better = all(row["gap_ci_low"] > 0 for row in (baseline, *others))
     majority = "".join(f" The commonest label alone gives {row['accuracy']:.0%}." for row in others)
     return (
-        f"From routing, a probe names the label in {routing['source']} for {routing['accuracy']:.0%} of "
-        f"{counted(routing['spans'], 'span')} in unseen groups, {'better' if is_better else 'not shown to be better'} than "
-        f"the {baseline['classifier']} baseline at {baseline['accuracy']:.0%}: a gap of "
+        f"From routing, a probe names the label of {routing['accuracy']:.0%} of {counted(routing['spans'], 'span')} "
+        f"in unseen groups (labels from {routing['source']}), {'better' if is_better else 'not shown to be better'} "
+        f"than the {baseline['classifier']} baseline at {baseline['accuracy']:.0%}: a gap of "
         f"{in_points(baseline, 'gap', 'gap_')} points.{majority}"
     )
 
@@ -175,8 +178,8 @@ def _opening(analysis: RoutingAnalysis) -> list[str]:
         return [f"There are too few groups for any claim: a label and its comparison must each occur in {MIN_GROUPS}."]
     if not leads:
         return [
-            f"In {summary.get('model', 'this model')}, no expert is shown to be chosen more on any label. That does not "
-            "show that none is: with fewer than about ten groups, even large effects are often missed."
+            f"In {summary.get('model', 'this model')}, no expert is shown to be chosen more on any label. That does "
+            "not show that none is: with fewer than about ten groups, even large effects are often missed."
         ]
     sentences = [_lead_sentence(lead, summary, is_first=lead is leads[0]) for lead in leads]
     return [*sentences, _next_step(leads[0]["label"], summary)]

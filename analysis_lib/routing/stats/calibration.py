@@ -56,7 +56,8 @@ def _calibrate_design(sample: Sample, design: str, labels: list[int], count: int
     estimates = context.estimates(Columns(np.arange(len(sample.mask)), sample.mask[:, labels]))
     shapes = {label: shape_of(sample, label, design) for label in labels}
     families = {label: label if design == PAIRED else shapes[label] for label in labels}
-    found, rank = {}, max(1, (count + 1) // (10 * sample.mask.shape[1])) if design == PAIRED else 1
+    found: dict[int, Calibration] = {}
+    rank = max(1, (count + 1) // (10 * sample.mask.shape[1])) if design == PAIRED else 1
     for family in dict.fromkeys(families.values()):
         if isinstance(family, Shape):
             placebos, columns = draw_placebos(sample, family, count)

@@ -44,7 +44,7 @@ def _scored(name: str, on: np.ndarray, ids: list[np.ndarray], keys: list[np.ndar
     return _Group(name, on, Slope(tally).numerator, (pairs / np.maximum(tokens, 1)).sum(axis=0), floor)
 
 
-def _score_groups(columns: np.ndarray, labelled: LabelledRouting, groups: list[Unit]) -> list[tuple[_Group, ...]]:
+def _score_groups(columns: np.ndarray, labelled: LabelledRouting, groups: list[Unit]) -> list[tuple[_Group, _Group]]:
     """For each of `groups` with both sides of one of the labels `columns`: its scores, raw and within token."""
     found = []
     for group in groups:

@@ -84,7 +84,9 @@ def placebo_mask(record: LabelledRecord, placebos: list[Placebo], compared: np.n
 
 
 def position_placebos(shape: Shape) -> list[Placebo]:
-    """The start and the end of the chain, at the share of `shape`."""
+    """The start and the end of the chain, at the share of `shape`. Whole records need none."""
+    if shape.unit == "record":
+        return []
     parts = min(shape.parts, 128)
     return [Placebo(f"{end} 1/{parts} of the chain", share=sign / parts) for end, sign in (("first", 1), ("last", -1))]
 
