@@ -336,7 +336,7 @@ def test_each_source_of_labels_has_a_probe_of_its_own():
 
 
 def test_no_interval_is_a_point_or_leaves_its_range():
-    labelled = simulate_routing(0, groups=5, sentences=8, shape=(1, 8, 1))
+    labelled = simulate_routing(0, groups=8, sentences=20, shape=(1, 8, 1))
     for record in labelled.records:  # expert 0 is exactly label a, and experts from 2 on are never chosen
         labelled.store[record.idx].topk_ids[:, 0, 0] = torch.from_numpy(~record.mask(6)[:, 0])
         record.spans[:, 2] = record.spans[:, 2] > 0

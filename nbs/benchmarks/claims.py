@@ -1,7 +1,8 @@
 """The inputs of validity.ipynb, each a function from a seed to what one analysis claimed.
 
 It uses public names and the simulation alone, so that an earlier revision of the package can run it too:
-`python claims.py STORE` prints every rate as JSON. STORE is granite's capture of Thought Anchors.
+`python claims.py ANCHORS PAIRS` prints every rate as JSON, given granite's captures of Thought Anchors and of the
+samples under two system prompts.
 """
 
 import json
@@ -29,7 +30,8 @@ stores = {"samples": sample_path("capture")}
 
 @cache
 def real(name):
-    labelled = label_routing(stores[name], group_field="problem_id" if name == "anchors" else None)
+    fields = {"anchors": {"group_field": "problem_id"}, "pairs": {"label_field": "system", "group_field": "problem"}}
+    labelled = label_routing(stores[name], **fields.get(name, {}))
     return replace(labelled, store=dict(labelled.store))
 
 
@@ -162,6 +164,18 @@ def within_problems(kind, seed, effect=0.0):
     return planted(with_record_labels(labelled, lambda record: record.idx in on), "on", effect, seed)
 
 
+def swapped_prompts(seed):
+    """Two real readings of each chain, of which one at random has the label."""
+    labelled, random = real("pairs"), np.random.default_rng(seed)
+    on = {records[random.integers(2)].idx for records in labelled.groups.values()}
+    return verdicts(with_record_labels(labelled, lambda record: record.idx in on))
+
+
+def two_prompts(seed):
+    found = find_specialists(real("pairs")).specialists
+    return {"experts": found.filter(pl.col("q_value") < 0.05).n_unique(["layer", "expert"])}
+
+
 def planted(labelled, label, effect, seed):
     """`labelled` with expert 1 of its first layer chosen on `effect` more of the tokens of `label`."""
     random, store = np.random.default_rng(seed), {}
@@ -221,7 +235,7 @@ def probe_by_group(kind, seed):
 # A kind of input, its name, the function, and how many runs it gets on simulated routing and on real.
 INPUTS = [
     ("null", "Rollouts, a label that goes with the problem, no group_field", rollouts, 200, 60),
-    ("null", "Labels moved to other tokens", moved, 200, 60),
+    ("null", "Labels moved to other tokens", moved, 100, 40),
     ("null", "The label's chains are only longer", lambda *run: verdicts(longer(*run)), 200, 100),
     ("null", "The same, within problems", lambda *run: verdicts(longer(*run, paired=True)), 200, 100),
     ("null", "One rollout of each problem, at random", lambda *run: verdicts(within_problems(*run)), 200, 100),
@@ -242,6 +256,8 @@ def jobs():
         yield kind, name, "anchors", partial(function, "anchors"), anchors
         if kind == "meaningless":
             yield kind, name, "samples", partial(function, "samples"), anchors
+    yield "null", "Two system prompts, swapped at random", "samples", swapped_prompts, 200
+    yield "paired", "Two system prompts", "samples", two_prompts, 1
     yield "meaningless", r"The pattern (?<=\bWORD )\w+", "samples", partial(by_pattern, r"(?<=\b{} )\w+"), 20
 
 
@@ -251,7 +267,7 @@ def rates(function, runs):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    stores["anchors"] = Path(sys.argv[1])
+    stores["anchors"], stores["pairs"] = map(Path, sys.argv[1:])
     for kind, name, routing, function, runs in jobs():
         if runs:
             row = {"kind": kind, "input": name, "routing": routing, "runs": runs}
