@@ -36,6 +36,11 @@ def temporary_beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex}{_TEMPORARY_SUFFIX}")
 
 
+def is_temporary(path: Path) -> bool:
+    """Whether `path` is from `temporary_beside`."""
+    return path.name.endswith(_TEMPORARY_SUFFIX)
+
+
 def remove_temporary(path: Path) -> None:
     """Remove a temporary file or folder, if it is there."""
     if path.is_dir() and not path.is_symlink():

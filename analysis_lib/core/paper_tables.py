@@ -14,7 +14,8 @@ from typing import Any
 import polars as pl
 
 from analysis_lib.core.errors import InputError, as_whole
-from analysis_lib.core.files import StrPath, atomic_path, expanded
+from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.keeping import save_bytes
 from analysis_lib.core.tables import write_csv
 
 # %% ../../nbs/core/paper_tables.ipynb #ccbb9e08
@@ -128,6 +129,9 @@ def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
     estimate with its interval in one cell, as `0.231 [0.187, 0.276]`. An interval's ends are the columns `ci_low` and
     `ci_high` (or `low` and `high`) just after the estimate, or `NAME_low` and `NAME_high` for the column `NAME`.
     Ends that could be another column's stay as columns of their own.
+
+    It replaces a table that it saved and that is unchanged. Any other file at `path` is kept as `NAME.kept.SUFFIX`,
+    with a warning.
     """
     target, digits = expanded(path), as_whole("digits", digits, 0)
     suffix = target.suffix.lower()
@@ -139,5 +143,4 @@ def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
     if suffix == ".csv":
         write_csv(frame, target)
     else:
-        with atomic_path(target) as temporary:
-            temporary.write_text("\n".join(_lines(frame, digits, suffix == ".tex")) + "\n", encoding="utf-8")
+        save_bytes(target, ("\n".join(_lines(frame, digits, suffix == ".tex")) + "\n").encode(), "table")

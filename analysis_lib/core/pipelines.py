@@ -16,13 +16,14 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeVar, Union, cast, get_args, get_origin
 
 from analysis_lib.core.configs import validated
 from analysis_lib.core.errors import InputError, RunFailed, some
 from analysis_lib.core.files import expanded
+from analysis_lib.core.keeping import telling_kept
 from analysis_lib.core.manifest import Format
 from analysis_lib.core.methods import method_of, older_methods, revisions_of
 from analysis_lib.core.parameters import Parameters
@@ -99,7 +100,8 @@ def _write_report(name: str, given: Parameters) -> None:
     values.pop("scheduler", None)  # it may be a live client, and the work is done
     job = {"pipeline": name, "parameters": values, "folder": given.folder()}
     text = json.dumps(job, default=lambda value: os.fspath(value) if isinstance(value, os.PathLike) else str(value))
-    done = subprocess.run([sys.executable, "-P", "-c", _REPORTER], input=text, capture_output=True, text=True)
+    with telling_kept(expanded(given.folder()), partial(print, file=sys.stderr)):
+        done = subprocess.run([sys.executable, "-P", "-c", _REPORTER], input=text, capture_output=True, text=True)
     if done.returncode:
         raise RunFailed(
             f"The run in {given.folder()} is finished, but its report failed: {done.stderr.strip()[-1000:]}"

@@ -7,7 +7,10 @@ __all__ = ['save_figure']
 
 # %% ../../nbs/core/plots.ipynb #40d5c9cd
 import copy
+import hashlib
+import warnings
 from io import BytesIO
+from pathlib import Path
 
 import matplotlib as mpl
 import polars as pl
@@ -17,9 +20,10 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import StrPath, atomic_path, expanded
+from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.fonts import drawable, font_families, with_glyphs
-from analysis_lib.core.tables import write_csv
+from analysis_lib.core.keeping import Ledger, save_bytes
+from analysis_lib.core.tables import csv_bytes
 
 # %% ../../nbs/core/plots.ipynb #94420341
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
@@ -63,6 +67,14 @@ def name_rows(axes: Axes, names: list[str], most: int | None = None) -> None:
     axes.set_yticks(rows, [drawable(short[row]) for row in rows])
     axes.set_ylim(max(len(names), 1) - 0.5, -0.5)
 
+# %% ../../nbs/core/plots.ipynb #459edd4d
+def _save_numbers(data: pl.DataFrame, path: Path) -> None:
+    numbers = csv_bytes(data)
+    if Ledger(path.parent, "figure").is_foreign(path.name, [hashlib.sha256(numbers).hexdigest()]):
+        taken, path = path, path.with_suffix(".figure.csv")
+        warnings.warn(f"{taken} may hold work of yours, so it stays. The figure's numbers are in {path}", stacklevel=3)
+    save_bytes(path, numbers, "figure")
+
 # %% ../../nbs/core/plots.ipynb #e87dbdb6
 def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: bool = False) -> None:
     """Save `figure` to `path` as PDF, SVG or PNG, and its numbers as CSV under the same name.
@@ -70,6 +82,9 @@ def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: boo
     It is `width` inches wide, by default one column of a paper, with text of 7 points. The title is left out unless
     `title`, since a paper has a caption. `figure` itself is not changed, and one that the workbench did not draw gets
     no CSV.
+
+    It replaces a figure and numbers that it saved and that are unchanged. Any other file at `path` is kept as
+    `NAME.kept.SUFFIX`. Any other `NAME.csv` stays, and the numbers go to `NAME.figure.csv`. Both give a warning.
     """
     path = expanded(path)
     if path.suffix.lower() not in (".pdf", ".svg", ".png"):
@@ -83,7 +98,8 @@ def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: boo
         axes.tick_params(labelsize=7)
     if not title:
         printed.suptitle("").set_visible(False)
-    with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}), atomic_path(path) as temporary:
-        printed.savefig(temporary, format=path.suffix[1:].lower(), dpi=300)
+    with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
+        printed.savefig(image := BytesIO(), format=path.suffix[1:].lower(), dpi=300)
+    save_bytes(path, image.getvalue(), "figure")
     if isinstance(figure, DataFigure):
-        write_csv(figure.data, path.with_suffix(".csv"))
+        _save_numbers(figure.data, path.with_suffix(".csv"))

@@ -16,15 +16,13 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import Manifest
 from analysis_lib.core.runs import Run
-from analysis_lib.core.tables import write_csv
+from analysis_lib.core.tables import csv_bytes
 
 # %% ../../nbs/core/run_tables.ipynb #36520885
 def write_table(run: Run, name: str, table: pl.DataFrame) -> None:
     """Store `table` as the output `name`, which ends in .csv or .parquet."""
     if name.endswith(".csv"):
-        scratch = run.scratch_file()
-        write_csv(table, scratch)
-        run.adopt(name, scratch)
+        run.write(name, csv_bytes(table))
     else:
         buffer = BytesIO()
         table.write_parquet(buffer)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/core/runs.ipynb #4bcc33cd
 import hashlib
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,13 +23,14 @@ from analysis_lib.core.files import (
     StrPath,
     atomic_path,
     expanded,
+    json_bytes,
     plain_disk_errors,
     publish,
     sweep_temporaries,
     temporary_beside,
-    write_json,
 )
 from analysis_lib.core.hashing import sha256_file
+from analysis_lib.core.keeping import Ledger, keep, kept_message, kept_path, save_bytes
 from analysis_lib.core.manifest import MANIFEST, UNHASHED, Format, Manifest, read_manifest, write_manifest
 from analysis_lib.core.progress import peak_memory
 
@@ -84,12 +86,12 @@ class RunLog:
 REPORTS = ("report.json", "report.html", "report.ipynb")
 
 
-class _Outputs:
-    """The files of a run folder, kept in step with its manifest."""
+class _Folder:
+    """A run folder, and what its manifest says of the files in it."""
 
     def __init__(self, folder: Path, format: Format, manifest: Manifest, stored: Manifest | None) -> None:
         self.folder, self.manifest, self._format = folder, manifest, format
-        self.log = RunLog(folder / "run.log")
+        self.log, self._ledger = RunLog(folder / "run.log"), Ledger(folder, "run")
         self._stored = stored
         self._started = False
 
@@ -100,9 +102,19 @@ class _Outputs:
 
     def require_free(self, name: str) -> None:
         """Refuse to go on if writing `name` would replace a file that no run wrote."""
-        ours = name in self.manifest.outputs or (self._stored is not None and name in self._stored.outputs)
-        if not ours and (self.folder / name).exists():
+        if self._listed(name) is None and (self.folder / name).exists():
             raise InputError(f"{self.folder / name} was not written by a run. Move it, or use another --out.")
+
+    def _listed(self, name: str) -> str | None:
+        return self.manifest.outputs.get(name, self._stored.outputs.get(name) if self._stored else None)
+
+    def _is_edited(self, name: str) -> bool:
+        listed = self._listed(name)
+        return listed != UNHASHED and self._ledger.is_foreign(name, [listed])
+
+    def _keep_if_edited(self, name: str) -> None:
+        if self._is_edited(name):
+            self.log.say(keep(self.folder / name, self.folder))
 
     def start(self) -> None:
         """Mark the run as running. Every change to the folder does this first."""
@@ -112,15 +124,18 @@ class _Outputs:
         if self._stored is not None:
             write_manifest(self.folder, self._stored.model_copy(update={"status": "running"}))
             for name in (*REPORTS, *(self._stored.outputs.keys() - self.manifest.outputs.keys())):
+                self._keep_if_edited(name)
                 (self.folder / name).unlink(missing_ok=True)
         write_manifest(self.folder, self.manifest)
         self._started, self._stored = True, None
         self.log.open()
 
+# %% ../../nbs/core/runs.ipynb #843dba4d
+class _Outputs(_Folder):
+    """The files of a run folder, kept in step with its manifest."""
+
     def write(self, name: str, data: bytes) -> None:
         """Store `data` as the output `name`."""
-        self.require_free(name)
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         # Listed before its temporary file exists, so that the next run knows which folders to sweep.
         self._list(name, hashlib.sha256(data).hexdigest())
         with atomic_path(self.folder / name) as temporary:
@@ -130,9 +145,7 @@ class _Outputs:
         """Make the finished scratch file `temporary` the output `name`, unless that is what it already holds."""
         digest = digest or sha256_file(temporary)
         if self.manifest.outputs.get(name) != digest or not self.is_intact(name):
-            self.require_free(name)
             self._list(name, digest)
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             publish(temporary, self.folder / name)
 
     def claim(self, name: str) -> None:
@@ -140,15 +153,26 @@ class _Outputs:
         if not self._started or self.manifest.outputs.get(name) != UNHASHED:
             self.require_free(name)
             self.start()  # before the listing, so that `overwrite` deletes the old file
-            self._list(name, UNHASHED)
+            if self._is_edited(name):  # copied and not moved, since the caller goes on from it
+                with atomic_path(kept := kept_path(self.folder / name, self.folder)) as temporary:
+                    shutil.copyfile(self.folder / name, temporary)
+                self.log.say(kept_message(self.folder / name, kept))
+            self.manifest.outputs[name] = UNHASHED
+            write_manifest(self.folder, self.manifest)
 
     def remove(self, name: str) -> None:
         """Delete the output `name`."""
         self.start()
+        self._keep_if_edited(name)
         (self.folder / name).unlink(missing_ok=True)
         del self.manifest.outputs[name]
 
     def _list(self, name: str, digest: str) -> None:
+        self.require_free(name)
+        self._keep_if_edited(name)
+        if (self.folder / name).is_file():
+            self._ledger.add(name, sha256_file(self.folder / name))
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         self.manifest.outputs[name] = digest
         self.start()  # after the listing, so that `overwrite` replaces this file and does not delete it first
         write_manifest(self.folder, self.manifest)
@@ -200,6 +224,10 @@ class Run(_Outputs):
         """A path for a file or folder that is gone when the run ends, unless it is adopted."""
         return temporary_beside(self.folder / MANIFEST)
 
+    def write_report(self, report: Mapping[str, Any]) -> None:
+        """Store `report` as `report.json`."""
+        save_bytes(self.folder / "report.json", json_bytes(report, indent=2), "run", self.log.say)
+
     def finish(self, report: Mapping[str, Any]) -> None:
         """Store `report` as `report.json` and mark the run complete."""
         for name in [name for name, digest in self.manifest.outputs.items() if digest == UNHASHED]:
@@ -207,7 +235,7 @@ class Run(_Outputs):
         if self.manifest.model_copy(update={"status": "complete"}) != self._stored:
             self.start()
         self.log.open()
-        write_json(self.folder / "report.json", report)
+        self.write_report(report)
         if self._started:
             write_manifest(self.folder, self.manifest.model_copy(update={"status": "complete"}))
         self.log.note("Complete")

@@ -16,7 +16,8 @@ from typing import Any
 import polars as pl
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath, atomic_path, expanded
+from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.keeping import save_bytes
 from analysis_lib.core.readers.delimited_rows import delimited_rows, folded_name
 from analysis_lib.core.readers.json_rows import json_rows
 from analysis_lib.core.readers.text import detect_encoding, open_bytes, open_text
@@ -122,14 +123,19 @@ def _fit_for_csv(column: pl.Series) -> pl.Series:
     spell = partial(json.dumps, ensure_ascii=False, default=str) if column.dtype.is_nested() else str
     return pl.Series(column.name, [None if value is None else spell(value) for value in column.to_list()], pl.String)
 
+
+def csv_bytes(frame: pl.DataFrame) -> bytes:
+    """What `write_csv` writes."""
+    frame = frame.with_columns(map(_fit_for_csv, frame))
+    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
+    return frame.with_columns(text.str.replace(r"^(\s*[=+\-@]|')", "'${1}")).write_csv().encode()
+
 # %% ../../nbs/core/tables.ipynb #71936a42
 def write_csv(frame: pl.DataFrame, path: StrPath) -> None:
     """Write `frame` atomically as CSV whose text stays text in a spreadsheet.
 
     Text that starts with `=`, `+`, `-`, `@` or `'` gets a leading apostrophe, so that it is not run as a formula.
-    Numbers keep every digit, and lists and structs are written as JSON.
+    Numbers keep every digit, and lists and structs are written as JSON. A file of your own at `path` is kept, as
+    `save_table` keeps it.
     """
-    frame = frame.with_columns(map(_fit_for_csv, frame))
-    text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
-    with atomic_path(path) as temporary:
-        frame.with_columns(text.str.replace(r"^(\s*[=+\-@]|')", "'${1}")).write_csv(temporary)
+    save_bytes(path, csv_bytes(frame), "table")

@@ -19,6 +19,7 @@ from analysis_lib.chains.records import SampleId, id_key
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
+from analysis_lib.core.keeping import kept_path
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_names
 from analysis_lib.routing.tensors import ALWAYS_RECORDED
@@ -161,10 +162,12 @@ def checked_copy(store: RoutingStore) -> Path | None:
     if manifest is None:
         return None
     copy = store.path / "records.jsonl"
-    if not copy.is_file() or sha256_file(copy) != manifest.outputs.get(copy.name):
+    if not copy.is_file():
+        raise InputError(f"{copy} is missing. Run the capture again to restore it.")
+    if sha256_file(copy) != manifest.outputs.get(copy.name):
         raise InputError(
-            f"{copy} is missing or has been edited. Keep new labels in a file outside the folder, give that as "
-            "records, and run the capture again to restore its copy."
+            f"{copy} has been edited. Run the capture again, which restores it and keeps your version. "
+            f"To use labels that you added, then give --records {kept_path(copy, store.path)}"
         )
     return copy
 

@@ -19,10 +19,11 @@ from nbformat import NotebookNode
 
 from analysis_lib.core.display import FOLDER_TYPE, INNER_TYPE
 from analysis_lib.core.errors import InputError, RunFailed
-from analysis_lib.core.files import atomic_path, expanded
+from analysis_lib.core.files import expanded
+from analysis_lib.core.keeping import save_bytes
 from analysis_lib.core.pipelines import REPORT_ONLY_VARIABLE
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.core.runs import locked
+from analysis_lib.core.runs import RunLog, locked
 from analysis_lib.runner.kernel import execute_notebook, open_kernel
 from analysis_lib.runner.notebook_parameters import find_pipeline
 
@@ -73,10 +74,15 @@ def take_output(notebook: NotebookNode, kind: str) -> Any:
 def write_reports(notebook: NotebookNode, folder: Path, title: str) -> Path:
     """Store `notebook` as `report.ipynb` and `report.html` in `folder`, and return the path of the page."""
     texts = {"report.ipynb": nbformat.writes(notebook), "report.html": report_html(notebook, title)}
+
+    def tell(message: str) -> None:
+        log = RunLog(folder / "run.log")
+        log.say(message)
+        log.open()
+
     with locked(folder, wait=5):
         for name, text in texts.items():
-            with atomic_path(folder / name) as temporary:
-                temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+            save_bytes(folder / name, text.encode(errors="backslashreplace"), "run", tell)
     return folder / "report.html"
 
 # %% ../../nbs/runner/reports.ipynb #a7fc1644

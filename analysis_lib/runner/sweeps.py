@@ -18,6 +18,7 @@ from analysis_lib.core.configs import dotted
 from analysis_lib.core.errors import InputError, as_whole, counted, some
 from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.keeping import telling_kept
 from analysis_lib.core.manifest import (
     MANIFEST,
     library_versions,
@@ -96,7 +97,7 @@ def _run_all(run: Run, pipeline: Pipeline, runs: dict[str, Combination], jobs: i
     run.start()
     for name in (name for name in queue if not (run.folder / name / MANIFEST).exists()):
         (run.folder / name / "report.json").unlink(missing_ok=True)
-    with closing(run_jobs(str(pipeline.path), queue, jobs)) as ended:
+    with telling_kept(run.folder / "runs", run.log.say), closing(run_jobs(str(pipeline.path), queue, jobs)) as ended:
         for name, fault in progress_bar("Sweeping", len(queue), "runs", iterable=ended):
             try:
                 if fault is not None:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import Diverged, InputError, RunFailed, counted
-from analysis_lib.core.files import write_json
 from analysis_lib.core.manifest import library_versions, read_manifest
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.signals import StopRequest, handling_stops
@@ -53,7 +52,7 @@ def _trained(run: Run, train: Callable[[StopRequest], dict[str, Any]], stop: Sto
         return train(stop)
     except RunFailed as error:
         status = "diverged" if isinstance(error, Diverged) else "interrupted"
-        write_json(run.folder / "report.json", {"status": status, "findings": [str(error)]})
+        run.write_report({"status": status, "findings": [str(error)]})
         raise
 
 
@@ -65,7 +64,7 @@ def run_to_end(run: Run, train: Callable[[StopRequest], dict[str, Any]], again: 
             run.log.say("The training is already done")
         elif (report := _trained(run, train, stop))["status"] == "interrupted":
             run.log.say(f"Stopped and saved at step {report['step']:,}")
-            write_json(run.folder / "report.json", report)
+            run.write_report(report)
             return report
         for name in [name for name in run.manifest.outputs if not (run.folder / name).exists()]:
             run.remove(name)  # a checkpoint that the user had no more use for

@@ -16,10 +16,11 @@ from matplotlib.figure import Figure
 from analysis_lib.core.charts import chart_figure
 from analysis_lib.core.errors import as_whole, require_among
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.plots import save_figure
 from analysis_lib.corpus.preview import crop_settings
 from analysis_lib.widgets.crop_views import CHARTS, CropViews
 from analysis_lib.widgets.panel import Panel
-from analysis_lib.widgets.saving import SaveBar, save_view
+from analysis_lib.widgets.saving import SaveBar
 
 # %% ../../nbs/widgets/crop_explorer.ipynb #42dfb696
 _SLIDERS = {
@@ -115,7 +116,7 @@ class CropExplorer:
 
     def save(self, view: str, path: StrPath) -> None:
         """Save a plot for a paper as PDF, SVG or PNG, with its numbers as CSV."""
-        save_view(self.figure(view), path)
+        save_figure(self.figure(view), path)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         summary = f"<CropExplorer of {self._views.store.sizes('train').sentences:,} sentences: open it in JupyterLab>"

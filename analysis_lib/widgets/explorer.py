@@ -16,13 +16,14 @@ from matplotlib.figure import Figure
 
 from analysis_lib.core.errors import InputError, did_you_mean, require_among, some
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.plots import save_figure
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import strongest_first
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.widgets.panel import Panel
 from analysis_lib.widgets.routing_sources import Source, analysed_part, open_other, open_source
 from analysis_lib.widgets.routing_views import LABEL_MEASURES, USAGE_MEASURES, VIEWS, Selection, View
-from analysis_lib.widgets.saving import SaveBar, save_view
+from analysis_lib.widgets.saving import SaveBar
 
 # %% ../../nbs/widgets/explorer.ipynb #5953e79c
 def _first_selection(analysis: RoutingAnalysis, other: RoutingAnalysis | None) -> Selection:
@@ -169,7 +170,7 @@ class RoutingExplorer:
 
     def save(self, view: str, path: StrPath) -> None:
         """Save `view` for a paper as PDF, SVG or PNG, with its numbers as CSV."""
-        save_view(self.figure(view), path, width=6.8 if view == "comparison" else 3.3)
+        save_figure(self.figure(view), path, width=6.8 if view == "comparison" else 3.3)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         summary = f"<RoutingExplorer of {self.analysis.summary['tokens']:,} tokens: open it in JupyterLab>"

@@ -16,12 +16,13 @@ from matplotlib.figure import Figure
 
 from analysis_lib.core.errors import InputError, as_whole, require_among
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.plots import save_figure
 from analysis_lib.folds.build import build_folds
 from analysis_lib.folds.plots import plot_funnel, plot_labels
 from analysis_lib.folds.results import read_folds
 from analysis_lib.widgets.fold_views import FoldViews
 from analysis_lib.widgets.panel import Panel
-from analysis_lib.widgets.saving import SaveBar, save_view
+from analysis_lib.widgets.saving import SaveBar
 
 # %% ../../nbs/widgets/fold_explorer.ipynb #083d1817
 _PLOTS = ["funnel", "labels"]
@@ -96,7 +97,7 @@ class FoldExplorer:
 
     def save(self, view: str, path: StrPath) -> None:
         """Save a plot for a paper as PDF, SVG or PNG, with its numbers as CSV."""
-        save_view(self.figure(view), path)
+        save_figure(self.figure(view), path)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         summary = f"<FoldExplorer of {len(self._views.built.funnel):,} parts: open it in JupyterLab>"

@@ -10,20 +10,10 @@ from collections.abc import Callable
 from html import escape
 
 import ipywidgets as ui
-from matplotlib.figure import Figure
 
 from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.plots import save_figure
+from analysis_lib.core.files import expanded
 from analysis_lib.widgets.panel import Panel
-
-# %% ../../nbs/widgets/saving.ipynb #571c9107
-def save_view(figure: Figure, path: StrPath, width: float = 3.3) -> None:
-    """`save_figure`, unless its numbers would replace another CSV."""
-    numbers = expanded(path).with_suffix(".csv")
-    if numbers.exists() and not any(numbers.with_suffix(kind).exists() for kind in (".pdf", ".svg", ".png")):
-        raise InputError(f"{numbers} is not a figure's numbers, and would be replaced. Choose another name.")
-    save_figure(figure, path, width=width)
 
 # %% ../../nbs/widgets/saving.ipynb #93e23807
 class SaveBar(ui.VBox):

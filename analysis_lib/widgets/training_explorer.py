@@ -18,9 +18,10 @@ from analysis_lib.core.charts import Curves, curves_figure
 from analysis_lib.core.display import table
 from analysis_lib.core.errors import InputError, as_whole, did_you_mean, require_among, some
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.plots import save_figure
 from analysis_lib.training.plots import AXES, measures, training_curves
 from analysis_lib.widgets.panel import Panel
-from analysis_lib.widgets.saving import SaveBar, save_view
+from analysis_lib.widgets.saving import SaveBar
 from analysis_lib.widgets.svg import curves_html
 from analysis_lib.widgets.training_runs import Watch
 
@@ -144,7 +145,7 @@ class TrainingExplorer:
 
     def save(self, view: str, path: StrPath) -> None:
         """Save the curves for a paper as PDF, SVG or PNG, with their numbers as CSV."""
-        save_view(self.figure(view), path)
+        save_figure(self.figure(view), path)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         summary = f"<TrainingExplorer of {some(self._board.watch.runs) or 'no run'}: open it in JupyterLab>"

@@ -15,7 +15,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from analysis_lib.core.errors import InputError, as_whole
-from analysis_lib.core.files import StrPath, atomic_path, expanded
+from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.keeping import save_bytes
 from analysis_lib.models.rwkv.config import RWKV7Config
 from analysis_lib.models.weights.tensor_files import FLOATS, read_header
 
@@ -56,10 +57,9 @@ class RWKV7State:
         return self._each(Tensor.detach)
 
     def save(self, path: StrPath) -> None:
-        """Write a safetensors file."""
+        """Write a safetensors file. Any file there but a saved state is kept under another name, with a warning."""
         parts = {name: part.detach().cpu().contiguous() for name, part in vars(self).items()}
-        with atomic_path(expanded(path)) as temporary:
-            temporary.write_bytes(save(parts, metadata=_FORMAT))
+        save_bytes(path, save(parts, metadata=_FORMAT), "state")
 
     @classmethod
     def load(cls, path: StrPath) -> "RWKV7State":
