@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ READY = {"routing": ".wb-expert", "crops": ".wb-totals", "training": ".wb-runs",
 
 @contextmanager
 def lab_page(folder, name, *arguments, program=WORKBENCH):
-    """The page that `workbench lab NAME ARGUMENTS` opens from `folder`, once its explorer shows."""
+    """The page at the URL that `workbench lab NAME ARGUMENTS` prints in `folder`, once its explorer shows."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no chromium on PATH")
     home, token = folder / ".jupyter", secrets.token_hex()
     places = {f"JUPYTER_{name}_DIR": str(home / name.lower()) for name in ("CONFIG", "DATA", "RUNTIME")}
@@ -42,7 +43,9 @@ def lab_page(folder, name, *arguments, program=WORKBENCH):
                 viewport={"width": 1400, "height": 1250}
             )
             page.route(lambda url: not url.startswith(f"http://127.0.0.1:{port}/"), lambda route: route.abort())
-            page.goto(f"http://127.0.0.1:{port}/lab/tree/explore_{name}.ipynb?token={token}")
+            printed = re.compile(rf"http://127\.0\.0\.1:{port}/\S*\?token=")
+            wait_for(lambda: printed.search((folder / "lab.log").read_text()))
+            page.goto(printed.search((folder / "lab.log").read_text())[0] + token)
             expect(page.locator(READY[name])).to_be_visible(timeout=240_000)
             yield page
     finally:

@@ -29,8 +29,12 @@ def samples(count=24):
 
 
 def snapshot(folder, pattern="*"):
-    """The bytes of every file under `folder`, less the lock and the log."""
-    paths = (path for path in folder.rglob(pattern) if path.is_file() and path.name not in (".lock", "run.log"))
+    """The bytes of every file under `folder`, less the lock, the ledger and the log."""
+    paths = (
+        path
+        for path in folder.rglob(pattern)
+        if path.is_file() and path.name not in (".lock", ".workbench-saved", "run.log")
+    )
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 

@@ -45,7 +45,8 @@ class Ledger:
 def kept_path(path: Path, folder: Path) -> Path:
     """An unused name in `folder` for the user's version of `path`."""
     marks = (f"kept-{number}" if number > 1 else "kept" for number in count(1))
-    names = (folder / f"{path.stem}.{mark}{path.suffix}" for mark in marks)
+    stem, suffix = (path.name, "") if path.suffix in (".safetensors", ".pt", ".bin") else (path.stem, path.suffix)
+    names = (folder / f"{stem}.{mark}{suffix}" for mark in marks)
     return next(name for name in names if not name.exists())
 
 

@@ -8,15 +8,18 @@ __all__ = ['save_figure']
 # %% ../../nbs/core/plots.ipynb #40d5c9cd
 import copy
 import hashlib
+import textwrap
 import warnings
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
@@ -31,9 +34,10 @@ BASELINE = "#555555"
 
 
 class DataFigure(Figure):
-    """A figure with its numbers in `data`."""
+    """A figure with its numbers in `data`. `subject` says whose they are, when it is saved without its title."""
 
     data: pl.DataFrame
+    subject: str
 
     def draw(self, renderer: RendererBase) -> None:
         for text in self.findobj(Text):
@@ -46,19 +50,38 @@ class DataFigure(Figure):
         self.savefig(image, format="png", dpi=110, metadata={"Software": None})
         return image.getvalue()
 
+    def _repr_mimebundle_(self, **options: object) -> tuple[dict[str, Any], dict[str, Any]]:
+        names = {"Across": self.axes[0].get_xlabel(), "Up": self.axes[0].get_ylabel()} if self.axes else {}
+        words = [self.get_suptitle(), *(f"{side}: {name}" for side, name in names.items() if name)]
+        return {"image/png": self._repr_png_()}, {"image/png": {"alt": ". ".join(words)}}
+
+# %% ../../nbs/core/plots.ipynb #3e2899d6
+def subject_of(data: pl.DataFrame) -> str:
+    """The label, layer, expert and record that all rows of `data` share, as far as they do."""
+    forms = {"label": "label “{}”", "layer": "layer {}", "expert": "expert {}", "idx": "record {}"}
+    shared = [name for name in forms if name in data.columns and data[name].n_unique() == 1]
+    words = ", ".join(forms[name].format(data[name][0]) for name in shared if data[name][0] is not None)
+    return words[:1].upper() + words[1:]
+
+
+def _set_title(figure: Figure, title: str, columns: int) -> Text:
+    # Two dollar signs in a user's label are not mathematics. matplotlib's own wrapping parses them all the same.
+    plain = title.count("$") < 2
+    text = with_glyphs(title) if plain else textwrap.fill(with_glyphs(title), columns)
+    return figure.suptitle(text, x=0.01, ha="left", fontsize=11, fontweight="bold", parse_math=False, wrap=plain)
+
 
 def new_figure(data: pl.DataFrame, title: str, height: float = 3.2) -> tuple[DataFigure, Axes]:
     """A figure of `data` with one pair of axes. The title should state the finding."""
     figure = DataFigure(figsize=(7.5, height), layout="constrained")
-    figure.data = data
-    # Two dollar signs in a user's label would otherwise be typeset as mathematics.
-    figure.suptitle(with_glyphs(title), x=0.01, ha="left", fontsize=11, fontweight="bold", parse_math=False, wrap=True)
+    figure.data, figure.subject = data, subject_of(data)
+    _set_title(figure, title, columns=75)
     axes = figure.add_subplot()
     axes.set_prop_cycle(color=PALETTE)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
-
+# %% ../../nbs/core/plots.ipynb #4918bcf0
 def name_rows(axes: Axes, names: list[str], most: int | None = None) -> None:
     """Name the rows of `axes` from the top down, with users' text. Beyond `most` rows, only some are named."""
     rows = range(0, len(names), -(-len(names) // most) if most and names else 1)
@@ -75,13 +98,52 @@ def _save_numbers(data: pl.DataFrame, path: Path) -> None:
         warnings.warn(f"{taken} may hold work of yours, so it stays. The figure's numbers are in {path}", stacklevel=3)
     save_bytes(path, numbers, "figure")
 
+# %% ../../nbs/core/plots.ipynb #ceeb0e55
+def _is_cut_off(legend: Legend, figure: Figure) -> bool:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "constrained_layout not applied")  # as a legend that is too wide causes
+        figure.draw_without_rendering()
+    return not all(figure.bbox.padded(1).contains(*corner) for corner in legend.get_window_extent().corners())
+
+
+def _fit_legends(figure: Figure) -> None:
+    for legend in figure.findobj(Legend):
+        handles, texts = legend.legend_handles, legend.get_texts()
+        for columns in (3, 2, 1):
+            if not _is_cut_off(legend, figure):
+                break
+            if legend in figure.legends:  # in a copy, `legend.remove` would look in the original's list
+                figure.legends.remove(legend)
+            else:
+                legend.remove()
+            names = [text.get_text() for text in texts]
+            legend = figure.legend(handles, names, loc="outside lower center", ncols=columns, frameon=False, fontsize=7)
+            for new, old in zip(legend.get_texts(), texts, strict=True):
+                new.set_parse_math(old.get_parse_math())
+
+
+def _for_print(figure: Figure, width: float, title: bool) -> Figure:
+    printed = copy.deepcopy(figure)
+    old_width, old_height = figure.get_size_inches()
+    printed.set_size_inches(width, max(old_height * width / old_width, 0.6 * old_height))
+    if not title:
+        subject = figure.subject if isinstance(figure, DataFigure) else ""
+        _set_title(printed, subject, columns=int(15 * width)).set_visible(bool(subject))
+    for text in printed.findobj(Text):
+        text.set_fontsize(7)
+    for axes in printed.axes:
+        axes.tick_params(labelsize=7)
+    if isinstance(printed, DataFigure):
+        _fit_legends(printed)
+    return printed
+
 # %% ../../nbs/core/plots.ipynb #e87dbdb6
 def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: bool = False) -> None:
     """Save `figure` to `path` as PDF, SVG or PNG, and its numbers as CSV under the same name.
 
-    It is `width` inches wide, by default one column of a paper, with text of 7 points. The title is left out unless
-    `title`, since a paper has a caption. `figure` itself is not changed, and one that the workbench did not draw gets
-    no CSV.
+    It is `width` inches wide, by default one column of a paper, with text of 7 points. Unless `title`, the title
+    gives way to the label, layer and expert that the figure shows, since a paper has a caption. `figure` itself is not
+    changed, and one that the workbench did not draw gets no CSV.
 
     It replaces a figure and numbers that it saved and that are unchanged. Any other file at `path` is kept as
     `NAME.kept.SUFFIX`. Any other `NAME.csv` stays, and the numbers go to `NAME.figure.csv`. Both give a warning.
@@ -89,17 +151,8 @@ def save_figure(figure: Figure, path: StrPath, *, width: float = 3.3, title: boo
     path = expanded(path)
     if path.suffix.lower() not in (".pdf", ".svg", ".png"):
         raise InputError(f"{path}: a figure's name must end in .pdf, .svg or .png.")
-    printed = copy.deepcopy(figure)
-    old_width, old_height = figure.get_size_inches()
-    printed.set_size_inches(width, max(old_height * width / old_width, 0.6 * old_height))
-    for text in printed.findobj(Text):
-        text.set_fontsize(7)
-    for axes in printed.axes:
-        axes.tick_params(labelsize=7)
-    if not title:
-        printed.suptitle("").set_visible(False)
     with mpl.rc_context({"pdf.fonttype": 42, "svg.fonttype": "none"}):
-        printed.savefig(image := BytesIO(), format=path.suffix[1:].lower(), dpi=300)
+        _for_print(figure, width, title).savefig(image := BytesIO(), format=path.suffix[1:].lower(), dpi=300)
     save_bytes(path, image.getvalue(), "figure")
     if isinstance(figure, DataFigure):
         _save_numbers(figure.data, path.with_suffix(".csv"))

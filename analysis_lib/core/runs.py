@@ -108,9 +108,9 @@ class _Folder:
     def _listed(self, name: str) -> str | None:
         return self.manifest.outputs.get(name, self._stored.outputs.get(name) if self._stored else None)
 
-    def _is_edited(self, name: str) -> bool:
+    def _is_edited(self, name: str, *known: str) -> bool:
         listed = self._listed(name)
-        return listed != UNHASHED and self._ledger.is_foreign(name, [listed])
+        return listed != UNHASHED and self._ledger.is_foreign(name, [listed, *known])
 
     def _keep_if_edited(self, name: str) -> None:
         if self._is_edited(name):
@@ -153,7 +153,8 @@ class _Outputs(_Folder):
         if not self._started or self.manifest.outputs.get(name) != UNHASHED:
             self.require_free(name)
             self.start()  # before the listing, so that `overwrite` deletes the old file
-            if self._is_edited(name):  # copied and not moved, since the caller goes on from it
+            # An earlier checkpoint put in its place is no edit. An edit is copied, since the caller goes on from it.
+            if self._is_edited(name, *self.manifest.outputs.values()):
                 with atomic_path(kept := kept_path(self.folder / name, self.folder)) as temporary:
                     shutil.copyfile(self.folder / name, temporary)
                 self.log.say(kept_message(self.folder / name, kept))

@@ -119,9 +119,12 @@ def _draw(axes: Axes, grid: Grid, limits: tuple[float, float]) -> AxesImage:
     return image
 
 
-def _peak(grid: Grid) -> tuple[int, int, float]:
+def peak_words(grid: Grid) -> str:
+    """Where `grid` is highest, as the end of a sentence."""
     row, column = np.unravel_index(np.nan_to_num(grid.values, nan=-np.inf).argmax(), grid.values.shape)
-    return grid.rows[row], int(column), float(grid.values[row, column])
+    value, (down, across) = grid.values[row, column], (name.lower() for name in grid.axes)
+    size = f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+    return "cannot be estimated" if np.isnan(value) else f"peaks at {down} {grid.rows[row]} {across} {column}: {size}"
 
 
 def _height(grid: Grid) -> float:
@@ -136,13 +139,10 @@ def plot_map(frame: pl.DataFrame, measure: str = "risk_difference") -> Figure:
     centred on 0 if any value is negative. `save_figure` saves the figure with its numbers.
     """
     grid = expert_grid(frame, measure)
-    layer, expert, value = _peak(grid)
     subject = grid.words
     if "label" in frame.columns and frame["label"].n_unique() == 1:
         subject += f" for “{frame['label'][0]}”"
-    size = f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
-    finding = "cannot be estimated" if np.isnan(value) else f"peaks at layer {layer} expert {expert}: {size}"
-    figure, axes = new_figure(frame, f"{subject} {finding}", _height(grid))
+    figure, axes = new_figure(frame, f"{subject} {peak_words(grid)}", _height(grid))
     figure.colorbar(_draw(axes, grid, grid.limits()), label=drawable(grid.words))
     return figure
 

@@ -112,6 +112,7 @@ def lab_command(arguments: Sequence[str]) -> list[str]:
         *command[:3],
         str(path),
         f"--ServerApp.root_dir={folder}",
+        f"--LabApp.default_url=/lab/tree/{path.name}",
         "--LabApp.expose_app_in_browser=True",
         *command[3:],
     ]

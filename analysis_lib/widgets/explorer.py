@@ -35,11 +35,12 @@ def _first_selection(analysis: RoutingAnalysis, other: RoutingAnalysis | None) -
     return Selection(analysis, other, label, "risk_difference", layer, expert, beside)
 
 
-def _record_ids(analysis: RoutingAnalysis) -> list[str]:
+def _records(analysis: RoutingAnalysis) -> list[tuple[str, str]]:
     try:
-        return [str(record.idx) for record in analysed_part(analysis).records]
+        groups = {str(record.idx): record.group for record in analysed_part(analysis).records}
     except InputError:  # the chain's view gives the reason
-        return [""]
+        return [("", "")]
+    return [(idx if group == idx else f"{idx} (group {group})", idx) for idx, group in groups.items()]
 
 
 def _choices(now: Selection) -> dict[str, list[tuple[str, Any]]]:
@@ -55,7 +56,7 @@ def _choices(now: Selection) -> dict[str, list[tuple[str, Any]]]:
         "layer": [(str(layer), layer) for layer in summary["layers"]],
         "expert": [(str(expert), expert) for expert in range(summary["num_experts"])],
         "all_labels": [("this label", False), ("all labels", True)],
-        "record": [(idx, idx) for idx in _record_ids(now.analysis)],
+        "record": _records(now.analysis),
         "pairs": [("in this layer", "coactivation"), ("to the next layer", "transitions")],
         "beside": ([("the other store", None)] if now.other is not None or not labels else []) + labels,
     }
@@ -71,6 +72,7 @@ def _dropdown(name: str, options: list[tuple[str, Any]]) -> ui.Dropdown:
 _TABS = {
     "Specialists": ("all_labels", ["specialists"]),
     "Expert": (None, ["tokens", "contexts"]),
+    "Groups": (None, ["groups"]),
     "Chain": ("record", ["chain"]),
     "Co-activation": ("pairs", ["coactivation"]),
     "Side by side": ("beside", ["comparison"]),
@@ -80,6 +82,21 @@ _TABS = {
 def _view(name: str) -> View:
     require_among("view", name, list(VIEWS))
     return VIEWS[name]
+
+# %% ../../nbs/widgets/explorer.ipynb #4e7cbd8e
+def _resets(now: Selection, changes: dict[str, Any]) -> dict[str, Any]:
+    """What else `changes` change: a new list starts from its top, and a new measure orders the table."""
+    moved = {name for name, value in changes.items() if getattr(now, name) != value}
+    resets: dict[str, Any] = {}
+    if moved & {"sort", "descending", "all_labels", "measure"} or ("label" in moved and not now.all_labels):
+        resets["row"] = 0
+    if "measure" in moved:
+        resets |= {"sort": changes["measure"], "descending": True}
+    if moved & {"label", "layer", "expert"}:
+        resets["group_row"] = 0
+    if "record" in moved:
+        resets["position"] = 0
+    return resets
 
 # %% ../../nbs/widgets/explorer.ipynb #97e6a2f8
 class _Board(ui.VBox):
@@ -109,10 +126,8 @@ class _Board(ui.VBox):
 
     def update(self, changes: dict[str, Any]) -> None:
         """Change the selection, and bring the controls and the visible panels into line."""
-        moved = {name for name, value in changes.items() if getattr(self.now, name, value) != value}
-        restart = {"sort", "descending", "all_labels"} | (set() if self.now.all_labels else {"label"})
-        resets = ({"row": 0} if moved & restart else {}) | ({"position": 0} if "record" in moved else {})
-        vars(self.now).update({name: value for name, value in (resets | changes).items() if hasattr(self.now, name)})
+        known = {name: value for name, value in changes.items() if hasattr(self.now, name)}
+        vars(self.now).update(_resets(self.now, known) | known)
         self._quiet = True
         try:
             for name, control in self.controls.items():
@@ -140,7 +155,7 @@ class RoutingExplorer:
     """Linked views of `source`: a `routing` run, a capture, the result of `label_routing`, or the shipped capture.
 
     `other` is a store of the same tokens, to show beside it. The views are "map", "specialists", "tokens",
-    "contexts", "chain", "coactivation" and "comparison".
+    "contexts", "groups", "chain", "coactivation" and "comparison".
     """
 
     def __init__(self, source: Source | None = None, other: StrPath | RoutingStore | None = None) -> None:
@@ -169,7 +184,7 @@ class RoutingExplorer:
         return _view(view).figure(self._board.now, self.frame(view))
 
     def save(self, view: str, path: StrPath) -> None:
-        """Save `view` for a paper as PDF, SVG or PNG, with its numbers as CSV."""
+        """Save `view` for a paper as PDF, SVG or PNG, with its numbers as CSV, as `save_figure` does."""
         save_figure(self.figure(view), path, width=6.8 if view == "comparison" else 3.3)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:

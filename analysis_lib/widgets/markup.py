@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.colors import Normalize, to_hex
 from matplotlib.image import imsave
 
-from analysis_lib.routing.maps import Grid, tick_step
+from analysis_lib.routing.maps import Grid, peak_words, tick_step
 
 # %% ../../nbs/widgets/markup.ipynb #7a445784
 class Markup(str):
@@ -30,13 +30,13 @@ def safe(value: object) -> str:
 
 
 def clickable(message: Mapping[str, Any] | None) -> str:
-    """The attribute that makes an element send `message`."""
-    return f' data-click="{escape(json.dumps(message))}"' if message else ""
+    """The attributes that make an element send `message`, on a click or from the keyboard."""
+    return f' tabindex="0" data-click="{escape(json.dumps(message))}"' if message else ""
 
 
 def row_html(cells: Sequence[object], message: Mapping[str, Any] | None = None, chosen: bool = False) -> str:
     """A table row, which sends `message` if it has one."""
-    kind = ' class="wb-chosen"' if chosen else ""
+    kind = ' class="wb-chosen" aria-current="true"' if chosen else ""
     return f"<tr{kind}{clickable(message)}>" + "".join(f"<td>{safe(cell)}</td>" for cell in cells) + "</tr>"
 
 
@@ -87,15 +87,19 @@ def map_html(
 ) -> str:
     """`grid` with the cell, or the row, `chosen` marked. It shares its colour scale with the map `beside` it."""
     (rows, columns), limits = grid.values.shape, grid.limits(*filter(None, [beside]))
-    values = np.where(np.isnan(grid.values), np.array(None), grid.values.round(3)).tolist()
-    data = json.dumps({"rows": grid.rows, "axes": grid.axes, "keys": keys, "values": values}, separators=(",", ":"))
+    values = np.where(np.isnan(grid.values), np.array(None), grid.values.round(3) + 0.0).tolist()
+    at = [grid.rows.index(chosen[0]), chosen[1]]
+    shown = {"rows": grid.rows, "axes": grid.axes, "keys": keys, "at": at, "values": values}
+    data = json.dumps(shown, separators=(",", ":"))
+    alt = f"{caption}. A map of {rows} by {columns}, which {peak_words(grid)}. The arrow keys move the selection."
     left, width = (0, 1) if chosen[1] is None else (chosen[1] / columns, 1 / columns)
     marker = f"top:{grid.rows.index(chosen[0]) / rows:.3%};height:{1 / rows:.3%};left:{left:.3%};width:{width:.3%}"
     gradient = ",".join(to_hex(colour) for colour in grid.colours(np.linspace(0, 1, 9)))
     return (
         f'<div class="wb-map"><b>{escape(caption)}</b>'
         f'<div class="wb-frame" style="height:{rows * min(24, max(5, 300 // rows))}px">'
-        f'<img class="wb-cells" alt="{escape(caption)}" src="{_image(grid, limits)}" data-grid="{escape(data)}">'
+        f'<img class="wb-cells" tabindex="0" alt="{escape(alt)}" src="{_image(grid, limits)}" '
+        f'data-grid="{escape(data)}">'
         f'{_ticks(grid, 8 if beside else 16)}<span class="wb-marker" style="{marker}"></span></div>'
         f'<div class="wb-key">{grid.axes[0]} down, {grid.axes[1][0].lower()}{grid.axes[1][1:]} across. {limits[0]:.2f}'
         f'<i style="background:linear-gradient(to right,{gradient})"></i>{limits[1]:.2f}'

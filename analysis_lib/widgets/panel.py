@@ -13,35 +13,84 @@ import anywidget
 import traitlets
 
 # %% ../../nbs/widgets/panel.ipynb #2eba33f5
-_SCRIPT = """
+_MAPS = """
+const gridOf = (map) => (map.grid ??= JSON.parse(map.dataset.grid));
+const within = (index, count) => Math.min(count - 1, Math.max(0, index));
+
 function cellAt(event) {
   const map = event.target.closest(".wb-cells");
   if (!map) return null;
-  map.grid ??= JSON.parse(map.dataset.grid);
-  const box = map.getBoundingClientRect(), { values } = map.grid;
-  const index = (offset, size, count) => Math.min(count - 1, Math.max(0, Math.floor((offset / size) * count)));
+  const box = map.getBoundingClientRect(), { values } = gridOf(map);
+  const index = (offset, size, count) => within(Math.floor((offset / size) * count), count);
   const row = index(event.clientY - box.top, box.height, values.length);
   return { map, row, column: index(event.clientX - box.left, box.width, values[0].length) };
 }
 
+function cellAfter(key, map, from) {
+  const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[key];
+  if (!step) return null;
+  const { values, at } = gridOf(map), [row, column] = from ? [from.row, from.column] : at;
+  return { map, row: within(row + step[0], values.length), column: within(column + step[1], values[0].length) };
+}
+
+function readOut({ map, row, column }) {
+  const { rows, axes, values } = gridOf(map);
+  const text = `${axes[0]} ${rows[row]}, ${axes[1]} ${column}: ${values[row][column] ?? "no value"}`;
+  map.closest(".wb-map").querySelector(".wb-readout").textContent = text;
+}
+
+function messageOf({ map, row, column }) {
+  const { keys, rows } = gridOf(map);
+  return { [keys[0]]: rows[row], [keys[1]]: column };
+}
+"""
+
+# %% ../../nbs/widgets/panel.ipynb #87b1980b
+_KEYBOARD = """
+function keyboardAwareDraw(el, model) {
+  let reached = null;
+  el.dataset.lmSuppressShortcuts = "true";  // or JupyterLab takes the keys for its cells
+  el.addEventListener("focusout", (event) => { if (event.relatedTarget) reached = null; });
+  el.addEventListener("pointerdown", () => { reached = null; });
+  el.addEventListener("keydown", (event) => {
+    const { key, target } = event, cell = target.matches(".wb-cells") && cellAfter(key, target, reached);
+    if (cell) {
+      readOut((reached = cell));
+      model.send(messageOf(cell));
+    } else if (target.matches("tr") && key === "ArrowDown") target.nextElementSibling?.focus();
+    else if (target.matches("tr") && key === "ArrowUp") target.previousElementSibling?.focus();
+    else if (target.matches("[data-click]") && (key === "Enter" || key === " ")) target.click();
+    else return;
+    event.preventDefault();
+    event.stopPropagation();
+  });
+  return () => {
+    const stops = () => [...el.querySelectorAll("[tabindex]")], focused = document.activeElement;
+    const place = stops().indexOf(focused), back = stops().length - place;
+    el.innerHTML = model.get("html");
+    if (place < 0) return;
+    const stop = focused.matches("button") ? stops().at(-back) : stops()[within(place, stops().length)];
+    stop?.focus({ preventScroll: true });
+    if (reached && stop?.matches(".wb-cells")) readOut({ ...reached, map: stop });
+  };
+}
+"""
+
+# %% ../../nbs/widgets/panel.ipynb #1518f9f5
+_RENDER = """
 function render({ model, el }) {
-  const draw = () => { el.innerHTML = model.get("html"); };
+  const draw = keyboardAwareDraw(el, model);
   el.classList.add("wb-panel", "tex2jax_ignore", "mathjax_ignore");
   model.on("change:html", draw);
   draw();
   el.addEventListener("mousemove", (event) => {
     const cell = cellAt(event);
-    if (!cell) return;
-    const { rows, axes, values } = cell.map.grid, value = values[cell.row][cell.column] ?? "no value";
-    const text = `${axes[0]} ${rows[cell.row]}, ${axes[1]} ${cell.column}: ${value}`;
-    cell.map.closest(".wb-map").querySelector(".wb-readout").textContent = text;
+    if (cell) readOut(cell);
   });
   el.addEventListener("click", (event) => {
     const cell = cellAt(event), target = event.target.closest("[data-click]");
-    if (cell) {
-      const { keys, rows } = cell.map.grid;
-      model.send({ [keys[0]]: rows[cell.row], [keys[1]]: cell.column });
-    } else if (target) model.send(JSON.parse(target.dataset.click));
+    if (cell) model.send(messageOf(cell));
+    else if (target) model.send(JSON.parse(target.dataset.click));
   });
   const tick = () => el.isConnected && !document.hidden && model.send({});
   const timer = model.get("every") && setInterval(tick, model.get("every"));
@@ -60,14 +109,16 @@ _STYLE = """
 .wb-panel th, .wb-panel td { padding: 2px 14px 2px 4px; text-align: left; white-space: pre-wrap }
 .wb-panel th { border-bottom: 1px solid #999; white-space: nowrap }
 .wb-panel tbody tr[data-click]:hover, .wb-panel tr.wb-chosen { background: #e69f0033 }
+.wb-panel [tabindex]:focus-visible { outline: 2px solid #0072b2 !important; outline-offset: 1px }
 .wb-panel button { margin-right: 6px }
 .wb-panel mark { background: #fdae6b; color: #000 }
 .wb-beside { display: flex; flex-wrap: wrap; gap: 4px 24px; align-items: flex-start }
 .wb-beside > * { flex: 1 1 300px; min-width: 0 }
 .wb-charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 420px), 1fr)); gap: 4px 24px }
 .wb-chart svg { display: block; width: 100% }
-.wb-runs { overflow-x: auto }
-.wb-runs td { white-space: nowrap }
+.wb-runs, .wb-wide { overflow-x: auto }
+.wb-runs td, .wb-wide td { white-space: nowrap }
+.wb-panel .wb-wide :is(th, td) { padding-right: 6px }
 .wb-sentences td { vertical-align: top; white-space: nowrap }
 .wb-sentences td:last-child { white-space: pre-wrap; overflow-wrap: anywhere }
 .wb-bar { display: inline-block; height: 10px; margin-right: 6px; background: #0072b2 }
@@ -92,14 +143,14 @@ _STYLE = """
 .wb-text b { font-size: 10px; color: #fff; background: #0072b2; border-radius: 3px; padding: 1px 4px; margin: 3px }
 """
 
-
+# %% ../../nbs/widgets/panel.ipynb #6a5d1aa4
 class Panel(anywidget.AnyWidget):
     """Shows `html`, which must be escaped already, and passes what is clicked to `on_click`.
 
     With `every`, it also passes an empty message every so many milliseconds, while it is on show.
     """
 
-    _esm, _css = _SCRIPT, _STYLE
+    _esm, _css = _MAPS + _KEYBOARD + _RENDER, _STYLE
     html = traitlets.Unicode().tag(sync=True)
     every = traitlets.Int().tag(sync=True)
 

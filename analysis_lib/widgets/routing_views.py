@@ -9,7 +9,9 @@ __all__ = []
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from html import escape
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -24,9 +26,11 @@ from analysis_lib.routing.report.analysis_findings import with_interval
 from analysis_lib.routing.report.chain_views import gate_colour, passage, plot_contexts, plot_passage
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import VERDICTS
+from analysis_lib.routing.stats.by_group import effect_by_group
 from analysis_lib.routing.usage import MAX_PAIRED_EXPERTS
-from analysis_lib.routing.usage_plots import plot_top_tokens
+from analysis_lib.routing.usage_plots import groups_finding, plot_groups, plot_top_tokens
 from analysis_lib.widgets.markup import Markup, map_html, pager_html, row_html, table_html
+from analysis_lib.widgets.routing_sources import analysed_part
 
 # %% ../../nbs/widgets/routing_views.ipynb #a7ca2b86
 LABEL_MEASURES = {name: MEASURES[name] for name in ("risk_difference", "within_token_difference", "npmi")} | {
@@ -52,6 +56,7 @@ class Selection:
     sort: str = "risk_difference"
     descending: bool = True
     row: int = 0  # the first of the table's page
+    group_row: int = 0  # the same for the table of groups
     position: int = 0  # a token on the chain's page
 
     @property
@@ -133,27 +138,39 @@ def _table_frame(now: Selection) -> pl.DataFrame:
     rows = (rows if now.all_labels else rows.filter(label=now.label)).join(
         verdicts, on=keys, how="left", maintain_order="left"
     )
+    if now.measure in USAGE_MEASURES:
+        usage = _map_frame(now).select("layer", "expert", pl.col(now.column).alias(now.measure))
+        rows = rows.join(usage, on=["layer", "expert"], how="left", maintain_order="left")
     return rows.sort(now.sort, descending=now.descending, nulls_last=True, maintain_order=True)
+
+# %% ../../nbs/widgets/routing_views.ipynb #1b0e150b
+def _cell_text(row: dict[str, Any], column: str) -> object:
+    value = row[column]
+    if value is None:
+        return "" if column == "verdict" else "–"
+    if column.endswith("difference"):
+        return with_interval(row, column, "within_token_" if column.startswith("within") else "")
+    if column.endswith("q_value"):
+        return "< 0.001" if value < 0.001 else f"{value:.3f}"
+    return f"{value:z.3f}" if isinstance(value, float) else value
 
 
 def _table_html(now: Selection, frame: pl.DataFrame) -> str:
-    header = {}
-    for column, name in _HEADS.items():
-        sorted_by = column == now.sort
-        descending = not now.descending if sorted_by else column.endswith(("rate", "difference", "verdict"))
-        header[name + (" ▼" if now.descending else " ▲") * sorted_by] = {"sort": column, "descending": descending}
+    heads, header = list(_HEADS.items()), {}
+    if now.measure not in _HEADS:
+        heads.insert(3, (now.measure, (LABEL_MEASURES | USAGE_MEASURES)[now.measure]))
+    for column, name in heads:
+        descending = not column.endswith(("label", "layer", "expert", "q_value"))
+        if column == now.sort:
+            name, descending = f"{name} {'▼' if now.descending else '▲'}", not now.descending
+        header[name] = {"sort": column, "descending": descending}
     rows = []
     for row in frame.slice(now.row, _PAGE_ROWS).to_dicts():
-        shown = {
-            name: "–" if row[name] is None else f"{row[name]:.2g}"
-            for name in ("rate", "q_value", "within_token_q_value")
-        }
-        shown["risk_difference"], shown["verdict"] = with_interval(row, "risk_difference"), row["verdict"] or ""
-        shown["within_token_difference"] = with_interval(row, "within_token_difference", "within_token_")
         place = {name: row[name] for name in ("label", "layer", "expert")}
         chosen = tuple(place.values()) == (now.label, now.layer, now.expert)
-        rows.append(row_html([(row | shown)[name] for name in _HEADS], place, chosen))
-    return table_html(header, rows) + pager_html("row", now.row, _PAGE_ROWS, len(frame), "Rows")
+        rows.append(row_html([_cell_text(row, column) for column, _ in heads], place, chosen))
+    pager = pager_html("row", now.row, _PAGE_ROWS, len(frame), "Rows")
+    return f'<div class="wb-wide">{table_html(header, rows)}</div>{pager}'
 
 # %% ../../nbs/widgets/routing_views.ipynb #3902784b
 def _tokens_html(now: Selection, frame: pl.DataFrame) -> str:
@@ -176,6 +193,30 @@ def _contexts_html(now: Selection, frame: pl.DataFrame) -> str:
         return "<p>It was never chosen, or the store has no gates.</p>"
     return table_html(dict.fromkeys(["Gate", "Record", "Context"]), rows)
 
+# %% ../../nbs/widgets/routing_views.ipynb #27f92da1
+@lru_cache(maxsize=1)
+def _counted_groups(analysis: RoutingAnalysis, label: str, layer: int, expert: int) -> pl.DataFrame:
+    return effect_by_group(analysed_part(analysis), label, layer, expert)
+
+
+def _groups_frame(now: Selection) -> pl.DataFrame:
+    if now.label is None:
+        raise InputError("These records have no labels.")
+    return _counted_groups(now.analysis, now.label, now.layer, now.expert)
+
+
+def _groups_html(now: Selection, frame: pl.DataFrame) -> str:
+    members, rows = now.analysis.labelled.groups, []
+    for row in frame.slice(now.group_row, _PAGE_ROWS).to_dicts():
+        cells = [row["group"], f"{row['records']:,}"]
+        for side in ("on", "off"):
+            cells += [f"{row[f'tokens_{side}']:,}", _cell_text(row, f"rate_{side}")]
+        cells.append("–" if row["difference"] is None else f"{row['difference']:+z.3f}")
+        rows.append(row_html(cells, {"record": str(members[row["group"]][0].idx), "view": "chain"}))
+    header = ["Group", "Records", "Tokens on the label", "Rate on it", "Tokens off it", "Rate off it", "Difference"]
+    pager = pager_html("group_row", now.group_row, _PAGE_ROWS, len(frame), "Groups")
+    return f'<p class="wb-groups">{escape(groups_finding(frame))}.</p>{table_html(dict.fromkeys(header), rows)}{pager}'
+
 # %% ../../nbs/widgets/routing_views.ipynb #ad94f380
 _PAGE_TOKENS = 400
 
@@ -186,12 +227,19 @@ def _chain_frame(now: Selection) -> pl.DataFrame:
     if now.position >= record.length:
         raise InputError(f"Record {now.record} has {record.length:,} tokens, and none at position {now.position:,}.")
     tokens = passage(labelled, record, now.layer, now.expert, slice(first, first + _PAGE_TOKENS))
-    return tokens.select(pl.lit(now.record).alias("idx"), pl.lit(record.length).alias("length"), pl.all())
+    place = {
+        "idx": now.record,
+        "group": record.group,
+        "length": record.length,
+        "layer": now.layer,
+        "expert": now.expert,
+    }
+    return tokens.select(*(pl.lit(value).alias(name) for name, value in place.items()), pl.all())
 
 
 def _chain_html(now: Selection, frame: pl.DataFrame) -> str:
     largest, pieces, before = frame.select(pl.col("gate").fill_nan(None).max()).item() or 0, [], ""
-    for _, _, position, token, labels, gate, *slots in frame.rows():
+    for position, token, labels, gate, *slots in frame[:, "position":].rows():
         if labels != before and (labels or token.strip()):
             pieces.append(f"<b>{escape(labels or 'no label')}</b>")
             before = labels
@@ -204,9 +252,9 @@ def _chain_html(now: Selection, frame: pl.DataFrame) -> str:
         found = ' class="wb-found"' if 0 < position == now.position and position % _PAGE_TOKENS > 0 else ""
         pieces.append(f'<span title="{hover}"{style}{found}>{escape(token)}</span>')
     shading = f", darker up to a gate of {largest:.2f}" if largest else ""
-    key = f"{now.subject}: coloured where chosen{shading}. Hover for every slot."
+    key = f"Record {now.record}, of group {frame['group'][0]}. {now.subject}: coloured where chosen{shading}."
     pager = pager_html("position", frame["position"][0], _PAGE_TOKENS, frame["length"][0], "Tokens")
-    return f'<p>{key}</p><div class="wb-text">{"".join(pieces)}</div>{pager}'
+    return f'<p>{escape(key)} Hover for every slot.</p><div class="wb-text">{"".join(pieces)}</div>{pager}'
 
 # %% ../../nbs/widgets/routing_views.ipynb #3bcbe113
 def _pairs_frame(now: Selection) -> pl.DataFrame:
@@ -234,7 +282,7 @@ def _pairs_html(now: Selection, frame: pl.DataFrame) -> str:
         f'<div class="wb-beside"><div style="flex-grow:3">{grid}</div><div style="flex:0 1 auto">{partners}</div></div>'
     )
 
-
+# %% ../../nbs/widgets/routing_views.ipynb #54b3b0dc
 @dataclass(frozen=True)
 class View:
     """How to get a view's data, and how to show that in a panel and in a figure."""
@@ -253,6 +301,7 @@ VIEWS = {
     "contexts": View(
         lambda now: now.of_expert("top_contexts"), _contexts_html, lambda now, frame: plot_contexts(frame, now.subject)
     ),
+    "groups": View(_groups_frame, _groups_html, lambda now, frame: plot_groups(frame)),
     "chain": View(_chain_frame, _chain_html, lambda now, frame: plot_passage(frame, now.subject)),
     "coactivation": View(
         _pairs_frame, _pairs_html, lambda now, frame: plot_pairs(frame, now.analysis.summary["num_experts"])
