@@ -135,6 +135,7 @@ def main(mishap, folder, seed="0", *names):
             verify_run(out)
             assert (unlike := outputs(out).items() ^ outputs(whole / name).items()) == set(), (name, round, unlike)
             assert (left := [*out.rglob("*.workbench-tmp"), *out.rglob(".tmp*")]) == [], (name, round, left)
+            assert (copies := list(out.rglob("*.kept*"))) == [], (name, round, copies)
             shutil.rmtree(out)
     print(json.dumps(struck))
 

@@ -20,6 +20,7 @@ from analysis_lib.core.files import sample_path
 from analysis_lib.core.plots import new_figure, save_figure
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.effect_plots import plot_specialists
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.stats.simulation import simulate_routing
 from analysis_lib.routing.store import RoutingStore
@@ -156,6 +157,12 @@ def test_a_legend_fits_the_saved_figure(tmp_path, place):
     save_figure(figure, tmp_path / "figure.png")
     pixels = imread(tmp_path / "figure.png")
     assert (pixels[:, [0, 1, -2, -1]] == 1).all() and (pixels[[0, -1]] == 1).all()
+
+
+def test_long_row_names_do_not_push_an_axis_name_off_the_figure(tmp_path):
+    rows = RoutingExplorer(simulate_routing(0)).frame("specialists").head(5)
+    save_figure(plot_specialists(rows.with_columns(label=pl.lit("uncertainty_management"))), tmp_path / "figure.png")
+    assert (imread(tmp_path / "figure.png")[:, -3:] == 1).all()
 
 
 def test_a_figure_in_a_report_has_its_finding_as_alternative_text():

@@ -20,6 +20,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
+from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
 from analysis_lib.core.errors import InputError
@@ -108,7 +109,7 @@ def _is_cut_off(legend: Legend, figure: Figure) -> bool:
 
 def _fit_legends(figure: Figure) -> None:
     for legend in figure.findobj(Legend):
-        handles, texts = legend.legend_handles, legend.get_texts()
+        handles, texts = [handle or Line2D([], []) for handle in legend.legend_handles], legend.get_texts()
         for columns in (3, 2, 1):
             if not _is_cut_off(legend, figure):
                 break
@@ -134,6 +135,8 @@ def _for_print(figure: Figure, width: float, title: bool) -> Figure:
     for axes in printed.axes:
         axes.tick_params(labelsize=7)
     if isinstance(printed, DataFigure):
+        for axes in printed.axes:
+            axes.xaxis.label.set_wrap(True)  # long row names leave it little room
         _fit_legends(printed)
     return printed
 
