@@ -24,7 +24,7 @@ def with_interval(row: Mapping[str, Any], name: str, prefix: str = "", digits: i
     if row[name] is None:
         return "none"
     low, high = row[f"{prefix}ci_low"], row[f"{prefix}ci_high"]
-    return f"{row[name]:+.{digits}f}" + ("" if low is None else f" ({low:+.{digits}f} to {high:+.{digits}f})")
+    return f"{row[name]:+z.{digits}f}" + ("" if low is None else f" ({low:+z.{digits}f} to {high:+z.{digits}f})")
 
 
 def in_points(row: Mapping[str, Any], name: str, prefix: str = "") -> str:

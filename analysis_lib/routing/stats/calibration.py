@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #9a3f2254
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -14,11 +15,10 @@ from analysis_lib.routing.labelled import LabelledRouting, has_tokens
 from analysis_lib.routing.stats.context import Columns, Context, Sample
 from analysis_lib.routing.stats.designs import PAIRED
 from analysis_lib.routing.stats.estimates import Estimates
-from analysis_lib.routing.stats.placebos import Placebo, Shape, draw_placebos, shape_of, shuffled_placebos
+from analysis_lib.routing.stats.placebos import Draws, Placebo, Shape, draw_placebos, shape_of, shuffled_placebos
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #6b0745c3
 LEAST_PLACEBOS, _MOST_PLACEBOS = 100, 1000
-_ALIKE = 0.5  # the correlation of a placebo with its label, over tokens
 
 
 @dataclass(frozen=True)
@@ -34,51 +34,64 @@ class Calibration:
     def bar(self) -> float | None:
         return list(self.scores.values())[self.rank - 1] if len(self.scores) >= LEAST_PLACEBOS else None
 
+# %% ../../../nbs/routing/stats/calibration.ipynb #acdad8d7
+def _is_fair(sample: Sample, label: int, columns: Columns) -> np.ndarray:
+    """Whether each column has a correlation under 1/2 with the label, and 2/3 of its effective number of groups."""
+    on, groups = sample.mask[:, label], sample.groups[sample.record_numbers]
+    unit_groups, size = np.zeros(len(columns.values), dtype=np.int64), len(columns.values)
+    unit_groups[columns.units] = groups
+    sizes, on_label = (np.bincount(columns.units, weights, size) / len(on) for weights in (None, on))
+    by_group = np.array([np.bincount(unit_groups, sizes * values) for values in columns.values.T])
+    shares, both = by_group.sum(axis=1), np.array([on_label[values].sum() for values in columns.values.T])
+    correlations = (both - shares * on.mean()) / np.sqrt(shares * (1 - shares) * on.var() + 1e-12)
+    own_spread = on.sum() ** 2 / (np.bincount(groups, on) ** 2).sum()
+    return (np.abs(correlations) < 0.5) & (shares**2 > 2 / 3 * own_spread * (by_group**2).sum(axis=1))
 
-def _scores(context: Context, columns: Columns) -> np.ndarray:
-    """Each column's surest effect on any expert. NaN for one with no interval."""
-    scores = []
-    for start in range(0, columns.values.shape[1], 256):
-        some = Columns(columns.units, columns.values[:, start : start + 256])
-        interval = context.estimates(some, steps=20).interval
-        scores.append(np.fmax.reduce(np.maximum(interval.low, -interval.high), axis=1))
-    return np.concatenate(scores)
 
-
-def _correlations(on: np.ndarray, columns: Columns) -> np.ndarray:
-    sizes, on_label = (np.bincount(columns.units, weights, len(columns.values)) / len(on) for weights in (None, on))
-    shares, both = sizes @ columns.values, on_label @ columns.values
-    return (both - shares * on.mean()) / np.sqrt(shares * (1 - shares) * on.var() + 1e-12)
+def _placebo_scores(context: Context, labels: list[int], draws: Draws, count: int) -> list[dict[Placebo, float]]:
+    """For each of `labels`, the surest effect on any expert of `count` placebos, or of as many as can be had."""
+    (units, stream), found = draws, [dict[Placebo, float]() for _ in labels]
+    for _ in range(12):
+        lacking = count - min(map(len, found))
+        if lacking <= 0:
+            break
+        placebos, values = zip(*islice(stream, min(256, lacking + count // 2)), strict=True)
+        columns, is_paired = Columns(units, np.column_stack(values)), context.design == PAIRED
+        fair = np.array([_is_fair(context.sample, label, columns) | is_paired for label in labels])
+        wanted = np.flatnonzero((fair & (fair.cumsum(axis=1) <= lacking + 10)).any(axis=0))
+        if not len(wanted):
+            continue
+        interval = context.estimates(Columns(units, columns.values[:, wanted]), steps=20).interval
+        scores = np.fmax.reduce(np.maximum(interval.low, -interval.high), axis=1)
+        for own, counts in zip(found, fair[:, wanted] & ~np.isnan(scores), strict=True):
+            own |= {placebos[n]: float(score) for n, score in zip(wanted[counts], scores[counts], strict=True)}
+    return [dict(sorted(islice(own.items(), count), key=lambda item: -item[1])) for own in found]
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #d4d59538
 def _calibrate_design(sample: Sample, design: str, labels: list[int], count: int) -> dict[int, Calibration]:
     context = Context(sample, design)
     estimates = context.estimates(Columns(np.arange(len(sample.mask)), sample.mask[:, labels]))
+    has_interval = ~np.isnan(estimates.interval.low[:, 0])
+    estimates, labels = estimates[has_interval], np.array(labels)[has_interval].tolist()
     shapes = {label: shape_of(sample, label, design) for label in labels}
     families = {label: label if design == PAIRED else shapes[label] for label in labels}
     found: dict[int, Calibration] = {}
     rank = max(1, (count + 1) // (10 * sample.mask.shape[1])) if design == PAIRED else 1
     for family in dict.fromkeys(families.values()):
-        if isinstance(family, Shape):
-            placebos, columns = draw_placebos(sample, family, count)
-        else:
-            placebos, columns = shuffled_placebos(sample, family, count)
-        scores = _scores(context, columns)
-        for label in (label for label in labels if families[label] == family):
-            alike = np.abs(_correlations(sample.mask[:, label], columns)) > _ALIKE
-            counts = ~np.isnan(scores) & ~(alike & (design != PAIRED))
-            ranked = {placebos[n]: float(scores[n]) for n in np.argsort(-scores, kind="stable") if counts[n]}
-            found[label] = Calibration(shapes[label], estimates[np.array(labels) == label], ranked, rank)
+        draws = draw_placebos(sample, family) if isinstance(family, Shape) else shuffled_placebos(sample, family)
+        own = [label for label in labels if families[label] == family]
+        for label, scores in zip(own, _placebo_scores(context, own, draws, count), strict=True):
+            found[label] = Calibration(shapes[label], estimates[np.array(labels) == label], scores, rank)
     return found
 
 
 def calibrate(labelled: LabelledRouting, designs: np.ndarray) -> dict[str, Calibration]:
-    """The calibration of each label that some tokens have and some lack. There is none without token ids."""
+    """The calibration of each label that has an in-context interval. There is none without token ids."""
     if not has_tokens(labelled) or not any(len(record.spans) for record in labelled.records):
         return {}
     sample = Sample(labelled)
     tested = sample.mask.any(axis=0) & ~sample.mask.all(axis=0)
-    count = int(1.2 * np.clip(20 * tested.sum(), LEAST_PLACEBOS, _MOST_PLACEBOS))
+    count = int(np.clip(20 * tested.sum(), LEAST_PLACEBOS, _MOST_PLACEBOS))
     found = {}
     for design in np.unique(designs[tested]):
         found |= _calibrate_design(sample, design, np.flatnonzero(tested & (designs == design)).tolist(), count)

@@ -6,13 +6,15 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/placebos.ipynb #cf727c0a
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from analysis_lib.core.errors import counted
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of
-from analysis_lib.routing.stats.context import Columns, Sample, one_hot
+from analysis_lib.routing.stats.context import Sample, one_hot
 from analysis_lib.routing.stats.designs import TOKENS
 from analysis_lib.routing.stats.top_tokens import token_text
 
@@ -96,46 +98,51 @@ def _is_word(labelled: LabelledRouting, token: int) -> bool:
     return token >= 0 and (not labelled.token_texts or (word.isalpha() and (len(word) > 1 or not word.isascii())))
 
 
-def _word_sets(covers: np.ndarray, share: float, count: int, random: np.random.Generator) -> list[tuple[int, ...]]:
-    sets: dict[tuple[int, ...], None] = {}
-    usable = np.flatnonzero((covers > share / 50) & (covers <= 1.4 * share))
-    for _ in range(10 * count):
+def _word_sets(covers: np.ndarray, share: float, random: np.random.Generator) -> Iterator[tuple[int, ...]]:
+    seen: set[tuple[int, ...]] = set()
+    usable, misses = np.flatnonzero((covers > share / 50) & (covers <= 1.4 * share)), 0
+    while misses < 200:
         chosen, total = [], 0.0
         for word in usable[np.argsort(random.exponential(size=len(usable)) / covers[usable] ** 2)[:50]].tolist():
-            if total + covers[word] <= 1.4 * share:
+            if total < 0.7 * share and total + covers[word] <= 1.4 * share:
                 chosen.append(word)
                 total += covers[word] * (1 - total)
-            if total >= 0.7 * share:
-                sets[tuple(sorted(chosen))] = None
-                break
-        if len(sets) == count:
-            break
-    return list(sets)
+        words, misses = tuple(sorted(chosen)), misses + 1
+        if total >= 0.7 * share and words not in seen:
+            seen.add(words)
+            misses = 0
+            yield words
+
+# %% ../../../nbs/routing/stats/placebos.ipynb #e0247c9d
+Draws = tuple[np.ndarray, Iterator[tuple[Placebo, np.ndarray]]]  # each token's unit; placebos, and their units
 
 
-def draw_placebos(sample: Sample, shape: Shape, count: int) -> tuple[list[Placebo], Columns]:
-    """`count` placebos of `shape`, and their tokens in `sample`."""
+def draw_placebos(sample: Sample, shape: Shape) -> Draws:
+    """Placebos of `shape` without end, over the tokens of `sample`."""
     records, random = sample.records, np.random.default_rng([shape.size, shape.parts])
     spans = one_hot(np.concatenate([number << 32 | shape.units(record) for number, record in enumerate(records)]))
     words = np.concatenate([shape.words(record) for record in records])
     has_word, vocabulary = ((spans.T @ one_hot(words)) > 0).tocsc(), np.unique(words)
     covers = (spans.T @ sample.compared) @ has_word / sample.compared.sum()
     covers *= [_is_word(sample.labelled, token) for token in vocabulary.tolist()]
-    placebos, values = [], []
-    for chosen in _word_sets(covers, 1 / shape.parts, count, random):
-        tokens = tuple(vocabulary[list(chosen)].tolist())
-        placebos.append(Placebo(shape.name([token_text(sample.labelled, t).strip() for t in tokens]), shape, tokens))
-        values.append(has_word[:, chosen].sum(axis=1) > 0)
-    for number in range(count - len(placebos)):
-        placebos.append(Placebo(f"{shape.unit}s at random, {number + 1}", shape))
-        values.append(random.random(spans.shape[1]) < 1 / shape.parts)
-    return placebos, Columns(spans.indices[sample.compared], np.column_stack(values))
+
+    def draws() -> Iterator[tuple[Placebo, np.ndarray]]:
+        for chosen in _word_sets(covers, 1 / shape.parts, random):
+            tokens = tuple(vocabulary[list(chosen)].tolist())
+            name = shape.name([token_text(sample.labelled, token).strip() for token in tokens])
+            yield Placebo(name, shape, tokens), has_word[:, chosen].sum(axis=1) > 0
+        for number in count(1):
+            yield Placebo(f"{shape.unit}s at random, {number}", shape), random.random(spans.shape[1]) < 1 / shape.parts
+
+    return spans.indices[sample.compared], draws()
 
 # %% ../../../nbs/routing/stats/placebos.ipynb #bec96605
-def shuffled_placebos(sample: Sample, label: int, count: int) -> tuple[list[Placebo], Columns]:
-    """`count` shuffles of the label numbered `label`, and their tokens in `sample`."""
-    on = np.bincount(sample.record_numbers, sample.mask[:, label]) > 0
-    values, random = np.tile(on[:, None], count), np.random.default_rng(0)
-    for group in np.unique(sample.groups):
-        values[sample.groups == group] = random.permuted(values[sample.groups == group], axis=0)
-    return [Placebo(f"shuffle {number + 1}") for number in range(count)], Columns(sample.record_numbers, values)
+def shuffled_placebos(sample: Sample, label: int) -> Draws:
+    """Shuffles without end of the label numbered `label`, over the tokens of `sample`."""
+    on, random = np.bincount(sample.record_numbers, sample.mask[:, label]) > 0, np.random.default_rng(0)
+    places = np.argsort(np.argsort(sample.groups, kind="stable"))
+
+    def shuffled() -> np.ndarray:
+        return on[np.lexsort((random.random(len(on)), sample.groups))][places]
+
+    return sample.record_numbers, ((Placebo(f"shuffle {number}"), shuffled()) for number in count(1))
