@@ -115,6 +115,29 @@ def check_family(family, device="cpu"):
     return f"| `{family}` | {engine.planner.layout} | {long_record} |"
 
 
+@torch.no_grad()
+def check_padding(family):
+    """Assert that each row of a padded batch is captured as it is alone, in a forward pass and in `generate`."""
+    model, rows = tiny_model(family), [torch.arange(20, 23), torch.arange(40, 46)]
+
+    def captured(call, *args, **kwargs):
+        with RoutingCapture(model) as capture:
+            call(*args, **kwargs)
+        return [torch.stack([each["topk_ids"].sort().values for each in one.values()]) for one in capture.by_sequence()]
+
+    def batch(side):
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+        return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+    alone = [captured(model, row[None])[0] for row in rows]
+    torch.testing.assert_close(captured(model, **batch("right")), alone)
+
+    end = int(model.generate(rows[0][None], max_new_tokens=2, do_sample=False)[0, -1])
+    options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": end, "pad_token_id": 0}
+    alone = [captured(model.generate, row[None], **options)[0] for row in rows]
+    torch.testing.assert_close(captured(model.generate, **batch("left"), **options), alone)
+
+
 def _with_scaled_outputs(family, model, layer, expert, factor):
     """A copy of `model` in which one expert's output weights are multiplied by `factor`."""
     edited = deepcopy(model)

@@ -6,6 +6,7 @@ from family_check import (
     assert_same_choices,
     check_extras,
     check_family,
+    check_padding,
     check_steering,
     manual_table,
     own_choices,
@@ -38,6 +39,11 @@ def test_the_manual_lists_the_installed_families():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_capture_gives_the_routers_own_choices(family):
     assert check_family(family) in manual_rows(), "run python tests/family_check.py"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_row_of_a_padded_batch_is_captured_as_it_is_alone(family):
+    check_padding(family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -82,9 +82,9 @@ def test_padding_is_left_out_and_counted(pad, prompt, chain, bare):
     assert found.padding_tokens == len(prompt + chain) - len(bare[0] + bare[1])
 
 
-def test_a_pad_token_that_the_text_spells_is_kept(tokenizer):
-    ids = tokenizer.encode("It is <pad>")
-    assert encode(tokenizer, text="It is <pad>", token_ids=ids).token_ids == ids
+def test_a_pad_token_within_the_text_is_kept(tokenizer):
+    ids = tokenizer.encode("It is <pad><pad> here")
+    assert encode(tokenizer, text="It is <pad><pad> here", token_ids=ids).token_ids == ids
 
 
 @pytest.mark.parametrize(("prompt", "first"), [("k\n", "O"), ("k", "▁O")])

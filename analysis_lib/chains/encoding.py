@@ -7,14 +7,14 @@ __all__ = []
 
 # %% ../../nbs/chains/encoding.ipynb #33af6696
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from itertools import dropwhile
 from os.path import commonprefix
 from typing import Any
 
 from analysis_lib.chains.chat_prompts import BadMessages, Message, text_read_first
+from analysis_lib.chains.padding import Padding, unpadded
 from analysis_lib.chains.records import Record, SampleId
 from analysis_lib.chains.token_offsets import (
     Span,
@@ -95,36 +95,6 @@ def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
     at = len(commonprefix([decoded, text]))
     return f"at character {at:,} they have {decoded[at : at + 20]!r} and it has {text[at : at + 20]!r}"
 
-# %% ../../nbs/chains/encoding.ipynb #4b350962
-def _unpadded_prompt(tokenizer: Any, ids: list[int], text: str) -> list[int]:
-    pad = tokenizer.pad_token_id
-    if ids[:1] != [pad] or text.startswith(tokenizer.pad_token):
-        return ids
-    own_start = [pad] if tokenizer("a")["input_ids"][0] == pad else []
-    return own_start + list(dropwhile(lambda token: token == pad, ids))
-
-
-def _unpadded_chain(tokenizer: Any, ids: list[int], text: str) -> list[int]:
-    pad, end = tokenizer.pad_token_id, tokenizer.eos_token_id
-    bare = list(ids)
-    while (pad != end and bare[-1:] == [pad]) or bare[-2:] == [end, end]:
-        bare.pop()
-    if len(bare) < len(ids) and text.endswith(decode(tokenizer, [*bare[-1:], ids[len(bare)]])):
-        return ids  # the text itself ends that way
-    return bare
-
-
-def _unpadded(tokenizer: Any | None, record: Record) -> Record:
-    if tokenizer is None:
-        return record
-    prompt = _unpadded_prompt(tokenizer, record.prompt_token_ids or [], record.prompt or "")
-    chain = _unpadded_chain(tokenizer, record.token_ids or [], record.text or "")
-    return replace(record, prompt_token_ids=prompt, token_ids=chain or None)
-
-
-def _stored_tokens(record: Record) -> int:
-    return len(record.prompt_token_ids or ()) + len(record.token_ids or ())
-
 # %% ../../nbs/chains/encoding.ipynb #4980bc41
 @dataclass(frozen=True)
 class Encoder:
@@ -139,20 +109,26 @@ class Encoder:
 
     def encode(self, record: Record) -> Chain:
         """The tokens of `record`. Raises `Skip` if it cannot be captured."""
-        given, record = record, _unpadded(self.tokenizer, record)
+        whole, lead, padding = record.text, "", 0
+        if self.tokenizer is not None:
+            record, lead, padding = unpadded(self._padding, record)
         text, ids, offsets = self._chain(record)
         prompt = self._prompt(record, text, ids, offsets)
         self._check_range(prompt, "the prompt's tokens")
         if record.token_ids is None and decode(self.tokenizer, prompt[-2:])[-1:].isspace():
             ids, offsets = tokenize_after_space(self.tokenizer, text) or (ids, offsets)
-        kept, padding = ids[: self.max_tokens], _stored_tokens(given) - _stored_tokens(record)
+        kept = ids[: self.max_tokens]
         self._check_range(kept, "the text's tokens")
         if self.context_length is not None and len(prompt) + len(kept) > self.context_length:
             sizes = f"{len(prompt):,} prompt and {len(kept):,} chain tokens"
             raise Skip("too_long", f"{sizes} are more than the model's context of {self.context_length:,}")
-        return Chain(
-            record.idx, record.position, text, prompt, kept, offsets[: len(kept)], len(ids) - len(kept), padding
-        )
+        offsets = [(start + len(lead), end + len(lead)) for start, end in offsets[: len(kept)]]
+        text = lead + text if whole is None else whole
+        return Chain(record.idx, record.position, text, prompt, kept, offsets, len(ids) - len(kept), padding)
+
+    @cached_property
+    def _padding(self) -> Padding:
+        return Padding(self.tokenizer)
 
     def _chain(self, record: Record) -> tuple[str, list[int], list[Span]]:
         text, ids = record.text, record.token_ids

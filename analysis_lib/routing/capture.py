@@ -8,6 +8,7 @@ __all__ = ['capture']
 # %% ../../nbs/routing/capture.ipynb #fb3e125a
 from typing import Any
 
+from analysis_lib.chains.padding import unpadded
 from analysis_lib.core.errors import counted
 from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.readers.text import open_bytes
@@ -19,7 +20,13 @@ from analysis_lib.routing.store import verify_capture
 # %% ../../nbs/routing/capture.ipynb #629e59b9
 @pipeline(
     CaptureParameters,
-    Declaration("capture", ROUTING_FORMAT, verify_capture, headlines=["tokens_per_second", "tokens"]),
+    Declaration(
+        "capture",
+        ROUTING_FORMAT,
+        verify_capture,
+        headlines=["tokens_per_second", "tokens"],
+        methods={unpadded: ""},  # only the shards whose tokens it changes are made again
+    ),
 )
 def capture(given: CaptureParameters) -> dict[str, Any]:
     """Run `model` over `records`, and store the experts and gates of every token in the folder `out`.

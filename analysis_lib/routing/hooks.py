@@ -13,28 +13,31 @@ from typing import Self
 from torch import Tensor, nn
 
 from analysis_lib.core.errors import InputError
-from analysis_lib.routing.engine.recorder import Recorder, Recording
+from analysis_lib.routing.engine.recorder import Recorder
+from analysis_lib.routing.engine.sequences import SequenceRecording
 from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../nbs/routing/hooks.ipynb #e17bd127
 class RoutingCapture:
     """Records every choice of experts that `model` makes between `start` and `stop`, or in a `with` block.
 
-    `record` names what to keep beside the ids and gates: "router_logits", "expert_norms" or both. A model whose family
-    cannot give one raises `InputError`.
+    It leaves out what the attention mask hides, and what `generate` feeds to rows that have finished. `record` names
+    what to keep beside the ids and gates: "router_logits", "expert_norms" or both. A model whose family cannot give one
+    raises `InputError`.
     """
 
     def __init__(self, model: nn.Module, record: str | Iterable[str] | None = None) -> None:
-        self._recorder = Recorder(model, recorded_tensors(record))
-        self._recording = Recording(self._recorder.layers)
+        self._model, self._recorder = model, Recorder(model, recorded_tensors(record))
+        self._recording = SequenceRecording(self._recorder.layers)
         self._hooks: ExitStack | None = None
 
     def start(self) -> Self:
         """Put the hooks on, and forget what was recorded before."""
         if self._hooks is not None:
             raise InputError("This capture is already running. Call stop() before starting it again.")
-        self._recording = Recording(self._recorder.layers)
+        self._recording = SequenceRecording(self._recorder.layers)
         self._hooks = self._recorder.hooks(lambda: self._recording)
+        self._recording.tracker.watch(self._model, self._hooks)
         return self
 
     def stop(self) -> dict[int, dict[str, Tensor]]:
@@ -44,7 +47,15 @@ class RoutingCapture:
         `router_logits` (float32) is (token, expert).
         """
         self.__exit__()
-        return self._recording.by_layer()
+        return self._recording.without_padding()
+
+    def by_sequence(self) -> list[dict[int, dict[str, Tensor]]]:
+        """Take the hooks off, and give the same as `stop` for each row of each batch, in order.
+
+        A pass that goes on from a cache, as in `generate`, adds to the rows before it.
+        """
+        self.__exit__()
+        return self._recording.by_sequence()
 
     def __enter__(self) -> Self:
         return self.start() if self._hooks is None else self

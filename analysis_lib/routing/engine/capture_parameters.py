@@ -85,7 +85,7 @@ class CaptureParameters(Parameters):
 def is_answered(run: Run, given: CaptureParameters) -> bool:
     """Whether `run` holds the finished capture that `given` asks for."""
     before = run.previous
-    if before is None or before.parameters != given.as_recorded(run.folder):
+    if before is None or run.outdated or before.parameters != given.as_recorded(run.folder):
         return False
     if "survey" not in before.details or before.details["model_files"] != given.model_files():
         return False

@@ -32,7 +32,7 @@ from analysis_lib.models.weights.pretrained import context_length, skeleton_of
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
 from analysis_lib.routing.engine.cluster_capture import ModelPlace, fill_remotely, remote_arithmetic
 from analysis_lib.routing.engine.device_map import Placement, open_engine
-from analysis_lib.routing.engine.preflight import Survey, by_shard, survey_records
+from analysis_lib.routing.engine.preflight import Survey, by_shard, intact_shard, survey_records
 from analysis_lib.routing.engine.recorder import Recorder
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, fill_in_turn
 from analysis_lib.routing.report.capture_findings import survey_figures
@@ -94,6 +94,14 @@ def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
     for name in ("records.jsonl", "skipped.jsonl", *map(shard_name, survey.unfinished)):
         run.require_free(name)
 
+# %% ../../../nbs/routing/engine/capturing.ipynb #9d1a3164
+def _discard_outdated(run: Run, given: CaptureParameters, encoder: Encoder) -> None:
+    captured = run.folder / "records.jsonl" if run.is_intact("records.jsonl") else given.records_path()
+    for number, group in by_shard(read_records(captured, given.text_field, given.with_prompt), given.shard_size):
+        stored = intact_shard(run, number)
+        if stored and set(stored.keys) - {chain.key for chain in _chains(group, encoder)}:
+            run.discard(shard_name(number), f"{shard_name(number)} was captured with padding")
+
 # %% ../../../nbs/routing/engine/capturing.ipynb #a0d99b76
 def _store(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None] | None) -> None:
     run.adopt("records.jsonl", survey.records_copy)
@@ -129,6 +137,8 @@ def fill_capture(run: Run, given: CaptureParameters) -> int:
     config = load_config(checkpoint)
     run.manifest.details.update(_routing_shape(config, given.record))
     encoder = _encoder(run, checkpoint, config, given.max_tokens)
+    if run.outdated:
+        _discard_outdated(run, given, encoder)
     survey = survey_records(run, read_records(path, given.text_field, given.with_prompt), encoder, given.shard_size)
     own_copy = path.resolve() == (run.folder / "records.jsonl").resolve()
     run.manifest.inputs = {} if own_copy else {relative_path(path, run.folder): sha256_file(path)}
