@@ -10,10 +10,11 @@ from helpers import ROOT
 from torch.overrides import TorchFunctionMode
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.families import find_routers
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.hooks import RoutingCapture
-from analysis_lib.routing.steering import steer
+from analysis_lib.routing.steering import steer, steer_others
 
 MANUAL = ROOT / "nbs/guide/families.ipynb"
 HEADER = "| Family | Batches | A record too long for memory |\n|---|---|---|\n"
@@ -130,7 +131,12 @@ def check_padding(family):
         return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
     alone = [captured(model, row[None])[0] for row in rows]
-    torch.testing.assert_close(captured(model, **batch("right")), alone)
+    found = captured(model, **batch("right"))
+    assert [each.shape for each in found] == [each.shape for each in alone]
+    if family == "doge":  # its own output for a token changes with the rest of the batch
+        return
+    if family != "kolibri1_1":  # and this one's with a mask on the right
+        torch.testing.assert_close(found, alone)
 
     end = int(model.generate(rows[0][None], max_new_tokens=2, do_sample=False)[0, -1])
     options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": end, "pad_token_id": 0}
@@ -170,6 +176,31 @@ def check_steering(family, device="cpu"):
             error = (model(tokens).logits - expected).norm()
         assert error < 0.01 * (plain - expected).norm()
     assert torch.equal(model(tokens).logits, plain)
+
+
+@torch.no_grad()
+def check_control(family):
+    """Assert that where a layer's experts are all one, it makes no difference which of them takes a change."""
+    model, tokens = tiny_model(family), torch.arange(20, 80)[None]
+    router, choices = find_routers(model)[-1], own_choices(family, model, tokens[0])
+    ids = choices[router.layer][0].flatten()
+    factors = {(router.layer, int(ids[ids < 8].bincount().argmax())): 2.5}
+
+    def gap():
+        with steer(model, factors):
+            own = model(tokens).logits
+        with steer_others(model, factors, {router.layer: range(router.num_experts)}):
+            return (model(tokens).logits - own).norm()
+
+    unlike = gap()
+    assert (unlike == 0) == (family == "zaya")  # it chooses one expert a token
+    for name, weight in router.block.named_parameters():
+        own = name.startswith(("experts.", "input_linear", "output_linear", "up_embed", "down_embed"))
+        if own and (len(weight) == router.num_experts or family == "dbrx"):
+            by_expert = weight.view(router.num_experts, -1)
+            by_expert[:] = by_expert[0].clone()
+    if family not in ("llama4", "longcat_flash"):  # gates that scale the input, and experts that have no weights
+        assert gap() <= 1e-3 * unlike
 
 
 @torch.no_grad()

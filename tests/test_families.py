@@ -4,6 +4,7 @@ import torch
 from family_check import (
     MANUAL,
     assert_same_choices,
+    check_control,
     check_extras,
     check_family,
     check_padding,
@@ -49,6 +50,11 @@ def test_a_row_of_a_padded_batch_is_captured_as_it_is_alone(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_steering_an_expert_is_editing_its_weights(family):
     check_steering(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_control_gives_the_same_dose(family):
+    check_control(family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -19,7 +19,8 @@ from analysis_lib.routing.causal.controls import loss_changes
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.results import read_analysis
-from analysis_lib.routing.steering import steer
+from analysis_lib.routing.steering import steer, steer_others
+from analysis_lib.routing.steering_plots import plot_loss_changes
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
 
@@ -240,3 +241,69 @@ def test_a_version_1_steering_run_still_opens():
     )
     stored = pl.read_parquet(folder / "tables/changes.parquet")["loss_change"].to_list()
     assert loss_changes(plain, steered, controls)["loss_change"].to_list() == pytest.approx(stored)
+
+
+@torch.no_grad()
+def test_a_control_moves_each_change_to_the_first_other_expert_in_its_order():
+    model, order = tiny_model("granitemoe", num_experts_per_tok=3), [6, 2, 0, 7, 1, 5, 3, 4]
+    plain = routed(model, {})[3]
+    with RoutingCapture(model) as capture, steer_others(model, {(3, 0): 0.25, (3, 1): 0.25}, {3: order}):
+        model(TOKENS)
+    counts = set()
+    for ids, gates, found in zip(
+        *(each.tolist() for each in (*plain.values(), capture.stop()[3]["topk_gates"])), strict=True
+    ):
+        gate, ranked = dict(zip(ids, gates, strict=True)), sorted(ids, key=order.index)
+        own, others = [e for e in ranked if e < 2], [e for e in ranked if e >= 2]
+        for giver, taker in zip(own, others + own[len(others) :], strict=False):
+            gate[taker] -= 0.75 * gates[ids.index(giver)]
+        assert found == pytest.approx(list(gate.values()), abs=2e-3)
+        counts.add(len(own))
+    assert counts == {0, 1, 2}
+
+
+@torch.no_grad()
+def steered_on_its_own_text(folder, edit, **config):
+    """The report on a model whose expert 0 gets the label's tokens, after `edit` of each layer's experts."""
+    model = tiny_model("granitemoe", **config)
+    model.model.embed_tokens.weight[:, 0] = torch.where(torch.arange(512) < 128, 1.0, -0.5)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight *= 0.1
+        next(layer.block_sparse_moe.router.parameters())[0, 0] = 2
+        edit(layer.block_sparse_moe.experts)
+    model.save_pretrained(folder / "model")
+    torch.manual_seed(0)
+    ids = model.generate(torch.randint(3, 512, (30, 1)), max_new_tokens=63, do_sample=True, top_k=0, eos_token_id=None)
+    records = [{"token_ids": row, "token_labels": ["low" if at < 128 else None for at in row]} for row in ids.tolist()]
+    capture(folder / "model", write_jsonl(folder / "in.jsonl", records), folder / "capture")
+    analyse_routing(folder / "capture", out=folder / "routing", holdout=0.4)
+    return steer_specialists(folder / "routing", folder / "steer", top=3)
+
+
+def test_identical_experts_have_no_excess(tmp_path):
+    report = steered_on_its_own_text(tmp_path, lambda experts: [w.copy_(w[0].clone()) for w in experts.parameters()])
+    own, _, excess = report["changes"][:3]
+    assert own["ci_low"] > 0.1 and abs(excess["loss_change"]) < 1e-4
+    assert all(row["ci_low"] < row["loss_change"] < row["ci_high"] for row in report["changes"])
+    assert report["findings"][0].startswith("These experts are not shown")
+
+
+def test_an_expert_that_the_label_depends_on_is_found_and_named(tmp_path):
+    report = steered_on_its_own_text(tmp_path, lambda experts: experts.down_proj[0].mul_(2))
+    assert "That is particular to the label" in report["findings"][0]
+    assert all(words in report["findings"][1] for words in (report["model"], "layer 0 expert 0", "nats a token"))
+
+
+def test_one_expert_a_token_leaves_no_control(tmp_path):
+    report = steered_on_its_own_text(tmp_path, lambda experts: None, num_experts_per_tok=1)
+    assert "With no control" in report["findings"][0] and "matches its manifest" in verify_run(tmp_path / "steer")
+    assert {row["condition"] for row in report["changes"]} == {"specialists"}
+    plot_loss_changes(pl.DataFrame(report["changes"]))
+
+
+def test_an_analysis_of_other_groups_is_refused(run, tmp_path, monkeypatch):
+    analysis = read_analysis(run)
+    analysis.summary["groups"] += 1
+    monkeypatch.setattr(experiment, "read_analysis", lambda folder: analysis)
+    with pytest.raises(InputError, match="Run routing again"):
+        steer_specialists(run, tmp_path, **SETTINGS)

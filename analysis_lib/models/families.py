@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/models/families.ipynb #280d5132
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from analysis_lib.core.errors import InputError
 # %% ../../nbs/models/families.ipynb #8c47739b
 Choice = tuple[Tensor, Tensor]  # ids and gates, each (token, slot)
 OnChoice = Callable[[Tensor, Tensor, Tensor], None]  # takes hidden states (token, width), ids and gates
-Factors = Callable[[Tensor], Tensor]  # from ids to what each one's gate is multiplied by
+Factors = Callable[[Tensor, Tensor], Tensor]  # from ids and gates to what each gate is multiplied by
 
 
 def _ids_and_gates(layer: int, arguments: list[Any]) -> Choice:
@@ -67,12 +68,12 @@ class Router:
 
         return self.block.experts.register_forward_pre_hook(hook, with_kwargs=True)
 
-    def scale_gates(self, factors: Factors) -> RemovableHandle:
-        """Multiply the gates of each choice by `factors` of its ids."""
+    def scale_gates(self, factors: Factors) -> AbstractContextManager:
+        """Multiply the gates of each choice by `factors` of it."""
 
         def hook(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
             ids, gates = _ids_and_gates(self.layer, [*args, *kwargs.values()][1:])
-            scaled = _times(gates, factors(ids.long()))
+            scaled = _times(gates, factors(ids.long(), gates))
             swapped = {name: scaled if value is gates else value for name, value in kwargs.items()}
             return tuple(scaled if value is gates else value for value in args), swapped
 
@@ -110,10 +111,10 @@ class _Hidden(Router):
 
         return self.scorer.register_forward_hook(hook, with_kwargs=True)
 
-    def scale_gates(self, factors: Factors) -> RemovableHandle:
+    def scale_gates(self, factors: Factors) -> AbstractContextManager:
         def hook(_: nn.Module, args: tuple, output: tuple) -> tuple:
-            ids, entry = self.choice(output)[0], self.gates_entry
-            scaled = _times(output[entry], self.laid_out(output, ids, factors(ids)))
+            (ids, gates), entry = self.choice(output), self.gates_entry
+            scaled = _times(output[entry], self.laid_out(output, ids, factors(ids, gates.reshape(ids.shape))))
             return *output[:entry], scaled, *output[entry + 1 :]
 
         return self.scorer.register_forward_hook(hook, prepend=True)
@@ -181,11 +182,16 @@ class _Doge(_Hidden):
         ids = rows.gather(1, best // keys) * keys + columns.gather(1, best % keys)
         return ids, gates / gates.sum(dim=-1, keepdim=True) if self.block.norm_topk_prob else gates
 
-    def scale_gates(self, factors: Factors) -> RemovableHandle:
-        def hook(_: nn.Module, args: tuple, vectors: Tensor) -> Tensor:
-            return _times(vectors, factors(args[0])[..., None])
+    def scale_gates(self, factors: Factors) -> AbstractContextManager:
+        chosen: list[Choice] = []
 
-        return self.block.up_embed.register_forward_hook(hook)
+        def hook(_: nn.Module, args: tuple, vectors: Tensor) -> Tensor:
+            return _times(vectors, factors(*chosen.pop())[..., None])
+
+        hooks = ExitStack()
+        hooks.enter_context(self.watch(lambda hidden, ids, gates: chosen.append((ids, gates))))
+        hooks.enter_context(self.block.up_embed.register_forward_hook(hook))
+        return hooks
 
     def expert_outputs(self, hidden: Tensor, ids: Tensor) -> Tensor:
         strength = self.block.act_fn((self.block.down_embed.weight[ids] * hidden).sum(dim=-1, keepdim=True))

@@ -6,6 +6,9 @@
 __all__ = ['steer_specialists']
 
 # %% ../../nbs/routing/experiment.ipynb #f7e903e9
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +31,7 @@ from analysis_lib.models.parameters import Device, Dtype
 from analysis_lib.models.run_identity import require_same_arithmetic
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.routing.analysis import analyse_routing
-from analysis_lib.routing.causal.controls import loss_changes, steering_findings
+from analysis_lib.routing.causal.controls import control_orders, loss_changes, steering_findings
 from analysis_lib.routing.causal.held_out_loss import Trial, continuation, lead_in, make_trials, trial_losses
 from analysis_lib.routing.causal.targets import captured_model, choose_experts, choose_label, require_same_routing
 from analysis_lib.routing.engine.layout_checks import batching_holds
@@ -38,44 +41,50 @@ from analysis_lib.routing.results import (
     RoutingAnalysis,
     read_analysis,
 )
-from analysis_lib.routing.steering import steer
+from analysis_lib.routing.steering import steer, steer_others
 
 # %% ../../nbs/routing/experiment.ipynb #c5f13298
 STEER_FORMAT = Format(name="routing_steer", version=1)
 _GENERATED = ("plain", "specialists", "random 1")
+Conditions = dict[str, Callable[[], AbstractContextManager]]
 
 
-def _factors(experts: pl.DataFrame, factor: float) -> dict[str, dict[tuple[int, int], float]]:
+def _conditions(model: Any, held_out: LabelledRouting, experts: pl.DataFrame, settings: dict[str, Any]) -> Conditions:
     sets = experts.group_by("condition", maintain_order=True)
-    return {"plain": {}} | {
-        name: dict.fromkeys(rows.select("layer", "expert").rows(), factor) for (name,), rows in sets
-    }
+    cells = {name: rows.select("layer", "expert").rows() for (name,), rows in sets}
+    factors = dict.fromkeys(cells.pop("specialists"), settings["factor"])
+    conditions: Conditions = {"plain": nullcontext, "specialists": partial(steer, model, factors)}
+    for number, (name, drawn) in enumerate(cells.items(), 1):
+        orders = control_orders(drawn, held_out.layers, held_out.num_experts, [settings["seed"], number])
+        conditions[name] = partial(steer_others, model, factors, orders)
+    return conditions
 
-
+# %% ../../nbs/routing/experiment.ipynb #d768d0e9
 def _pass_name(condition: str) -> str:
     return f"passes/{condition.replace(' ', '_')}.parquet"
 
 
-def _measure(run: Run, model: Any, trials: list[Trial], factors: dict[str, dict]) -> dict[str, pl.DataFrame]:
-    waiting = [condition for condition in factors if not run.is_intact(_pass_name(condition))]
+def _measure(run: Run, model: Any, trials: list[Trial], conditions: Conditions) -> dict[str, pl.DataFrame]:
+    waiting = [condition for condition in conditions if not run.is_intact(_pass_name(condition))]
     batched = bool(waiting) and batching_holds(model, "padded", 256)
     tokens = sum(len(trial.prompt_ids) + len(trial.token_ids) for trial in trials)
     with progress_bar("Steering", tokens * len(waiting), "tokens") as bar:
         for condition in waiting:
-            with steer(model, factors[condition]):
+            with conditions[condition]():
                 write_table(run, _pass_name(condition), trial_losses(model, trials, batched, bar.update))
             run.log.note(f"Measured {condition}")
-    return {condition: read_table(run.folder, run.manifest, _pass_name(condition)) for condition in factors}
+    return {condition: read_table(run.folder, run.manifest, _pass_name(condition)) for condition in conditions}
 
 
-def _generate(run: Run, model: Any, tokenizer: Any, trials: list[Trial], factors: dict[str, dict]) -> pl.DataFrame:
+def _generate(run: Run, model: Any, tokenizer: Any, trials: list[Trial], conditions: Conditions) -> pl.DataFrame:
     settings, rows = run.manifest.identity, []
     chosen = [trial for trial in trials if trial.on_label.any()][: settings["generations"] if tokenizer else 0]
     for trial in progress_bar("Generating", len(chosen), "chains", iterable=chosen, delay=3):
-        rows.append([trial.idx, decode(tokenizer, lead_in(trial)[-40:])])
-        for condition in _GENERATED:
-            with steer(model, factors[condition]):
-                rows[-1].append(continuation(model, tokenizer, lead_in(trial), settings["new_tokens"]))
+        written = dict.fromkeys(_GENERATED)
+        for condition in written.keys() & conditions.keys():
+            with conditions[condition]():
+                written[condition] = continuation(model, tokenizer, lead_in(trial), settings["new_tokens"])
+        rows.append([trial.idx, decode(tokenizer, lead_in(trial)[-40:]), *written.values()])
     return pl.DataFrame(
         rows, schema=dict.fromkeys(["idx", "lead_in", "plain", "specialists", "random"], pl.String), orient="row"
     )
@@ -94,12 +103,12 @@ class SteerParameters(Parameters):
     controls: Annotated[
         int,
         Field(ge=3),
-        Identity("Random sets of experts to compare with; each costs one pass over the held-out chains"),
+        Identity("Random controls to compare with; each costs one pass over the held-out chains"),
     ] = 8
     max_tokens: Annotated[int, Field(ge=2), Identity("Use only this many tokens of each chain")] = 2048
     generations: Annotated[NonNegativeInt, Identity("Chains to continue under each condition")] = 2
     new_tokens: Annotated[PositiveInt, Identity("The length of a continuation")] = 32
-    seed: Annotated[NonNegativeInt, Identity("Decides the random sets")] = 0
+    seed: Annotated[NonNegativeInt, Identity("Decides which experts the controls change")] = 0
     model: Annotated[Place | None, Resolved("A hub name or a folder; None takes the capture's")] = None
     device: Device = "auto"
     dtype: Dtype = "auto"
@@ -108,7 +117,7 @@ class SteerParameters(Parameters):
 def verify_steering(folder: Path) -> list[str]:
     """The faults of the steering run in `folder` that hashes cannot show."""
     manifest = read_manifest(folder, STEER_FORMAT)
-    conditions = _factors(read_tables(folder, manifest)["experts"], manifest.identity["factor"])
+    conditions = ["plain", *read_tables(folder, manifest)["experts"]["condition"].unique(maintain_order=True)]
     return [f"the pass for {name} is not listed" for name in conditions if _pass_name(name) not in manifest.outputs]
 
 # %% ../../nbs/routing/experiment.ipynb #4f74a0d4
@@ -127,7 +136,8 @@ def _summary(
     if unproven:
         notes.append(f"The analysis did not show {unproven:,} of the steered experts to prefer the label.")
     return {
-        **{name: settings[name] for name in ("label", "top", "factor", "controls", "revision", "dtype", "device")},
+        **{name: settings[name] for name in ("label", "top", "factor", "revision", "dtype", "device")},
+        "controls": experts["condition"].n_unique() - 1,
         "records": len(held_out.records),
         "groups": len(held_out.groups),
         "label_tokens": totals[0],
@@ -147,6 +157,11 @@ def _held_out(analysis: RoutingAnalysis, folder: Path) -> LabelledRouting:
         )
     if not analysis.summary["has_tokens"]:
         raise InputError(f"{folder} analysed .pt shards without their tokens. Run routing with tokenizer.")
+    if analysis.summary["groups"] + len(analysis.summary["held_out"]) != len(analysis.labelled.groups):
+        raise InputError(
+            f"The records of {folder} now fall into other groups than it was analysed with, so its held-out groups "
+            "may not be independent of the rest. Run routing again."
+        )
     return analysis.labelled.only(analysis.summary["held_out"])
 
 
@@ -179,10 +194,10 @@ def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, exp
     loaded = load_weights(checkpoint, config, precision, resolve_device(target))
     require_same_routing(loaded, held_out)
     run.manifest.versions = library_versions("torch", "transformers", "numpy", "scipy", "polars")
-    factors = _factors(experts, settings["factor"])
-    plain, steered, *controls = _measure(run, loaded, trials, factors).values()
+    conditions = _conditions(loaded, held_out, experts, settings)
+    plain, steered, *controls = _measure(run, loaded, trials, conditions).values()
     tables = {"changes": loss_changes(plain, steered, controls), "experts": experts}
-    tables["generations"] = _generate(run, loaded, tokenizer, trials, factors)
+    tables["generations"] = _generate(run, loaded, tokenizer, trials, conditions)
     run.manifest.details |= _summary(settings, held_out, experts, plain)
     write_tables(run, tables, as_csv=tuple(tables))
 
@@ -206,8 +221,9 @@ def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, exp
 def steer_specialists(given: SteerParameters) -> dict[str, Any]:
     """Scale the gates of a label's `top` experts on the groups that the `routing` run `run` held out.
 
-    Random sets of experts of like load are steered in the same way, as controls. Returns the contents of `report.json`:
-    the `findings`, the `changes` in loss (nats a token, with intervals), the `experts`, and sample `generations`.
+    Each control makes the same change of gate, token by token, to other experts that the token chose. Returns the
+    contents of `report.json`: the `findings`, the `changes` in loss (nats a token, with intervals), the `experts`, and
+    sample `generations`.
     """
     with open_pipeline(steer_specialists, given) as own:
         source = own.folder / "routing" if given.run is None else expanded(given.run)
@@ -215,7 +231,8 @@ def steer_specialists(given: SteerParameters) -> dict[str, Any]:
             analyse_routing(out=source, holdout=1 / 3, overwrite=given.overwrite)
         analysis = read_analysis(source)
         held_out, label = _held_out(analysis, source), choose_label(analysis, given.label)
-        experts = choose_experts(analysis, label, given.top, given.controls, given.seed)
+        controls = given.controls if held_out.top_k > 1 else 0  # a token's only expert leaves no other to change
+        experts = choose_experts(analysis, label, given.top, controls, given.seed)
         own.require_identity({"label": label})
         _follow_analysis(own, source, experts)
         where = {"run": relative_path(source, own.folder), "model": recorded_name(given.model, own.folder)}
@@ -226,7 +243,7 @@ def steer_specialists(given: SteerParameters) -> dict[str, Any]:
 
         names = ("changes", "experts", "generations")
         tables = {name: read_table(own.folder, own.manifest, f"tables/{name}.parquet") for name in names}
-        findings = steering_findings(own.manifest.details, tables["changes"])
+        findings = steering_findings(own.manifest.details, tables["changes"], tables["experts"])
         report = {"status": "complete", "findings": findings, **own.manifest.details} | {
             name: table.to_dicts() for name, table in tables.items()
         }

@@ -7,8 +7,8 @@ __all__ = ['steer']
 
 # %% ../../nbs/routing/steering.ipynb #ada124d0
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import cycle
 from numbers import Integral, Real
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from analysis_lib.core.errors import InputError, some
-from analysis_lib.models.families import find_routers, layer_numbers
+from analysis_lib.models.families import Factors, find_routers, layer_numbers
 
 # %% ../../nbs/routing/steering.ipynb #84cd5ed2
 def _tables(experts: dict[int, int], factors: Mapping[tuple[int, int], float]) -> dict[int, Tensor]:
@@ -38,8 +38,28 @@ def _tables(experts: dict[int, int], factors: Mapping[tuple[int, int], float]) -
     return tables
 
 
-def _looked_up(tables: Iterator[Tensor], ids: Tensor) -> Tensor:
-    return next(tables).to(ids.device)[ids]  # a looped layer has a table for each pass
+def _looked_up(table: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+    return table.to(ids.device)[ids]
+
+
+def _next_pass(passes: Iterator[Factors], ids: Tensor, gates: Tensor) -> Tensor:
+    return next(passes)(ids, gates)  # a looped layer has other factors on each pass
+
+
+@contextmanager
+def _scaled(
+    model: nn.Module, factors: Mapping[tuple[int, int], float], rule: Callable[[int, Tensor], Factors]
+) -> Iterator[None]:
+    """Scale gates by what `rule` makes of each layer's number and its table of `factors`."""
+    routers = [(router, layer_numbers(model, router)) for router in find_routers(model)]
+    tables = _tables({layer: router.num_experts for router, layers in routers for layer in layers}, factors)
+    steered, device = {layer for layer, _ in factors}, next(model.parameters()).device
+    with ExitStack() as hooks:
+        for router, layers in routers:
+            if steered.intersection(layers):
+                passes = cycle([rule(layer, tables[layer].to(device)) for layer in layers])
+                hooks.enter_context(router.scale_gates(partial(_next_pass, passes)))
+        yield
 
 # %% ../../nbs/routing/steering.ipynb #6f25ca99
 @contextmanager
@@ -49,12 +69,23 @@ def steer(model: nn.Module, factors: Mapping[tuple[int, int], float]) -> Iterato
     0 ablates the expert, and a factor above 1 boosts it. Layers and experts are numbered as in a capture. The router
     still chooses as it would, and the other gates are not renormalised. `model` is as it was after the block.
     """
-    routers = [(router, layer_numbers(model, router)) for router in find_routers(model)]
-    tables = _tables({layer: router.num_experts for router, layers in routers for layer in layers}, factors)
-    steered, device = {layer for layer, _ in factors}, next(model.parameters()).device
-    with ExitStack() as hooks:
-        for router, layers in routers:
-            if steered.intersection(layers):
-                in_turn = cycle([tables[layer].to(device) for layer in layers])
-                hooks.enter_context(router.scale_gates(partial(_looked_up, in_turn)))
+    with _scaled(model, factors, lambda layer, table: partial(_looked_up, table)):
         yield
+
+# %% ../../nbs/routing/steering.ipynb #d0a6028c
+def _moved(order: Tensor, table: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
+    factors, gates = _looked_up(table, ids, gates), gates.float()  # (token, slot)
+    place = order.to(ids.device).argsort()[ids]
+    gives, takes = factors != 1, (factors == 1) & (gates.abs() > 1e-20)
+    givers, takers = (torch.where(able, place, len(order)).argsort(dim=-1) for able in (gives, takes))
+    paired = gives.gather(-1, givers) & takes.gather(-1, takers)  # the first giver with the first taker, and so on
+    moved = 1 + ((factors - 1) * gates).gather(-1, givers) / gates.gather(-1, takers)
+    factors = factors.scatter(-1, givers, torch.where(paired, 1, factors.gather(-1, givers)))
+    return factors.scatter(-1, takers, torch.where(paired, moved, factors.gather(-1, takers)))
+
+
+def steer_others(
+    model: nn.Module, factors: Mapping[tuple[int, int], float], orders: Mapping[int, Sequence[int]]
+) -> AbstractContextManager[None]:
+    """Like `steer`, with each change moved to another chosen expert. `orders` ranks all the experts of each layer."""
+    return _scaled(model, factors, lambda layer, table: partial(_moved, torch.tensor(orders[layer]), table))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from analysis_lib.core.bounded_intervals import ROUNDING, share_interval
 from analysis_lib.core.intervals import MIN_GROUPS
 from analysis_lib.scoring.calibration import (
     BINS,
@@ -23,13 +24,17 @@ from analysis_lib.scoring.calibration import (
 )
 
 # %% ../../nbs/scoring/bootstrap.ipynb #54f4d53d
+def _family_sums(rows: pl.DataFrame, values: np.ndarray) -> np.ndarray:
+    families = rows.select(pl.struct("dataset", "family").rank("dense") - 1).to_series().to_numpy()
+    return np.stack([np.bincount(families, column) for column in values.T], 1)
+
+
 def resampled_sums(rows: pl.DataFrame, values: np.ndarray, resamples: int, seed: int) -> np.ndarray | None:
     """The totals of `values` (row, column) in each resample of the families of `rows`; None if they are too few."""
-    families = rows.select(pl.struct("dataset", "family").rank("dense") - 1).to_series().to_numpy()
-    count = int(families.max()) + 1
+    sums, generator = _family_sums(rows, values), np.random.default_rng(seed)
+    count = len(sums)
     if count < MIN_GROUPS:
         return None
-    sums, generator = np.stack([np.bincount(families, column) for column in values.T], 1), np.random.default_rng(seed)
     totals, block = [], max(1, 2**20 // count)  # many resamples are drawn at once, in little memory
     for start in range(0, resamples, block):
         drawn = generator.integers(count, size=(min(block, resamples - start), count))
@@ -38,7 +43,12 @@ def resampled_sums(rows: pl.DataFrame, values: np.ndarray, resamples: int, seed:
 
 
 def _middle(values: np.ndarray | None) -> list[Any]:
-    return [None, None] if values is None else np.quantile(values, [0.025, 0.975]).tolist()
+    ends = [0, 0] if values is None else np.quantile(values, [0.025, 0.975]).tolist()
+    return ends if ends[1] - ends[0] > ROUNDING else [None, None]
+
+
+def _share(rows: pl.DataFrame, hits: np.ndarray) -> list[Any]:
+    return share_interval(*_family_sums(rows, np.column_stack([hits, np.ones(len(hits))])).T) or [None, None]
 
 # %% ../../nbs/scoring/bootstrap.ipynb #db800b80
 MEASURES = ("accuracy", "nll", "brier", "ece")
@@ -75,9 +85,15 @@ def measure_rows(rows: pl.DataFrame, temperature: float, resamples: int, seed: i
     spread = None if sums is None else _stages(sums)
     halves = zip(np.split(values.sum(0), 2), [None, None] if sums is None else np.split(sums, 2, axis=1), strict=True)
     chance = {stage: _chance(answers, *half) for stage, half in zip(measures, halves, strict=True)}
+
+    def ends(stage: str, at: int) -> list[Any]:
+        if MEASURES[at] == "accuracy" and stage in measures:
+            return _share(rows, measures[stage]["accuracy"])
+        return _middle(None if spread is None else spread[stage][:, at])
+
     return [
         {"measure": name, "stage": stage, "value": float(found[stage][0, at])}
-        | dict(zip(("ci_low", "ci_high"), _middle(None if spread is None else spread[stage][:, at]), strict=True))
+        | dict(zip(("ci_low", "ci_high"), ends(stage, at), strict=True))
         | {"chance": chance[stage][at] if stage in chance else None}
         for at, name in enumerate(MEASURES)
         for stage in found
@@ -90,22 +106,17 @@ def temperature_interval(rows: pl.DataFrame, resamples: int, seed: int) -> list[
     sums = resampled_sums(rows, np.column_stack([nll_slopes(answers, each) for each in grid]), resamples, seed)
     if sums is None:
         return _middle(None)
-    return _middle(np.exp([np.interp(0, slopes, np.log(grid)) if slopes.any() else 0 for slopes in sums]))
+    fitted = np.exp([np.interp(0, slopes, np.log(grid)) if slopes.any() else 0 for slopes in sums])
+    return _middle(fitted.clip(COLDEST, HOTTEST))
 
 
-def reliability_rows(rows: pl.DataFrame, temperature: float, resamples: int, seed: int) -> list[dict[str, Any]]:
+def reliability_rows(rows: pl.DataFrame, temperature: float) -> list[dict[str, Any]]:
     """For each bin that has rows: their mean confidence, and their mean hit with its interval."""
     measures = row_measures(Answers.of(rows), temperature)
     bins, found = bins_of(measures["confidence"]), []
     for number in np.unique(bins).tolist():
         hits = measures["hit"][inside := bins == number]
-        sums = resampled_sums(
-            rows.select("dataset", "family").filter(inside),
-            np.column_stack([hits, np.ones(len(hits))]),
-            resamples,
-            seed,
-        )
-        low, high = _middle(None if sums is None else sums[:, 0] / sums[:, 1])
+        low, high = _share(rows.select("dataset", "family").filter(inside), hits)
         means = {"confidence": float(measures["confidence"][inside].mean()), "hit": float(hits.mean())}
         found.append({"bin": number, "rows": len(hits), **means, "ci_low": low, "ci_high": high})
     return found

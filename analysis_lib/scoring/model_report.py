@@ -63,6 +63,8 @@ def _perplexity_findings(report: dict[str, Any], losses: pl.DataFrame) -> list[s
         f"on {chosen} {counted(report['passages_in_texts'], 'passage')} of {some(report['texts'], 3)}: "
         f"{counted(report['tokens'], 'token')}."
     ]
+    if report["bits_per_byte_interval"] is None:
+        findings.append("There is no interval: that takes five passages, which do not all have the same loss.")
     if report["perplexity"] > report["vocab_size"] / 2:
         cause = "The model may be untrained, or the tokenizer another's"
         findings.append(

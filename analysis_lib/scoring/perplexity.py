@@ -19,8 +19,8 @@ import polars as pl
 import torch
 from torch.nn import functional
 
+from analysis_lib.core.bounded_intervals import mean_interval
 from analysis_lib.core.errors import InputError, RunFailed
-from analysis_lib.core.intervals import ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.random_draws import draw, stream
@@ -99,7 +99,7 @@ def summed_loss(model: Any, ids: list[int]) -> float:
     return nats
 
 
-@method("perplexity", revision=0)
+@method("perplexity", revision=1)
 def passage_losses(model: Any, tokenizer: Any, passages: list[Passage]) -> pl.DataFrame:
     """A row for each of `passages`. It is `lossless` if its tokens decode to its text."""
     rows = []
@@ -112,13 +112,11 @@ def passage_losses(model: Any, tokenizer: Any, passages: list[Passage]) -> pl.Da
 
 # %% ../../nbs/scoring/perplexity.ipynb #d52ff0b7
 def _ratio(nats: np.ndarray, counts: np.ndarray) -> list[float]:
-    jackknife = ratio_jackknife(nats, counts)
-    interval = t_interval(jackknife.estimate, jackknife.variance, len(nats))
-    return [float(each) for each in (jackknife.estimate, np.maximum(interval.low, 0), interval.high)]
+    return [float(nats.sum() / counts.sum()), *(mean_interval(nats, counts, 0, np.inf) or [])]
 
 
 def perplexity_figures(losses: pl.DataFrame) -> dict[str, Any]:
-    """Perplexity and bits a byte, each with an interval if there are five passages."""
+    """Perplexity and bits a byte, each with an interval if there are five passages and they differ."""
     nats, tokens, sizes = (losses[name].to_numpy() for name in ("nats", "tokens", "bytes"))
     if not tokens.sum():
         raise InputError("texts: the tokenizer makes no token of them. Give the model's own tokenizer.")
@@ -128,5 +126,5 @@ def perplexity_figures(losses: pl.DataFrame) -> dict[str, Any]:
         "bits_per_byte": _ratio(nats / math.log(2), sizes),
     }
     for name, (estimate, *interval) in found.items():
-        figures |= {name: estimate, f"{name}_interval": None if math.isnan(interval[1]) else interval}
+        figures |= {name: estimate, f"{name}_interval": interval if len(set(interval)) == 2 else None}
     return figures

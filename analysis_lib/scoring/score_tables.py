@@ -35,7 +35,7 @@ def _sizes(rows: pl.DataFrame) -> dict[str, Any]:
     }
 
 
-@method("score_measures", revision=0)
+@method("score_measures", revision=1)
 def score_tables(answers: pl.DataFrame, resamples: int, seed: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
     """The temperature that `answers` give, and the tables `panels`, `measures` and `reliability`."""
     scored = answers.filter(pl.col("skipped").is_null())
@@ -53,7 +53,7 @@ def score_tables(answers: pl.DataFrame, resamples: int, seed: int) -> tuple[dict
             names | {"stage": stage} | each
             for names, rows in groups
             for stage, used in (("before", 1), ("after", temperature))
-            for each in reliability_rows(rows, used, resamples, seed)
+            for each in reliability_rows(rows, used)
         ],
     }
     fitted = {
@@ -87,8 +87,11 @@ def _fold_findings(sizes: dict[str, Any], measures: pl.DataFrame) -> Iterator[st
     moves = {
         name: f"from {of[name, 'before']['value']:.3f} to {of[name, 'after']['value']:.3f}" for name in ("nll", "ece")
     }
+    change = with_interval(of["nll", "change"], "+.3f")
+    if of["nll", "change"]["ci_low"] is None and accuracy["ci_low"] is not None:
+        change += " (no interval, as every family gives the same)"
     yield (
-        f"There, the temperature takes NLL {moves['nll']}, a change of {with_interval(of['nll', 'change'], '+.3f')}; "
+        f"There, the temperature takes NLL {moves['nll']}, a change of {change}; "
         f"a uniform guess has {of['nll', 'after']['chance']:.3f}. ECE goes {moves['ece']}"
         + (
             "."
@@ -109,6 +112,8 @@ def score_findings(details: dict[str, Any], tables: dict[str, pl.DataFrame]) -> 
         COLDEST: " That is the lower bound: no answer was wrong.",
     }
     remark = bound.get(details["temperature"], "")
+    if low is None:
+        remark += " It has no interval: the families are too few, or all give the same."
     findings.append(f"The temperature is {fitted}, fitted on {counted(details['temperature_rows'], 'row')}.{remark}")
     for fold, reason, rows in (
         answers.drop_nulls("skipped").group_by("fold", "skipped", maintain_order=True).len().rows()

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from analysis_lib.core.bounded_intervals import mean_interval
 from analysis_lib.core.errors import counted
-from analysis_lib.core.intervals import ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
 from analysis_lib.yamlbert.documents import Document
 from analysis_lib.yamlbert.model import YamlBertModel
@@ -24,7 +24,9 @@ from analysis_lib.yamlbert.predicting import document_vector, masked_guesses
 # %% ../../nbs/yamlbert/evaluation.ipynb #a13368cb
 def _accuracy(report: Mapping[str, Any]) -> list[str]:
     gain, interval = 100 * (report["top1"] - report["baseline_top1"]), report["gain_interval"]
-    doubt = f" (95% interval over documents {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})" if interval else ""
+    doubt = " (too few documents for an interval)"
+    if interval:
+        doubt = f" (95% interval over documents {100 * interval[0]:+.1f} to {100 * interval[1]:+.1f})"
     source = "Validation is a random part of the inputs, so expect less on another project: give validation_inputs."
     return [
         f"Of {counted(report['validation_keys'], 'validation key')}, masked one at a time, the model guesses "
@@ -105,7 +107,7 @@ class CountTable:
 _COUNTS = ["keys", "top1", "top5", "baseline_top1", "unknown_targets"]
 
 
-@method("masked_keys", revision=0)
+@method("masked_keys", revision=1)
 def document_scores(model: YamlBertModel, table: CountTable, documents: Iterable[Document]) -> pl.DataFrame:
     """For each document, its `keys`, how many of them each way of guessing gets, and its `unknown_targets`."""
     rows = []
@@ -128,12 +130,10 @@ def document_scores(model: YamlBertModel, table: CountTable, documents: Iterable
 def accuracy(scores: pl.DataFrame) -> dict[str, Any]:
     """The shares of all keys, and a 95% interval for `top1` less `baseline_top1`."""
     totals = scores.select(_COUNTS).sum().row(0, named=True)
-    gains = ratio_jackknife((scores["top1"] - scores["baseline_top1"]).to_numpy(), scores["keys"].to_numpy())
-    interval = t_interval(gains.estimate, gains.variance, len(scores))
-    ends = [float(interval.low), float(interval.high)]
+    interval = mean_interval((scores["top1"] - scores["baseline_top1"]).to_numpy(), scores["keys"].to_numpy(), -1, 1)
     shares = {name: totals[name] / totals["keys"] for name in _COUNTS[1:4]}
     counts = {"validation_keys": totals["keys"], "unknown_targets": totals["unknown_targets"]}
-    return shares | counts | {"gain_interval": ends if np.isfinite(ends).all() else None}
+    return shares | counts | {"gain_interval": interval}
 
 
 def accuracy_by_kind(scores: pl.DataFrame) -> pl.DataFrame:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
 from analysis_lib.routing.report.analysis_findings import with_interval
@@ -35,9 +35,20 @@ def draw_control(load: pl.DataFrame, specialists: Sequence[Cell], random: np.ran
         drawn.append((layer, int(random.choice(free[: max(2, len(rates) // 6)]))))
     return drawn
 
+
+def control_orders(
+    drawn: Sequence[Cell], layers: Sequence[int], experts: int, seed: Sequence[int]
+) -> dict[int, list[int]]:
+    """For each of `layers`, all its `experts`: those `drawn`, and then the others at random."""
+    random, orders = np.random.default_rng(seed), {}
+    for layer in layers:
+        first = [expert for its_layer, expert in drawn if its_layer == layer]
+        orders[layer] = list(dict.fromkeys([*first, *random.permutation(experts).tolist()]))
+    return orders
+
 # %% ../../../nbs/routing/causal/controls.ipynb #32811dfb
 _TOKENS = {"label": (1.0, 0.0), "rest": (0.0, 1.0), "difference": (1.0, -1.0)}
-_LEAST_GROUPS = 3
+_LEAST_GROUPS, _LEAST_ERROR = 3, 1e-4
 _SCHEMA = (
     dict.fromkeys(["condition", "tokens"], pl.String)
     | {"n_groups": pl.Int64}
@@ -49,69 +60,79 @@ def _by_group(losses: pl.DataFrame, kind: str) -> np.ndarray:
     return losses.group_by("group").agg(pl.sum(f"label_{kind}", f"rest_{kind}")).sort("group").drop("group").to_numpy()
 
 
-@method("loss_changes", revision=0)
+@method("loss_changes", revision=1)
 def loss_changes(plain: pl.DataFrame, steered: pl.DataFrame, controls: Sequence[pl.DataFrame]) -> pl.DataFrame:
     """The change in mean loss, in nats a token, from the frames that `trial_losses` gave."""
     counts, before, draws = _by_group(plain, "tokens"), _by_group(plain, "loss"), len(controls)
-    own, others = (
-        _by_group(steered, "loss") - before,
-        np.array([_by_group(frame, "loss") - before for frame in controls]),
-    )
-    conditions = {
-        "specialists": (own, 0),
-        "random": (others.mean(axis=0), 1 / draws),
-        "excess": (own - others.mean(axis=0), 1 + 1 / draws),
-    }
+    own, *others = (_by_group(frame, "loss") - before for frame in (steered, *controls))
+    conditions = {"specialists": (own, 0.0)}
+    if controls:
+        mean = np.mean(others, axis=0)
+        conditions |= {"random": (mean, 1 / draws), "excess": (own - mean, 1 + 1 / draws)}
     rows = []
     for tokens, weights in zip(_TOKENS, np.array(list(_TOKENS.values())), strict=True):
         groups = int((counts > 0).sum(axis=0)[weights != 0].min())
-        among_draws = np.var([ratio_jackknife(sums, counts, weights).estimate for sums in others], ddof=1)
+        estimates = [ratio_jackknife(sums, counts, weights).estimate for sums in others]
+        among_draws = np.var(estimates, ddof=1) if controls else 0
         for condition, (sums, share) in conditions.items():
             jackknife = ratio_jackknife(sums, counts, weights)
-            variance = jackknife.variance + share * among_draws
+            variance = np.maximum(jackknife.variance + share * among_draws, _LEAST_ERROR**2)
             interval = t_interval(jackknife.estimate, variance, min(groups, draws) if share else groups, _LEAST_GROUPS)
             rows.append((condition, tokens, groups, *map(float, (jackknife.estimate, interval.low, interval.high))))
     return pl.DataFrame(rows, schema=_SCHEMA, orient="row").fill_nan(None)
 
 # %% ../../../nbs/routing/causal/controls.ipynb #466ea741
+def _change(row: Mapping[str, Any]) -> str:
+    return with_interval(row, "loss_change", digits=4)
+
+
 def _verdict(on_label: Mapping[str, Any], difference: Mapping[str, Any]) -> str:
     if on_label["n_groups"] < MIN_GROUPS:
         groups = counted(on_label["n_groups"], "held-out group")
         return f"The label is in only {groups}, too few for a claim: {MIN_GROUPS} are needed. Raise holdout."
-    size = f"the excess over random experts is {with_interval(on_label, 'loss_change', digits=3)}"
+    size = f"the excess is {_change(on_label)} nats a token"
     if on_label["ci_low"] <= 0 <= on_label["ci_high"]:
-        return f"These experts are not shown to matter more to the label than random experts of similar load: {size}."
+        return f"These experts are not shown to matter more to the label than others given the same change: {size}."
     sign, side = ("higher", "ci_low") if on_label["ci_low"] > 0 else ("lower", "ci_high")
     particular = difference["n_groups"] >= MIN_GROUPS and difference[side] * on_label[side] > 0
     scope = "That is particular to the label" if particular else "That is not shown to be particular to the label"
-    scope += f": less the excess on the rest, it is {with_interval(difference, 'loss_change', digits=3)}"
+    scope += f": less the excess on the rest, it is {_change(difference)}"
     if difference["loss_change"] is None:
         scope = "Every held-out token has the label, so nothing shows whether that is particular to it"
-    return (
-        f"The label's loss is {sign} with these experts steered than with random ones of similar load: {size}. {scope}."
-    )
+    claim = f"The label's loss is {sign} with these experts steered than with others given the same change"
+    return f"{claim}: {size}. {scope}."
+
+# %% ../../../nbs/routing/causal/controls.ipynb #079e3a71
+_NO_CONTROL = (
+    "This model chooses one expert a token, so there is no other to give the same change to. With no control, nothing "
+    "shows whether these experts matter more than others would."
+)
 
 
-def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> list[str]:
+def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame, experts: pl.DataFrame) -> list[str]:
     """A steering run in plain sentences."""
     rows = {(row["condition"], row["tokens"]): row for row in changes.iter_rows(named=True)}
-    text = {key: with_interval(row, "loss_change", digits=3) for key, row in rows.items()}
+    cells = experts.filter(condition="specialists").select("layer", "expert").rows()
+    named = some((f"layer {layer} expert {expert}" for layer, expert in cells), 5)
     action = "Ablating" if summary["factor"] == 0 else f"Multiplying by {summary['factor']:g} the gates of"
-    lighter = "Their layers have few experts as busy, so the random sets are lighter, which inflates the excess."
-    own_rest, random_rest = "", ""
+    effect = (
+        f"{action} the top {counted(summary['top'], 'expert')} for “{summary['label']}” in {summary['model']} "
+        f"({named}) changes the loss by {_change(rows['specialists', 'label'])} nats a token on the label's "
+        f"{counted(summary['label_tokens'], 'token')}, from {summary['label_loss']:.3f}"
+    )
     if summary["rest_tokens"]:
-        own_rest = f", and by {text['specialists', 'rest']} on the other {summary['rest_tokens']:,}"
-        random_rest = f" and {text['random', 'rest']}"
-    return [
-        _verdict(rows["excess", "label"], rows["excess", "difference"]),
-        f"{action} the top {counted(summary['top'], 'expert')} for “{summary['label']}” changes the loss by "
-        f"{text['specialists', 'label']} nats a token on its {counted(summary['label_tokens'], 'token')}, from "
-        f"{summary['label_loss']:.3f}{own_rest}.",
-        f"The same for {summary['controls']} random sets changes it by {text['random', 'label']}{random_rest}. "
-        f"Their experts are chosen on {summary['control_rate']:.1%} of tokens, and the "
-        f"specialists on {summary['specialist_rate']:.1%}.",
-        *([lighter] if summary["control_rate"] < 0.9 * summary["specialist_rate"] else []),
+        effect += f", and by {_change(rows['specialists', 'rest'])} on the other {summary['rest_tokens']:,}"
+    basis = (
         f"This rests on {counted(summary['records'], 'record')} in {counted(summary['groups'], 'group')} that had no "
-        "part in choosing the experts. Intervals are 95%.",
-        *summary["notes"],
-    ]
+        "part in choosing the experts. Intervals are 95%."
+    )
+    if not summary["controls"]:
+        return [_NO_CONTROL, f"{effect}.", basis, *summary["notes"]]
+    control = (
+        f"{summary['controls']} controls make the same change of gate, at the same tokens, to other experts chosen "
+        f"there. That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
+    )
+    if summary["rest_tokens"]:
+        control += f", and by {_change(rows['random', 'rest'])} on the rest"
+    verdict = _verdict(rows["excess", "label"], rows["excess", "difference"])
+    return [verdict, f"{effect}.", f"{control}.", basis, *summary["notes"]]

@@ -87,7 +87,7 @@ def _next_token_losses(logits: torch.Tensor, trial: Trial) -> np.ndarray:
     return torch.cat(losses).cpu().double().numpy()
 
 
-@method("held_out_loss", revision=0)
+@method("held_out_loss", revision=1)
 @torch.inference_mode()
 def trial_losses(model: Any, trials: Sequence[Trial], batched: bool, advance: Callable[[int], Any]) -> pl.DataFrame:
     """For each trial, the count of tokens and their summed loss in nats, on the label and on the rest."""

@@ -41,7 +41,7 @@ def choose_label(analysis: RoutingAnalysis, label: str | None) -> str:
     return ranked["label"][0] if label is None else label
 
 
-@method("steered_experts", revision=0)
+@method("steered_experts", revision=1)
 def choose_experts(analysis: RoutingAnalysis, label: str, top: int, controls: int, seed: int) -> pl.DataFrame:
     """A row for each expert of the `condition` "specialists", and of "random 1" and so on."""
     rows, load = analysis.tables["specialists"].filter(label=label), analysis.tables["load"]
@@ -51,7 +51,7 @@ def choose_experts(analysis: RoutingAnalysis, label: str, top: int, controls: in
             f"{label!r} has a positive effect on {counted(len(cells), 'expert')}, and top is {top}. Lower it."
         )
     random = np.random.default_rng(seed)
-    sets = {"specialists": cells} | {f"random {n + 1}": draw_control(load, cells, random) for n in range(controls)}
+    sets = {"specialists": cells} | {f"random {n + 1}": draw_control(rows, cells, random) for n in range(controls)}
     chosen = [(name, *cell) for name, members in sets.items() for cell in members]
     frame = pl.DataFrame(chosen, schema=["condition", "layer", "expert"], orient="row")
     verdicts = analysis.tables["verdicts"].filter(label=label)
