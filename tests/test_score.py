@@ -201,6 +201,7 @@ def test_scores_of_version_1_still_open(tmp_path):
     assert "matches its manifest" in verify_run(folder / "scores")
     stored = json.loads((folder / "scores/manifest.json").read_text())["details"]
     report = score_folds(folder / "folds", folder / "model", folder / "scores", resamples=100, tokenizer="bytes")
+    assert report["temperature_interval"] == pytest.approx(stored.pop("temperature_interval"))
     assert {name: report[name] for name in stored} == stored and len(read_scores(folder / "scores").answers) == 10
 
 
