@@ -74,7 +74,7 @@ def test_groups_with_one_side_do_not_bear_on_a_paired_label():
 
 
 def test_a_rare_expert_in_unequal_sides_is_not_a_discovery():
-    """One record in eight has expert 0 throughout. The lone record on the label nearly always has less than the rest."""
+    """One record in eight has expert 0. The lone record on the label nearly always has less than the rest."""
     template, found = read_twice(0, groups=6, moved=0), []
     for seed in range(30):
         random, records, store = np.random.default_rng(seed), [], {}

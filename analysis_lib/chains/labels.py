@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import numpy as np
 import regex
 
+from analysis_lib.chains.padding import padding_around
 from analysis_lib.chains.records import Record, id_key
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.tokenization.sentences import sentence_spans
@@ -123,11 +124,12 @@ class Tokenized(Protocol):
 
 def _token_marks(record: Record, routing: Tokenized, was_cut: bool) -> Iterator[Mark]:
     labels, tokens = _listed(record, "token_labels"), routing.num_tokens
-    whole = len(record.token_ids) if record.token_ids else len(labels) if was_cut else tokens
+    before, after = padding_around(record, routing)
+    whole = len(labels) if was_cut and not record.token_ids else before + tokens + after
     if labels and not tokens <= len(labels) == whole and len(labels) != tokens:
         raise InputError(f"there are {len(labels):,} token_labels for {tokens:,} tokens. Give one for each")
     start = 0
-    for names, run in groupby(map(label_names, labels[:tokens])):
+    for names, run in groupby(map(label_names, labels[before if len(labels) > tokens else 0 :][:tokens])):
         stop = start + sum(1 for _ in run)
         yield from ((start, stop, name) for name in names)
         start = stop

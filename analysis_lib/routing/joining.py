@@ -18,6 +18,7 @@ import numpy as np
 
 from analysis_lib.chains.grouping import PROMPT_FIELDS, Grouper, Grouping
 from analysis_lib.chains.labels import Labeller, Mark, token_ranges
+from analysis_lib.chains.padding import ends_in_padding, padding_around
 from analysis_lib.chains.records import Record, id_key, read_records
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
@@ -65,7 +66,8 @@ def _records(
 def _require_same(record: Record, routing: RecordRouting) -> None:
     assert routing.token_ids is not None
     same_text = record.text is None or record.text == routing.text
-    same_tokens = not record.token_ids or record.token_ids[: len(routing.token_ids)] == routing.token_ids.tolist()
+    before, held = padding_around(record, routing)[0], routing.token_ids.tolist()
+    same_tokens = not record.token_ids or record.token_ids[before : before + len(held)] == held
     if not (same_text and same_tokens):
         raise InputError(
             f"{record.place}: record {record.idx!r} does not have the {'tokens' if same_text else 'text'} that the "
@@ -219,6 +221,11 @@ def label_routing(
             routing = with_tokens(routing, record, loaded)
         else:
             _require_same(record, routing)
+        if ends_in_padding(routing):
+            mend = "Run the same capture command again" if manifest else "Remove it from the shard and the record"
+            raise InputError(
+                f"{store.path} has padding as part of record {record.idx!r}, and it is not reasoning. {mend}."
+            )
         marks = labeller.marks(record, routing, was_cut=len(routing.topk_ids) == settings.get("max_tokens"))
         gathered.add(routing, marks, keep_text=manifest is None)
         grouper.add(record, _chain_of(record, routing))
