@@ -100,6 +100,8 @@ def test_a_folder_with_padding_in_it_is_put_right(model, model_dir, tokenizer, t
     manifest = json.loads((folder / "manifest.json").read_text())
     (folder / "manifest.json").write_text(json.dumps(manifest | {"methods": {}}))
     assert RoutingStore(folder)[1].token_ids.tolist().count(2) == 6 and "Run the same command" in verify_run(folder)
+    with pytest.raises(InputError, match="has padding as part of record 1.*same capture command"):
+        label_routing(folder)
 
     before, edited = snapshot(folder), write_jsonl(tmp_path / "edited.jsonl", [{"cot": "Other."}, records[1]])
     with pytest.raises(InputError, match="is not what"):
