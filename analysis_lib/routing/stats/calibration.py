@@ -92,7 +92,7 @@ def calibrate(labelled: LabelledRouting, designs: np.ndarray) -> dict[str, Calib
     sample = Sample(labelled)
     tested = sample.mask.any(axis=0) & ~sample.mask.all(axis=0)
     count = int(np.clip(20 * tested.sum(), LEAST_PLACEBOS, _MOST_PLACEBOS))
-    found = {}
+    found: dict[int, Calibration] = {}
     for design in np.unique(designs[tested]):
         found |= _calibrate_design(sample, design, np.flatnonzero(tested & (designs == design)).tolist(), count)
     return {labelled.labels[label]: found[label] for label in sorted(found)}
