@@ -188,12 +188,12 @@ def test_a_run_with_no_holdout_is_refused(captured, tmp_path):
 
 
 def test_a_warning_that_groups_share_prompts_reaches_this_report_too(model_dir, tmp_path):
-    records = [record | {"idx": number} for number, record in enumerate(samples(3) * 2)]
+    records = [r | {"idx": n, "cot": r["cot"] + f" Try {n}."} for n, r in enumerate(samples(3) * 2)]
     capture(model_dir, write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "capture")
-    with pytest.warns(UserWarning):
-        analyse_routing(tmp_path / "capture", out=tmp_path / "routing", holdout=0.5)
+    with pytest.warns(UserWarning, match="Different groups share a prompt"):
+        analyse_routing(tmp_path / "capture", out=tmp_path / "routing", holdout=0.5, group_field="idx")
     report = steer_specialists(tmp_path / "routing", tmp_path / "steer", **SETTINGS)
-    assert any("set group_field" in sentence for sentence in report["findings"])
+    assert any("Different groups share a prompt" in sentence for sentence in report["findings"])
 
 
 def test_only_the_captured_model_is_steered(run, captured, model_dir, tmp_path):
