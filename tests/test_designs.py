@@ -11,6 +11,7 @@ from scipy import stats
 
 from analysis_lib.core.files import sample_path
 from analysis_lib.routing.joining import label_routing
+from analysis_lib.routing.probe import probe_labels
 from analysis_lib.routing.report.analysis_findings import routing_findings
 from analysis_lib.routing.results import analysis_of
 from analysis_lib.routing.specialists import find_specialists
@@ -115,9 +116,10 @@ def test_between_groups_is_least_squares_with_a_dummy_for_each_position():
     simulated = simulate_routing(0, groups=12, sentences=40)
     cut = with_lengths(simulated, lambda record: (20, 35, 50)[int(record.group) % 3])
     labelled = with_record_labels(cut, lambda record: int(record.group) in (0, 1, 2, 4, 5, 8))
-    dummies = np.concatenate([np.eye(50)[: record.length] for record in labelled.records])
-    on = np.concatenate([record.mask(2)[:, 1:] for record in labelled.records])
-    y = np.concatenate([chosen(labelled, record) for record in labelled.records])
+    stops = {20: 15, 35: 27, 50: 38}  # without the last quarter
+    dummies = np.concatenate([np.eye(38)[: stops[r.length]] for r in labelled.records])
+    on = np.concatenate([r.mask(2)[: stops[r.length], 1:] for r in labelled.records])
+    y = np.concatenate([chosen(labelled, r)[: stops[r.length]] for r in labelled.records])
     expected = np.linalg.lstsq(np.hstack([on, dummies]), y)[0][0]
     np.testing.assert_allclose(rows_of(labelled)["risk_difference"], expected, atol=1e-10)
 
@@ -181,3 +183,55 @@ def test_a_planted_specialist_stands_out_in_a_sample_of_a_large_store(monkeypatc
     assert 20_000 <= len(context.Sample(labelled).mask) < 22_000 < labelled.tokens / 2
     row = find_specialists(labelled).verdicts.filter(label="b", layer=1, expert=3).row(0, named=True)
     assert row["verdict"] == "stands out" and row["in_context_ci_low"] < 0.2 < row["in_context_ci_high"]
+
+
+@pytest.mark.parametrize("is_short", [lambda r: int(r.group) % 2, lambda r: r.idx.endswith(".1")])
+def test_a_short_chains_ending_is_not_compared_with_a_long_ones_middle(is_short):
+    random = np.random.default_rng(0)
+    simulated = simulate_routing(0, groups=40, sentences=60)
+    labelled = with_lengths(simulated, lambda r: random.integers(60, 100) if is_short(r) else random.integers(200, 300))
+    for routing in labelled.store.values():
+        routing.topk_ids[:, 0] = torch.arange(1, 5)
+        routing.topk_ids[-15:, 0, 0] = 0
+    labelled = replace(with_record_labels(labelled, is_short), labels=["off", "on", "held out"])
+    found = find_specialists(labelled)
+    assert abs(found.specialists.filter(label="on", layer=0, expert=0)["risk_difference"].item()) < 0.005
+    assert found.verdicts.is_empty() and probe_labels(labelled)["gap_ci_low"].max() < 0
+
+
+def test_one_span_in_each_record_is_compared_as_a_span():
+    pairs = read_twice(0, groups=12, moved=0)
+    records = [replace(r, spans=np.array([(40, 60, r.spans[0, 2])])) for r in pairs.records]
+    for record in records[1::2]:
+        pairs.store[record.idx].topk_ids[40:60, 0] = torch.arange(4)
+        pairs.store[record.idx].topk_ids[:40, 1] = torch.arange(4)  # outside the span
+    labelled = replace(pairs, records=records)
+    off, on = (np.mean([chosen(labelled, r)[40:60] for r in records[side::2]], axis=(0, 1)) for side in (0, 1))
+    np.testing.assert_allclose(rows_of(labelled)["risk_difference"], on - off, atol=1e-12)
+    assert probe_labels(labelled)["accuracy"][0] == 1
+
+
+@pytest.mark.parametrize("is_on", [lambda r: int(r.group) % 2, lambda r: r.idx.endswith(".1")])
+def test_a_pattern_does_not_bring_in_records_whose_field_is_null(is_on):
+    labelled = with_record_labels(simulate_routing(0, groups=30, sentences=15), is_on)
+    records = [replace(r, spans=r.spans[: int(not r.idx.endswith(".2"))]) for r in labelled.records]
+    matched = [replace(r, spans=np.vstack([r.spans, (3, 12, 2)])) for r in records]
+    alone = find_specialists(replace(labelled, records=records))
+    both = find_specialists(replace(labelled, labels=["off", "on", "pattern"], records=matched))
+    columns = ["layer", "expert", "risk_difference", "ci_low", "within_token_ci_low"]
+    assert both.specialists.filter(label="on")[columns].equals(alone.specialists.filter(label="on")[columns])
+    assert both.lengths.equals(alone.lengths)
+
+
+def test_a_label_on_nearly_all_of_every_record_is_compared_by_token():
+    labelled = one_label(simulate_routing(0), lambda record: np.arange(record.length) > 0)
+    assert find_specialists(labelled).labels["design"].to_list() == ["tokens"]
+
+
+@pytest.mark.parametrize("groups", [5, 6, 7, 8])
+def test_a_large_effect_in_a_few_pairs_is_found_beside_another_label(groups):
+    pairs = read_twice(0, groups=groups, moved=1)
+    for record in pairs.records[::2]:
+        pairs.store[record.idx].topk_ids[:, 0] = torch.arange(1, 5)
+    records = [replace(r, spans=np.vstack([r.spans, (3, 12, 2)])) for r in pairs.records]
+    assert rows_of(replace(pairs, labels=["off", "on", "pattern"], records=records))["q_value"][0] < 0.05

@@ -22,6 +22,7 @@ PROMPTS = {
     "messages": lambda problem, rollout: {"messages": chat("Be brief.", f"Add {problem}.")},
     "messages as text": lambda problem, rollout: {"prompt": json.dumps(chat("Be brief.", f"Add {problem}."))},
     "other system prompts": lambda problem, rollout: {"messages": chat(f"Style {rollout}.", f"Add {problem}.")},
+    "more system prompts than problems": lambda p, r: {"messages": chat(f"Style {(p + 3 * r) % 9}.", f"Add {p}.")},
     "the problem as system prompt": lambda problem, rollout: {"messages": chat(f"Add {problem}.", "Go.")},
 }
 
@@ -29,7 +30,7 @@ PROMPTS = {
 def rollouts(prompt_of):
     return [
         {"idx": f"{p}.{r}", "cot": f"It is {p} and {r}.", "right": r == 0, "problem": p} | prompt_of(p, r)
-        for p in range(6)
+        for p in range(7)
         for r in range(3)
     ]
 
@@ -38,7 +39,7 @@ def members(labelled):
     return sorted([record.idx for record in records] for records in labelled.groups.values())
 
 
-BY_PROBLEM = [[f"{problem}.{rollout}" for rollout in range(3)] for problem in range(6)]
+BY_PROBLEM = [[f"{problem}.{rollout}" for rollout in range(3)] for problem in range(7)]
 
 
 @pytest.mark.parametrize("form", PROMPTS)
@@ -61,7 +62,17 @@ def test_copies_of_a_chain_are_one_group_whatever_the_field_says(model_dir, tmp_
     assert members(labelled) == [BY_PROBLEM[0] + BY_PROBLEM[1], *BY_PROBLEM[2:]]
     assert labelled.grouped_by == "problem or the same chain"
     RoutingStore(tmp_path / "run").export_pt(tmp_path / "pt")
-    assert len(label_routing(tmp_path / "pt", path).groups) == 17
+    assert len(label_routing(tmp_path / "pt", path).groups) == 20
+
+
+def test_a_stock_reply_that_joins_problems_is_named(model_dir, tmp_path):
+    rows = rollouts(PROMPTS["text"])
+    for row in rows[:12:3]:
+        row["cot"] = "I do not know."
+    capture(model_dir, write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "run")
+    with pytest.warns(UserWarning) as caught:
+        assert len(label_routing(tmp_path / "run", group_field="problem").groups) == 4
+    assert "One chain occurs in 4 groups (0, 1, 2" in str(caught[0].message)
 
 
 def test_the_report_says_what_was_inferred_and_how_to_set_groups(model_dir, tmp_path, capsys):
@@ -69,9 +80,9 @@ def test_the_report_says_what_was_inferred_and_how_to_set_groups(model_dir, tmp_
     capture(model_dir, write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "run")
     with pytest.warns(UserWarning, match="leaves 1 group.*Set group_field"):
         report = analyse_routing(tmp_path / "run", out=tmp_path / "one", label_field="right")
-    assert "18 records in 1 group, by the same prompt" in capsys.readouterr().err
+    assert "21 records in 1 group, by the same prompt" in capsys.readouterr().err
     assert (report["groups"], report["grouped_by"]) == (1, "the same prompt")
     assert "too few groups" in report["findings"][0] and "Set group_field" in report["findings"][2]
-    with pytest.warns(UserWarning, match="Different groups share a prompt"):
-        report = analyse_routing(tmp_path / "run", out=tmp_path / "six", label_field="right", group_field="problem")
-    assert report["groups"] == 6 and any("The design is paired" in sentence for sentence in report["findings"])
+    report = analyse_routing(tmp_path / "run", out=tmp_path / "seven", label_field="right", group_field="problem")
+    assert not any("share a prompt" in sentence for sentence in report["findings"])
+    assert report["groups"] == 7 and any("The design is paired" in sentence for sentence in report["findings"])

@@ -17,7 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from analysis_lib.chains.labels import label_names, parsed
 from analysis_lib.chains.records import Record, id_key
-from analysis_lib.core.errors import InputError, counted, did_you_mean
+from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.intervals import MIN_GROUPS
 
@@ -97,25 +97,33 @@ class Grouper:
     def grouping(self) -> Grouping:
         """The groups of the records so far, whatever their order."""
         linked, kinds = DisjointSet(self._names.values()), Counter(kind for kind, _ in self._sharing)
-        prompts = self._alike("prompt", "system" if kinds["system"] > kinds["turns"] else "turns")
+        prompts = self._alike("prompt", "system" if kinds["turns"] <= 1 < kinds["system"] else "turns")
         inferred = ["prompt"] if not self.group_field and _merge(linked, prompts) else []
+        copies = max(({linked[name] for name in names} for names in self._alike("chain")), key=len, default=set())
         if _merge(linked, self._alike("chain")):
             inferred.append("chain")
         reasons = [f"the same {kind}" for kind in inferred]
         by = " or ".join([self.group_field, *reasons] if self.group_field else reasons) or "record"
         names = {name: group[0] for group in map(sorted, linked.subsets()) for name in group}
-        notes = _notes(names, prompts, inferred, by)
+        notes = _notes(names, prompts, inferred, by, sorted(copies))
         return Grouping({key: names[name] for key, name in self._names.items()}, by, notes)
 
 # %% ../../nbs/chains/grouping.ipynb #4e517c71
-def _notes(names: Mapping[str, str], prompts: list[list[str]], inferred: list[str], by: str) -> list[str]:
+def _notes(
+    names: Mapping[str, str], prompts: list[list[str]], inferred: list[str], by: str, copies: list[str]
+) -> list[str]:
     notes, groups = [], len(set(names.values()))
+    if len(copies) > 2:
+        notes.append(
+            f"One chain occurs in {len(copies):,} groups ({some(copies, 3)}), which makes them one. If it is a stock "
+            "reply, such as a refusal, leave its records out."
+        )
     if inferred and groups < MIN_GROUPS <= len(names):
         mend = "Give more distinct chains."
         if "prompt" in inferred:
             mend = "Set group_field to a field that names each record's problem, or to idx if each has its own."
         notes.append(f"Grouping by {by} leaves {counted(groups, 'group')}, and a claim needs {MIN_GROUPS}. {mend}")
-    if any(len({names[name] for name in sharing}) > 1 for sharing in prompts):
+    if len(prompts) > 1 and any(len({names[name] for name in sharing}) > 1 for sharing in prompts):
         notes.append(
             "Different groups share a prompt. If those are chains for one problem, the intervals are too narrow: "
             "leave group_field out, or set it to a field that names the problem."

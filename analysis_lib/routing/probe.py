@@ -17,7 +17,7 @@ from analysis_lib.core.intervals import MIN_GROUPS, Jackknife, ratio_jackknife, 
 from analysis_lib.core.methods import method
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens, ids_of, passing
 from analysis_lib.routing.stats.counting import checked_ids
-from analysis_lib.routing.stats.designs import TOKENS, designs_of
+from analysis_lib.routing.stats.designs import BETWEEN, TOKENS, as_compared, designs_of
 
 # %% ../../nbs/routing/probe.ipynb #c869314a
 MAX_SPANS, MAX_FEATURES = 10_000, 2_048
@@ -38,8 +38,6 @@ def _spans(labelled: LabelledRouting, labels: list[int], whole: bool, random: np
     found = [np.zeros((0, 4), dtype=np.int64)]
     for number, record in enumerate(labelled.records):
         own = _unambiguous(record.spans[np.isin(record.spans[:, 2], labels)])
-        if whole and len(own):
-            own = np.array([(0, record.length, own[0, 2])])
         found.append(np.insert(own, 0, number, axis=1))
     spans = np.concatenate(found)
     if whole and len(spans):
@@ -169,12 +167,13 @@ def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
     There are those rows for each `source` of labels whose spans give two labels and five groups, the largest first.
     """
     sources, designs, rows = defaultdict(list), designs_of(labelled), []
-    for number, label in enumerate(labelled.labels):
-        sources[labelled.label_sources.get(label, "spans")].append(number)
+    for number in sorted({number for record in labelled.records for number in record.spans[:, 2].tolist()}):
+        sources[labelled.label_sources.get(labelled.labels[number], "spans")].append(number)
     for source, labels in sorted(sources.items()):
         random = np.random.default_rng(seed)
-        spans = _spans(labelled, labels, bool((designs[labels] != TOKENS).all()), random)
-        rows += [(*row, source) for row in _probe(labelled, spans, random)]
+        whole = bool((designs[labels] != TOKENS).all())
+        compared = as_compared(labelled, BETWEEN if whole else TOKENS)
+        rows += [(*row, source) for row in _probe(compared, _spans(compared, labels, whole, random), random)]
     return pl.DataFrame(rows, schema=_SCHEMA | {"source": pl.String}, orient="row").sort(
         -pl.col("spans"), maintain_order=True
     )

@@ -146,7 +146,7 @@ def find_specialists(labelled: LabelledRouting, *, min_effect: float = 0.05, sch
     The effect is the `risk_difference`: the share of the label's tokens that chose the expert, less that of other
     tokens. The `within_token_difference` is the same with the token id held fixed. Each has a 95% interval that counts
     groups as independent, and not tokens, and a q-value. A label on whole records is compared at like positions, and
-    within groups if six of them have both sides. An effect below `min_effect` gets no verdict. `scheduler` is as for
+    within groups if seven of them have both sides. An effect below `min_effect` gets no verdict. `scheduler` is as for
     the pipelines.
     """
     check_min_effect(min_effect)

@@ -157,6 +157,17 @@ def longer(kind, seed, paired=False):
     return with_record_labels(cut, lambda record: name(record) in on)
 
 
+def longer_middles(kind, seed):
+    """Every record has its real opening and last 25 tokens. Those on the label have more in between."""
+    labelled, random, store, records = real(kind), np.random.default_rng(seed), {}, []
+    on = coin(seed, [record.idx for record in labelled.records])
+    for record in labelled.records:
+        kept = np.r_[: min(record.length - 25, int(random.uniform(1, 2) * (300 if record.idx in on else 75))), -25:0]
+        store[record.idx] = replace(labelled.store[record.idx], topk_ids=labelled.store[record.idx].topk_ids[kept])
+        records.append(replace(record, length=len(kept), token_ids=record.token_ids[kept], sentence_starts=None))
+    return verdicts(with_record_labels(replace(labelled, store=store, records=records), lambda r: r.idx in on))
+
+
 def within_problems(kind, seed, effect=0.0):
     """One rollout of each problem has the label, and expert 1 of layer 0 is `effect` likelier there."""
     labelled, random = source(kind, seed, groups=16, sentences=20), np.random.default_rng(seed)
@@ -238,6 +249,7 @@ INPUTS = [
     ("null", "Labels moved to other tokens", moved, 100, 40),
     ("null", "The label's chains are only longer", lambda *run: verdicts(longer(*run)), 200, 100),
     ("null", "The same, within problems", lambda *run: verdicts(longer(*run, paired=True)), 200, 100),
+    ("null", "The same, and every chain keeps its ending", longer_middles, 0, 100),
     ("null", "One rollout of each problem, at random", lambda *run: verdicts(within_problems(*run)), 200, 100),
     ("meaningless", "The token after a common word", after_a_token, 0, 40),
     ("meaningless", "The nth token of a sentence", place_in_sentence, 0, 10),

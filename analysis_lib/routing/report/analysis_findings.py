@@ -58,7 +58,7 @@ def _what_remains(lead: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
         f"Between occurrences of the same token it is {in_points(lead, 'within_token_difference', 'within_token_')}"
     )
     if lead["verdict"] == VERDICTS[0]:
-        return f"{within}, so the label's words may explain it."
+        return f"{within}: among so many tests, that does not rule out the label's words as the cause."
     if lead["verdict"] == VERDICTS[1]:
         return f"{within}, which nearby words or the place in the text may explain."
     return (
@@ -68,20 +68,28 @@ def _what_remains(lead: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
 
 
 def _lead_sentence(lead: Mapping[str, Any], summary: Mapping[str, Any], is_first: bool) -> str:
-    others = {TOKENS: "other tokens", PAIRED: "the same group's other records", BETWEEN: "other records"}[
-        lead["design"]
-    ]
-    size, expert = 100 * lead["risk_difference"], f"{lead['layer']} expert {lead['expert']}"
+    effect = f"{100 * lead['risk_difference']:.1f} percentage points more"
+    if lead["design"] == TOKENS:
+        how = f"on {lead['rate']:.0%} of the tokens of “{lead['label']}”: {effect} than on other tokens"
+    else:
+        others = "the same group's other records" if lead["design"] == PAIRED else "other records"
+        how = f"{effect} in records with “{lead['label']}” than at like positions of {others}"
+    expert = f"{lead['layer']} expert {lead['expert']}"
     return (
         (f"In {summary.get('model', 'this model')}, layer {expert}" if is_first else f"Layer {expert}")
-        + f" is chosen on {lead['rate']:.0%} of the tokens of “{lead['label']}”: {size:.1f} percentage points more "
-        f"than on {others} (95% interval {100 * lead['ci_low']:.1f} to {100 * lead['ci_high']:.1f}). "
+        + f" is chosen {how} (95% interval {100 * lead['ci_low']:.1f} to {100 * lead['ci_high']:.1f}). "
         + _what_remains(lead, summary)
     )
 
 
 def _next_step(label: str, summary: Mapping[str, Any]) -> str:
-    first = "" if summary.get("held_out") else "run routing again with --holdout 0.3, and "
+    if summary.get("held_out"):
+        first = ""
+    elif summary["groups"] < 2 * MIN_GROUPS:
+        first = f"get {2 * MIN_GROUPS} groups or more, run routing with --holdout 0.5, and "
+    else:
+        share = 0.3 if round(0.3 * summary["groups"]) >= MIN_GROUPS else 0.5
+        first = f"run routing again with --holdout {share}, and "
     return (
         "These were picked as the largest of many, and show association only. To confirm that the model needs them, "
         f"{first}ablate them on the held-out groups: workbench run steer --run FOLDER --label {shlex.quote(label)}"
@@ -153,7 +161,7 @@ def _design_sentences(tables: Mapping[str, pl.DataFrame]) -> list[str]:
     for row in longer.head(_MOST_LABELS).iter_rows(named=True):
         sentences.append(
             f"Chains with “{row['label']}” are longer, by {with_interval(row, 'length_difference', digits=0)} tokens. "
-            "The experts' effects leave that out."
+            "Experts are compared at like positions and without the chains' endings, to leave that out."
         )
     return sentences
 
@@ -179,7 +187,7 @@ def _opening(analysis: RoutingAnalysis) -> list[str]:
     if not leads:
         return [
             f"In {summary.get('model', 'this model')}, no expert is shown to be chosen more on any label. That does "
-            "not show that none is: with fewer than about ten groups, even large effects are often missed."
+            "not show that none is: the intervals say how large an effect could have been missed."
         ]
     sentences = [_lead_sentence(lead, summary, is_first=lead is leads[0]) for lead in leads]
     return [*sentences, _next_step(leads[0]["label"], summary)]

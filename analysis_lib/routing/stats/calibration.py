@@ -13,7 +13,7 @@ import numpy as np
 
 from analysis_lib.routing.labelled import LabelledRouting, has_tokens
 from analysis_lib.routing.stats.context import Columns, Context, Sample
-from analysis_lib.routing.stats.designs import PAIRED
+from analysis_lib.routing.stats.designs import PAIRED, as_compared
 from analysis_lib.routing.stats.estimates import Estimates
 from analysis_lib.routing.stats.placebos import Draws, Placebo, Shape, draw_placebos, shape_of, shuffled_placebos
 
@@ -68,7 +68,8 @@ def _placebo_scores(context: Context, labels: list[int], draws: Draws, count: in
     return [dict(sorted(islice(own.items(), count), key=lambda item: -item[1])) for own in found]
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #d4d59538
-def _calibrate_design(sample: Sample, design: str, labels: list[int], count: int) -> dict[int, Calibration]:
+def _calibrate_design(sample: Sample, design: str, labels: list[int], tested: int) -> dict[int, Calibration]:
+    count = int(np.clip(20 * tested, LEAST_PLACEBOS, _MOST_PLACEBOS))
     context = Context(sample, design)
     estimates = context.estimates(Columns(np.arange(len(sample.mask)), sample.mask[:, labels]))
     has_interval = ~np.isnan(estimates.interval.low[:, 0])
@@ -76,7 +77,7 @@ def _calibrate_design(sample: Sample, design: str, labels: list[int], count: int
     shapes = {label: shape_of(sample, label, design) for label in labels}
     families = {label: label if design == PAIRED else shapes[label] for label in labels}
     found: dict[int, Calibration] = {}
-    rank = max(1, (count + 1) // (10 * sample.mask.shape[1])) if design == PAIRED else 1
+    rank = max(1, (count + 1) // (10 * tested)) if design == PAIRED else 1
     for family in dict.fromkeys(families.values()):
         draws = draw_placebos(sample, family) if isinstance(family, Shape) else shuffled_placebos(sample, family)
         own = [label for label in labels if families[label] == family]
@@ -89,10 +90,12 @@ def calibrate(labelled: LabelledRouting, designs: np.ndarray) -> dict[str, Calib
     """The calibration of each label that has an in-context interval. There is none without token ids."""
     if not has_tokens(labelled) or not any(len(record.spans) for record in labelled.records):
         return {}
-    sample = Sample(labelled)
-    tested = sample.mask.any(axis=0) & ~sample.mask.all(axis=0)
-    count = int(np.clip(20 * tested.sum(), LEAST_PLACEBOS, _MOST_PLACEBOS))
+    samples, tested = {design: Sample(as_compared(labelled, design)) for design in sorted(set(designs))}, {}
+    for design, sample in samples.items():
+        varies = sample.mask.any(axis=0) & ~sample.mask.all(axis=0)
+        tested[design] = np.flatnonzero(varies[: len(designs)] & (designs == design)).tolist()
     found: dict[int, Calibration] = {}
-    for design in np.unique(designs[tested]):
-        found |= _calibrate_design(sample, design, np.flatnonzero(tested & (designs == design)).tolist(), count)
+    for design, labels in tested.items():
+        if labels:
+            found |= _calibrate_design(samples[design], design, labels, sum(map(len, tested.values())))
     return {labelled.labels[label]: found[label] for label in sorted(found)}

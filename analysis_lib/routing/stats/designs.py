@@ -6,44 +6,64 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/designs.ipynb #7e5f776c
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, compared_tokens, ids_of
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of
 
 # %% ../../../nbs/routing/stats/designs.ipynb #cea845eb
 TOKENS, PAIRED, BETWEEN = "tokens", "paired", "between groups"
-MIN_PAIRS = 6
+MIN_PAIRS = 7
 
 
-def label_shares(records: Sequence[LabelledRecord], labels: int) -> np.ndarray:
-    """The share of each record's compared tokens that have each label, (record, label). NaN if it has none."""
-    shares = np.full((len(records), labels), np.nan)
-    for row, record in zip(shares, records, strict=True):
-        mask = record.mask(labels)
-        compared = compared_tokens(mask).sum()
-        if compared:
-            row[:] = mask.sum(axis=0) / compared
-    return shares
+def record_sides(labelled: LabelledRouting) -> np.ndarray:
+    """1 where a record has a label on whole records, 0 where it is off it, and else NaN: (record, label)."""
+    counts = np.array([record.mask(len(labelled.labels)).sum(axis=0) for record in labelled.records])
+    lengths = np.array([[record.length] for record in labelled.records])
+    on = counts > 0
+    is_whole = (~on | (lengths - counts <= np.maximum(1, 0.05 * lengths))).all(axis=0)
+    is_whole &= on.any(axis=0) & ~on.all(axis=0)
+    takes_part = on[:, is_whole].any(axis=1, keepdims=True) | (is_whole.sum() == 1)
+    return np.where(takes_part & is_whole, on, np.nan)
 
 
 def designs_of(labelled: LabelledRouting) -> np.ndarray:
     """The design of each label."""
-    varies, mixed_groups = np.zeros(len(labelled.labels), dtype=bool), np.zeros(len(labelled.labels))
-    for records in labelled.groups.values():
-        shares = label_shares(records, len(labelled.labels))
-        varies |= ((shares > 0) & (shares < 0.95)).any(axis=0)
-        mixed_groups += (shares == 0).any(axis=0) & (shares > 0).any(axis=0)
-    return np.where(varies, TOKENS, np.where(mixed_groups >= MIN_PAIRS, PAIRED, BETWEEN))
+    sides = record_sides(labelled)
+    _, groups = np.unique([record.group for record in labelled.records], return_inverse=True)
+    pairs = np.array([len(np.intersect1d(groups[own == 0], groups[own == 1])) for own in sides.T])
+    return np.where(np.isnan(sides).all(axis=0), TOKENS, np.where(pairs >= MIN_PAIRS, PAIRED, BETWEEN))
+
+# %% ../../../nbs/routing/stats/designs.ipynb #408fc487
+def as_compared(labelled: LabelledRouting, design: str) -> LabelledRouting:
+    """`labelled` as `design` sees it. On whole records, one more label is on every token that is compared."""
+    if design == TOKENS:
+        return labelled
+    sides = dict(zip(labelled.records, record_sides(labelled), strict=True))
+    taking_part = replace(labelled, records=[record for record, own in sides.items() if not np.isnan(own).all()])
+    records = []
+    for together in taking_part.groups.values() if design == PAIRED else [taking_part.records]:
+        has_one_length = len({record.length for record in together}) == 1
+        for record in together:
+            stop = record.length if has_one_length else record.length - record.length // 4
+            labels = [*np.flatnonzero(sides[record] == 1), len(labelled.labels)]
+            records.append(replace(record, spans=np.array([(0, stop, label) for label in labels])))
+    return replace(labelled, labels=[*labelled.labels, "compared"], records=records)
+
+
+def compared_length(record: LabelledRecord) -> int:
+    """How many tokens count, of a record from `as_compared`."""
+    return int(record.spans[0, 1])
 
 # %% ../../../nbs/routing/stats/designs.ipynb #2728c084
 _BANDS = 9
 
 
 def band_ends(records: Iterable[LabelledRecord]) -> np.ndarray:
-    """Where the bands of `records` end. With up to nine records, no token is left out."""
-    lengths = [record.length for record in records]
+    """Where the bands of `records` end. With up to nine records, they leave no more tokens out."""
+    lengths = list(map(compared_length, records))
     return np.unique(np.quantile(lengths, np.linspace(0, 1, _BANDS), method="nearest"))
 
 
@@ -53,4 +73,4 @@ def token_strata(record: LabelledRecord, ends: np.ndarray | None) -> np.ndarray:
     if ends is None:
         return ids
     bands = np.searchsorted(ends, np.arange(record.length), side="right")
-    return np.where(bands < np.searchsorted(ends, record.length, side="right"), bands << 32 | ids, -1)
+    return np.where(bands < np.searchsorted(ends, compared_length(record), side="right"), bands << 32 | ids, -1)

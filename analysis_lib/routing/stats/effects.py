@@ -25,7 +25,7 @@ from analysis_lib.routing.labelled import (
 )
 from analysis_lib.routing.stats.cluster_counts import Unit, by_group, counted_remotely
 from analysis_lib.routing.stats.counting import checked_ids
-from analysis_lib.routing.stats.designs import BETWEEN, PAIRED, TOKENS, band_ends, designs_of, token_strata
+from analysis_lib.routing.stats.designs import BETWEEN, PAIRED, TOKENS, as_compared, band_ends, designs_of, token_strata
 from analysis_lib.routing.stats.estimates import Estimates, stacked
 from analysis_lib.routing.stats.paired import paired_estimates
 from analysis_lib.routing.stats.placebos import Placebo, placebo_mask
@@ -133,12 +133,13 @@ def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo], cluster
     rows = {design: np.flatnonzero(designs == design) for design in sorted(set(designs)) or [TOKENS]}
     found = []
     for design, own in rows.items():
+        compared = as_compared(labelled, design)
         if design == PAIRED:
-            found.append(paired_estimates(labelled, own, cluster))
+            found.append(paired_estimates(compared, own, cluster))
         elif design == BETWEEN:
-            banded = _Counter([], band_ends(labelled.records))
+            banded = _Counter([], band_ends(compared.records))
             found.append(
-                [each[own] for each in _jackknifed(labelled, banded, *banded.whole(labelled, cluster), cluster)]
+                [each[own] for each in _jackknifed(compared, banded, *banded.whole(compared, cluster), cluster)]
             )
         else:
             found.append([each[own] for each in _jackknifed(labelled, counter, whole, strata, cluster)])

@@ -11,7 +11,7 @@ import polars as pl
 
 from analysis_lib.core.intervals import q_values, ratio_jackknife, t_interval
 from analysis_lib.routing.labelled import LabelledRouting
-from analysis_lib.routing.stats.designs import PAIRED, TOKENS, label_shares
+from analysis_lib.routing.stats.designs import PAIRED, record_sides
 
 # %% ../../../nbs/routing/stats/lengths.ipynb #0dbe417e
 def _difference(sums: np.ndarray, counts: np.ndarray, paired: bool) -> list[float]:
@@ -29,11 +29,11 @@ def _difference(sums: np.ndarray, counts: np.ndarray, paired: bool) -> list[floa
 
 def length_table(labelled: LabelledRouting, designs: np.ndarray) -> pl.DataFrame:
     """For each label on whole records: their `mean_tokens` as stored, and the difference from the other records."""
-    shares, rows = label_shares(labelled.records, len(labelled.labels)), []
+    sides, rows = record_sides(labelled), []
     _, groups = np.unique([record.group for record in labelled.records], return_inverse=True)
     lengths = np.array([record.length for record in labelled.records])
-    for label, design, own in zip(labelled.labels, designs, shares.T, strict=True):
-        if design != TOKENS and (own > 0).any() and (own == 0).any():
+    for label, design, own in zip(labelled.labels, designs, sides.T, strict=True):
+        if (own == 0).any():
             sums, counts = (
                 np.stack([np.bincount(groups, side * size) for side in (own > 0, own == 0)], axis=1)
                 for size in (lengths, 1)

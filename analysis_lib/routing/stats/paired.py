@@ -14,10 +14,10 @@ import numpy as np
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife
 from analysis_lib.core.system.cluster import Cluster
-from analysis_lib.routing.labelled import LabelledRouting, ids_of
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of
 from analysis_lib.routing.stats.cluster_counts import Unit, by_group
 from analysis_lib.routing.stats.counting import checked_ids
-from analysis_lib.routing.stats.designs import band_ends, label_shares, token_strata
+from analysis_lib.routing.stats.designs import band_ends, compared_length, token_strata
 from analysis_lib.routing.stats.estimates import Estimates, stacked
 from analysis_lib.routing.stats.slopes import Slope, Tally, variance_floor
 from analysis_lib.routing.usage import token_table
@@ -44,21 +44,24 @@ def _scored(name: str, on: np.ndarray, ids: list[np.ndarray], keys: list[np.ndar
     return _Group(name, on, Slope(tally).numerator, (pairs / np.maximum(tokens, 1)).sum(axis=0), floor)
 
 
+def _positions(record: LabelledRecord) -> np.ndarray:
+    positions = np.arange(record.length)
+    return np.where(positions < compared_length(record), positions, -1)
+
+
 def _score_groups(columns: np.ndarray, labelled: LabelledRouting, groups: list[Unit]) -> list[tuple[_Group, _Group]]:
     """For each of `groups` with both sides of one of the labels `columns`: its scores, raw and within token."""
     found = []
     for group in groups:
-        group = sorted(group, key=lambda record: str(record.idx))
-        shares = label_shares(group, len(labelled.labels))[:, columns]
-        compared = ~np.isnan(shares[:, 0])
-        records, on = [group[row] for row in np.flatnonzero(compared)], (shares[compared] > 0).astype(float)
+        records = sorted(group, key=lambda record: str(record.idx))
+        on = np.array([np.isin(columns, record.spans[:, 2]) for record in records], dtype=float)
         if (on == on[:1]).all():
             continue
         ids = [
             checked_ids(labelled.store[r.idx], r.length, len(labelled.layers), labelled.num_experts) for r in records
         ]
         scored = partial(_scored, group[0].group, on, ids, experts=labelled.num_experts)
-        raw, ends = scored([np.arange(record.length) for record in records]), band_ends(records)
+        raw, ends = scored(list(map(_positions, records))), band_ends(records)
         one_chain = all(np.array_equal(ids_of(record), ids_of(records[0])) for record in records)
         found.append((raw, raw if one_chain else scored([token_strata(record, ends) for record in records])))
     return found
@@ -112,7 +115,7 @@ def _estimate(groups: list[_Group], label: int) -> tuple[Estimates, np.ndarray]:
 
 # %% ../../../nbs/routing/stats/paired.ipynb #99c5ade1
 def paired_estimates(labelled: LabelledRouting, columns: np.ndarray, cluster: Cluster | None = None) -> list[Estimates]:
-    """The risk differences, and the within-token differences, of the paired labels `columns`."""
+    """The risk differences, and the within-token differences, of the labels `columns` of `as_compared`."""
     scored = by_group(cluster, labelled, partial(_score_groups, columns), "Comparing within groups")
     found = [_estimate(list(groups), label) for groups in zip(*scored, strict=True) for label in range(len(columns))]
     rows, largest = stacked([row for row, _ in found]), np.sort(np.max([largest for _, largest in found], axis=0))
