@@ -6,6 +6,7 @@ samples under two system prompts.
 """
 
 import json
+import multiprocessing
 import sys
 import warnings
 from dataclasses import replace
@@ -273,14 +274,15 @@ def jobs():
     yield "meaningless", r"The pattern (?<=\bWORD )\w+", "samples", partial(by_pattern, r"(?<=\b{} )\w+"), 20
 
 
-def rates(function, runs):
-    return pl.DataFrame([function(seed) for seed in range(runs)]).cast(pl.Float64).mean().row(0, named=True)
+def rates(number):
+    kind, name, routing, function, runs = list(jobs())[number]
+    means = pl.DataFrame([function(seed) for seed in range(runs)]).cast(pl.Float64).mean().row(0, named=True)
+    return {"kind": kind, "input": name, "routing": routing, "runs": runs} | means
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     stores["anchors"], stores["pairs"] = map(Path, sys.argv[1:])
-    for kind, name, routing, function, runs in jobs():
-        if runs:
-            row = {"kind": kind, "input": name, "routing": routing, "runs": runs}
-            print(json.dumps(row | rates(function, runs)), flush=True)
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        for row in pool.imap(rates, [number for number, (*_, runs) in enumerate(jobs()) if runs]):
+            print(json.dumps(row), flush=True)
