@@ -52,7 +52,8 @@ def test_pairs_give_the_paired_t_interval_and_the_sign_flip_test():
     np.testing.assert_allclose(found["risk_difference"], sums.mean(axis=0) / 100, atol=1e-12)
     np.testing.assert_allclose(found["ci_high"] - found["risk_difference"], stats.t.ppf(0.975, 9) * error)
     flipped = np.abs(np.array(list(product([1, -1], repeat=10))) @ sums) / np.sqrt((sums**2).sum(0) + discordant + 4)
-    exact = (flipped.max(axis=1)[:, None] >= flipped[0] - 1e-9).mean(axis=0)
+    own = np.array([(flipped[:, flipped[0] <= value].max(axis=1) >= value - 1e-9).mean() for value in flipped[0]])
+    exact = [own[flipped[0] >= value].max() for value in flipped[0]]
     np.testing.assert_allclose(found["q_value"], exact, atol=0.05)
     assert found["q_value"][0] < 0.02 and found["within_token_difference"].equals(
         found["risk_difference"], check_names=False
@@ -64,6 +65,19 @@ def test_a_small_shift_in_every_pair_is_found_and_named():
     sentences = routing_findings(analysis)
     assert "layer 0 expert 0" in sentences[0] and "below the 5 points" in sentences[0]
     assert any("The design is paired" in text and "16 groups" in text for text in sentences)
+
+
+def test_a_strong_effect_does_not_hide_a_weaker_one():
+    """One record in four has the label, so one shuffle in 18 misses it in all ten groups, and mirrors the effects."""
+    template, random, records, store = read_twice(0, groups=6, moved=0), np.random.default_rng(0), [], {}
+    first = template.records[0]
+    for group, number in product(range(10), range(4)):
+        records.append(replace(first, idx=f"{group}.{number}", group=str(group), token_ids=None))
+        rates = (0.95, 0.6) if number == 0 else (0.05, 0.4)
+        ids = torch.from_numpy(random.random((100, 2)) >= rates).short()[..., None]
+        store[records[-1].idx] = replace(template.store[first.idx], topk_ids=ids)
+    labelled = with_record_labels(replace(template, store=store, records=records), lambda r: r.idx.endswith(".0"))
+    assert rows_of(labelled).filter(expert=0)["q_value"].max() < 0.01
 
 
 def test_groups_with_one_side_do_not_bear_on_a_paired_label():

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/paired.ipynb #ca842e7e
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -94,14 +94,35 @@ def _statistics(groups: list[_Group], scales: np.ndarray, label: int, floor: np.
         squares += sums**2
     return np.abs(total) / np.sqrt(squares + floor + 1)
 
+# %% ../../../nbs/routing/stats/paired.ipynb #e230df9f
+_STEPS = 512
 
+
+def _rivals(statistics: np.ndarray) -> np.ndarray:
+    """The strongest columns of `statistics`, and one for the largest of the rest, which is never left out."""
+    order = np.argsort(-statistics[0])
+    rest = statistics[:, order[_STEPS:]].max(axis=1, initial=0)
+    rest[0] = 0
+    return np.column_stack([statistics[:, order[:_STEPS]], rest])
+
+
+def _step_down(observed: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    """The adjusted p-values of the statistics `observed`. The first row of `rivals` is unshuffled."""
+    rivals = rivals[:, np.argsort(rivals[0])]
+    largest = np.maximum.accumulate(rivals[1:], axis=1)  # of each rival and the weaker ones
+    values, places = np.unique(observed, return_inverse=True)
+    columns = np.searchsorted(rivals[0], values + 1e-9) - 1
+    exceeded = sum(shuffle[columns] >= values - 1e-9 for shuffle in largest)
+    return np.maximum.accumulate((1 + exceeded)[::-1])[::-1][places] / len(rivals)
+
+# %% ../../../nbs/routing/stats/paired.ipynb #2a2ebd98
 def _estimate(groups: list[_Group], label: int) -> tuple[Estimates, np.ndarray]:
-    """One label's row, with its statistic in place of its p-value; and each shuffle's largest statistic."""
+    """One label's row, with its statistic in place of its p-value; and its `_rivals`."""
     missing = np.full((1, groups[0].scores.shape[1]), np.nan)
     groups = sorted((group for group in groups if group.denominator[label] > 0), key=lambda group: group.name)
-    count, largest = np.array([len(groups)]), np.zeros(1 + SHUFFLES)
+    count, rivals = np.array([len(groups)]), np.zeros((1 + SHUFFLES, 1))
     if not groups:
-        return Estimates(missing, missing, missing, count, missing), largest
+        return Estimates(missing, missing, missing, count, missing), rivals
     sizes = np.array([group.denominator[label] for group in groups])
     scales = pair_scales(sizes)
     numerators = scales[:, None] * np.array([group.on[:, label] @ group.scores for group in groups])
@@ -109,16 +130,16 @@ def _estimate(groups: list[_Group], label: int) -> tuple[Estimates, np.ndarray]:
     floor = scales**2 @ np.array([group.floor[label] for group in groups])
     if len(groups) >= MIN_GROUPS:
         statistics = _statistics(groups, scales, label, floor)
-        observed, largest = statistics[:1], statistics.max(axis=1)
+        observed, rivals = statistics[:1].copy(), _rivals(statistics)
     least = variance_floor(floor[None], np.array([scales @ sizes]))
-    return Estimates(jackknife.estimate[None], jackknife.variance[None], least, count, observed), largest
+    return Estimates(jackknife.estimate[None], jackknife.variance[None], least, count, observed), rivals
 
 # %% ../../../nbs/routing/stats/paired.ipynb #99c5ade1
 def paired_estimates(labelled: LabelledRouting, columns: np.ndarray, cluster: Cluster | None = None) -> list[Estimates]:
     """The risk differences, and the within-token differences, of the labels `columns` of `as_compared`."""
     scored = by_group(cluster, labelled, partial(_score_groups, columns), "Comparing within groups")
     found = [_estimate(list(groups), label) for groups in zip(*scored, strict=True) for label in range(len(columns))]
-    rows, largest = stacked([row for row, _ in found]), np.sort(np.max([largest for _, largest in found], axis=0))
-    exceeded = 1 - np.searchsorted(largest, rows.adjusted_p - 1e-9) / len(largest)
-    rows = replace(rows, adjusted_p=np.where(np.isnan(rows.adjusted_p), np.nan, exceeded))
+    rows = stacked([row for row, _ in found])
+    tested = ~np.isnan(rows.adjusted_p)
+    rows.adjusted_p[tested] = _step_down(rows.adjusted_p[tested], np.hstack([rivals for _, rivals in found]))
     return [rows[: len(columns)], rows[len(columns) :]]
