@@ -112,7 +112,7 @@ def _step_down(observed: np.ndarray, rivals: np.ndarray) -> np.ndarray:
     largest = np.maximum.accumulate(rivals[1:], axis=1)  # of each rival and the weaker ones
     values, places = np.unique(observed, return_inverse=True)
     columns = np.searchsorted(rivals[0], values + 1e-9) - 1
-    exceeded = sum(shuffle[columns] >= values - 1e-9 for shuffle in largest)
+    exceeded = np.sum([shuffle[columns] >= values - 1e-9 for shuffle in largest], axis=0)
     return np.maximum.accumulate((1 + exceeded)[::-1])[::-1][places] / len(rivals)
 
 # %% ../../../nbs/routing/stats/paired.ipynb #2a2ebd98
