@@ -249,3 +249,12 @@ def test_a_large_effect_in_a_few_pairs_is_found_beside_another_label(groups):
         pairs.store[record.idx].topk_ids[:, 0] = torch.arange(1, 5)
     records = [replace(r, spans=np.vstack([r.spans, (3, 12, 2)])) for r in pairs.records]
     assert rows_of(replace(pairs, labels=["off", "on", "pattern"], records=records))["q_value"][0] < 0.05
+
+
+def test_a_label_without_a_bar_is_not_said_to_have_failed_it():
+    analysis = analysis_of(simulate_routing(seed=1, planted={("b", 1, 3): 0.25}))
+    assert any(text.startswith("“b”") and "1 standing out" in text for text in routing_findings(analysis))
+    analysis.tables["labels"] = analysis.tables["labels"].with_columns(in_context_bar=None)
+    analysis.tables["verdicts"] = analysis.tables["verdicts"].with_columns(verdict=pl.lit("beyond the token"))
+    sentences = routing_findings(analysis)
+    assert "too few placebos" in sentences[0] and not any("0 standing out" in text for text in sentences)

@@ -20,10 +20,11 @@ from analysis_lib.core.tables import write_csv
 
 # %% ../../nbs/core/paper_tables.ipynb #ccbb9e08
 _ESTIMATES = {
-    "": {"risk_difference", "loss_change", "accuracy", "value", "hit"},
+    "": {"risk_difference", "length_difference", "loss_change", "accuracy", "value", "hit"},
     "within_token": {"within_token_difference"},
+    "in_context": {"in_context_difference"},
 }
-_BYSTANDERS = {"rate", "npmi", "q_value", "within_token_q_value", "gap", "chance", "confidence"}
+_BYSTANDERS = {"rate", "npmi", "q_value", "within_token_q_value", "gap", "chance", "confidence", "mean_tokens"}
 
 
 def _estimate_of(frame: pl.DataFrame, low: str, prefix: str) -> str | None:

@@ -59,6 +59,8 @@ def _what_remains(lead: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
     )
     if lead["verdict"] == VERDICTS[0]:
         return f"{within}: among so many tests, that does not rule out the label's words as the cause."
+    if lead["in_context_bar"] is None:
+        return f"{within}. These data give too few placebos of the label's shape to test whether it stands out."
     if lead["verdict"] == VERDICTS[1]:
         return f"{within}, which nearby words or the place in the text may explain."
     return (
@@ -120,10 +122,10 @@ def _verdict_sentences(analysis: RoutingAnalysis) -> list[str]:
             else "Here none does."
         )
     ]
+    bars = dict(labels.select("label", "in_context_bar").rows())
     for label, preferred, beyond, stand in counts.head(_MOST_LABELS).rows():
-        sentences.append(
-            f"“{label}”: {counted(preferred, 'expert')} preferred, {beyond:,} beyond the token, {stand:,} standing out."
-        )
+        last = "too few placebos to test for standing out" if bars[label] is None else f"{stand:,} standing out"
+        sentences.append(f"“{label}”: {counted(preferred, 'expert')} preferred, {beyond:,} beyond the token, {last}.")
     if len(counts) > _MOST_LABELS:
         sentences.append(f"The table below has {counted(len(counts) - _MOST_LABELS, 'more label')} with such experts.")
     silent = labels.filter(pl.col("test_groups") >= MIN_GROUPS).join(counts, on="label", how="anti")
