@@ -2735,6 +2735,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                              'analysis_lib/routing/stats/calibration.py'),
                                                         'analysis_lib.routing.stats.calibration._placebo_scores': ( 'routing/stats/calibration.html#_placebo_scores',
                                                                                                                     'analysis_lib/routing/stats/calibration.py'),
+                                                        'analysis_lib.routing.stats.calibration._score_placebos': ( 'routing/stats/calibration.html#_score_placebos',
+                                                                                                                    'analysis_lib/routing/stats/calibration.py'),
                                                         'analysis_lib.routing.stats.calibration.calibrate': ( 'routing/stats/calibration.html#calibrate',
                                                                                                               'analysis_lib/routing/stats/calibration.py')},
             'analysis_lib.routing.stats.cluster_counts': { 'analysis_lib.routing.stats.cluster_counts._Job': ( 'routing/stats/cluster_counts.html#_job',

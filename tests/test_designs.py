@@ -258,3 +258,9 @@ def test_a_label_without_a_bar_is_not_said_to_have_failed_it():
     analysis.tables["verdicts"] = analysis.tables["verdicts"].with_columns(verdict=pl.lit("beyond the token"))
     sentences = routing_findings(analysis)
     assert "too few placebos" in sentences[0] and not any("0 standing out" in text for text in sentences)
+
+
+def test_a_short_label_in_every_chain_has_its_placebos():
+    """An answer is in each chain once, more evenly than any word."""
+    labels = find_specialists(label_routing(sample_path("capture"))).labels
+    assert "answer" in labels["label"] and labels["placebos"].to_list() == [20 * 7] * 7

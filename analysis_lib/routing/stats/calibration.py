@@ -19,6 +19,7 @@ from analysis_lib.routing.stats.placebos import Draws, Placebo, Shape, draw_plac
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #6b0745c3
 LEAST_PLACEBOS, _MOST_PLACEBOS = 100, 1000
+Scores = dict[Placebo, float]
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Calibration:
 
     shape: Shape
     estimates: Estimates
-    scores: dict[Placebo, float] = field(repr=False)
+    scores: Scores = field(repr=False)
     rank: int = 1  # of the placebo that sets the bar
 
     @property
@@ -35,8 +36,8 @@ class Calibration:
         return list(self.scores.values())[self.rank - 1] if len(self.scores) >= LEAST_PLACEBOS else None
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #acdad8d7
-def _is_fair(sample: Sample, label: int, columns: Columns) -> np.ndarray:
-    """Whether each column has a correlation under 1/2 with the label, and 2/3 of its effective number of groups."""
+def _is_fair(sample: Sample, label: int, columns: Columns, spread: float) -> np.ndarray:
+    """Whether each column has a correlation under 1/2 with the label, and `spread` of its effective groups."""
     on, groups = sample.mask[:, label], sample.groups[sample.record_numbers]
     unit_groups, size = np.zeros(len(columns.values), dtype=np.int64), len(columns.values)
     unit_groups[columns.units] = groups
@@ -45,27 +46,39 @@ def _is_fair(sample: Sample, label: int, columns: Columns) -> np.ndarray:
     shares, both = by_group.sum(axis=1), np.array([on_label[values].sum() for values in columns.values.T])
     correlations = (both - shares * on.mean()) / np.sqrt(shares * (1 - shares) * on.var() + 1e-12)
     own_spread = on.sum() ** 2 / (np.bincount(groups, on) ** 2).sum()
-    return (np.abs(correlations) < 0.5) & (shares**2 > 2 / 3 * own_spread * (by_group**2).sum(axis=1))
+    return (np.abs(correlations) < 0.5) & (shares**2 > spread * own_spread * (by_group**2).sum(axis=1))
 
 
-def _placebo_scores(context: Context, labels: list[int], draws: Draws, count: int) -> list[dict[Placebo, float]]:
-    """For each of `labels`, the surest effect on any expert of `count` placebos, or of as many as can be had."""
-    (units, stream), found = draws, [dict[Placebo, float]() for _ in labels]
+def _score_placebos(context: Context, draws: Draws, spread: float, found: dict[int, Scores], count: int) -> None:
+    """Add to each label's scores in `found` until it has `count`, or `draws` seem to hold no more for it."""
+    (units, stream), labels = draws, list(found)
     for _ in range(12):
-        lacking = count - min(map(len, found))
+        lacking = count - min(map(len, found.values()))
         if lacking <= 0:
             break
         placebos, values = zip(*islice(stream, min(256, lacking + count // 2)), strict=True)
         columns, is_paired = Columns(units, np.column_stack(values)), context.design == PAIRED
-        fair = np.array([_is_fair(context.sample, label, columns) | is_paired for label in labels])
+        fair = np.array([_is_fair(context.sample, label, columns, spread) | is_paired for label in labels])
+        fair &= [[placebo not in own for placebo in placebos] for own in found.values()]
         wanted = np.flatnonzero((fair & (fair.cumsum(axis=1) <= lacking + 10)).any(axis=0))
         if not len(wanted):
             continue
         interval = context.estimates(Columns(units, columns.values[:, wanted]), steps=20).interval
         scores = np.fmax.reduce(np.maximum(interval.low, -interval.high), axis=1)
-        for own, counts in zip(found, fair[:, wanted] & ~np.isnan(scores), strict=True):
+        for own, counts in zip(found.values(), fair[:, wanted] & ~np.isnan(scores), strict=True):
             own |= {placebos[n]: float(score) for n, score in zip(wanted[counts], scores[counts], strict=True)}
-    return [dict(sorted(islice(own.items(), count), key=lambda item: -item[1])) for own in found]
+
+# %% ../../../nbs/routing/stats/calibration.ipynb #3bc12460
+def _placebo_scores(context: Context, family: Shape | int, labels: list[int], count: int) -> dict[int, Scores]:
+    """The scores of `count` placebos for each of `labels`, highest first. `family` is a shape, or a label to shuffle."""
+    sample, found = context.sample, {label: Scores() for label in labels}
+    for spread in (2 / 3, 1 / 2, 1 / 3, 0):
+        lacking = {label: own for label, own in found.items() if len(own) < count}
+        if not lacking:
+            break
+        draws = draw_placebos(sample, family) if isinstance(family, Shape) else shuffled_placebos(sample, family)
+        _score_placebos(context, draws, spread, lacking, count)
+    return {label: dict(sorted(islice(own.items(), count), key=lambda item: -item[1])) for label, own in found.items()}
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #d4d59538
 def _calibrate_design(sample: Sample, design: str, labels: list[int], tested: int) -> dict[int, Calibration]:
@@ -75,13 +88,12 @@ def _calibrate_design(sample: Sample, design: str, labels: list[int], tested: in
     has_interval = ~np.isnan(estimates.interval.low[:, 0])
     estimates, labels = estimates[has_interval], np.array(labels)[has_interval].tolist()
     shapes = {label: shape_of(sample, label, design) for label in labels}
-    families = {label: label if design == PAIRED else shapes[label] for label in labels}
+    families: dict[int, Shape | int] = {label: label if design == PAIRED else shapes[label] for label in labels}
     found: dict[int, Calibration] = {}
     rank = max(1, (count + 1) // (10 * tested)) if design == PAIRED else 1
     for family in dict.fromkeys(families.values()):
-        draws = draw_placebos(sample, family) if isinstance(family, Shape) else shuffled_placebos(sample, family)
         own = [label for label in labels if families[label] == family]
-        for label, scores in zip(own, _placebo_scores(context, own, draws, count), strict=True):
+        for label, scores in _placebo_scores(context, family, own, count).items():
             found[label] = Calibration(shapes[label], estimates[np.array(labels) == label], scores, rank)
     return found
 
