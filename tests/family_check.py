@@ -209,7 +209,7 @@ def own_logits(family, model, sequence):
     found = []
 
     def record(module, args, output):
-        found.append(spy.latest["linear"])
+        found.append(spy.latest["mm" if family.startswith("kolibri") and model.device.type == "cuda" else "linear"])
 
     with ExitStack() as hooks, Spy() as spy:
         for name, module in model.named_modules():

@@ -1,5 +1,7 @@
 """The paths that only a GPU takes. Skipped without one."""
 
+import gc
+
 import pytest
 import torch
 from family_check import check_extras, check_family, check_steering
@@ -106,10 +108,15 @@ def test_scores_equal_the_cpus(model_dir, tmp_path):
     assert cuda["temperature"] == pytest.approx(cpu["temperature"], rel=0.01)
 
 
-@pytest.mark.parametrize("placing", [{"max_memory": "80MB"}, {"device_map": "auto"}, {"scheduler": "local:2"}])
+@pytest.mark.parametrize("placing", [{"max_memory": 80}, {"device_map": "auto"}, {"scheduler": "local:2"}])
 def test_a_streamed_spread_or_remote_model_routes_as_a_resident_one(model_dir, tmp_path, placing):
-    for name, options in {"resident": {}, "other": placing}.items():
-        capture(model_dir, out=tmp_path / name, record=["router_logits", "expert_norms"], **options)
+    record, is_limited = ["router_logits", "expert_norms"], "max_memory" in placing
+    capture(model_dir, out=tmp_path / "resident", record=record)
+    if is_limited:  # the limit counts what torch holds already, such as the workspace of cuBLAS
+        gc.collect()
+        placing = {"max_memory": f"{placing['max_memory'] + torch.cuda.memory_allocated() // 10**6}MB"}
+    capture(model_dir, out=tmp_path / "other", record=record, **placing)
+    assert ("Streaming" in (tmp_path / "other/run.log").read_text()) == is_limited
     pairs = zip(RoutingStore(tmp_path / "resident").values(), RoutingStore(tmp_path / "other").values(), strict=True)
     assert torch.cat([one.topk_ids == other.topk_ids for one, other in pairs]).float().mean() > 0.999
 
