@@ -70,7 +70,7 @@ def _score_placebos(context: Context, draws: Draws, spread: float, found: dict[i
 
 # %% ../../../nbs/routing/stats/calibration.ipynb #3bc12460
 def _placebo_scores(context: Context, family: Shape | int, labels: list[int], count: int) -> dict[int, Scores]:
-    """The scores of `count` placebos for each of `labels`, highest first. `family` is a shape, or a label to shuffle."""
+    """The scores of `count` placebos for each of `labels`, highest first. `family` is a shape or a label to shuffle."""
     sample, found = context.sample, {label: Scores() for label in labels}
     for spread in (2 / 3, 1 / 2, 1 / 3, 0):
         lacking = {label: own for label, own in found.items() if len(own) < count}
