@@ -11,7 +11,7 @@ import torch
 from helpers import ROOT, snapshot, workbench
 from recipes import Built, choice, row
 from rwkv_models import WORLD, peer_logits, random_weights
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
@@ -207,6 +207,9 @@ def test_scores_of_version_1_still_open(tmp_path):
 
 @pytest.mark.slow
 def test_the_command_scores_a_real_model_on_its_defaults(tmp_path):
+    # Cached by transformers, which needs no list of a commit's files: a mirror of the hub may not serve one.
+    for reader in (AutoTokenizer, AutoModelForCausalLM):
+        reader.from_pretrained(score.ScoreParameters().model)
     assert workbench("run", "score", "--out", tmp_path).returncode == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["chat_template"] and report["panels"][0]["rows"] == len(
