@@ -63,19 +63,58 @@ class Skip(Exception):
         super().__init__(detail)
         self.reason, self.detail = reason, detail
 
+# %% ../../nbs/chains/encoding.ipynb #7f20d8b5
+def _valid(text: str) -> str:
+    broken = re.search(r"[\ud800-\udfff]", text)
+    if broken:
+        raise Skip("invalid_text", f"character {broken.start()} is half of a surrogate pair")
+    return text
+
+
+def _tokenizer_for(record: Record, tokenizer: Any | None) -> Any:
+    if tokenizer is None:
+        mend = "Save one into the model's folder, or give records that have only token ids"
+        raise InputError(f"{record.place}: the record has text, and the model has no tokenizer. {mend}.")
+    return tokenizer
+
+
+def _check_range(ids: list[int], name: str, vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        raise Skip("token_mismatch", f"{name} go outside the model's vocabulary of {vocab_size:,}")
+
+# %% ../../nbs/chains/encoding.ipynb #e4b7093d
+def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
+    decoded = decode(tokenizer, ids[slice(*special_ends(tokenizer, ids))])
+    at = len(commonprefix([decoded, text]))
+    return f"at character {at:,} they have {decoded[at : at + 20]!r} and it has {text[at : at + 20]!r}"
+
+
+def _read_chain(record: Record, tokenizer: Any | None, vocab_size: int) -> tuple[str, list[int], list[Span]]:
+    text, ids = record.text, record.token_ids
+    if not ids and not (text or "").strip():
+        raise Skip("empty", "the record has no text and no token ids")
+    if ids is None:
+        ids, offsets = tokenize(_tokenizer_for(record, tokenizer), _valid(text or ""))
+        if not ids:
+            raise Skip("empty", "the text has no tokens")
+        return text or "", ids, offsets
+    _check_range(ids, "token_ids", vocab_size)
+    if text is None and tokenizer is None:
+        return "", ids, [(0, 0)] * len(ids)
+    if text is None:
+        text = decode(tokenizer, ids)
+        return text, ids, offsets_by_decoding(tokenizer, ids, text)
+    aligned = align(_tokenizer_for(record, tokenizer), ids, _valid(text))
+    if aligned is None:
+        raise Skip("token_mismatch", f"token_ids do not decode to the text: {_difference(tokenizer, ids, text)}")
+    return text, ids, aligned
+
 # %% ../../nbs/chains/encoding.ipynb #2612906a
 def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     plain, _ = tokenize(tokenizer, prompt)
     marked = tokenizer(prompt, truncation=False, verbose=False)["input_ids"]
     added = next((n for n in range(len(marked) - len(plain) + 1) if marked[n : n + len(plain)] == plain), 0)
     return plain if plain[:added] == marked[:added] else marked[:added] + plain
-
-
-def _valid(text: str) -> str:
-    broken = re.search(r"[\ud800-\udfff]", text)
-    if broken:
-        raise Skip("invalid_text", f"character {broken.start()} is half of a surrogate pair")
-    return text
 
 
 def _conversation_ids(
@@ -89,11 +128,30 @@ def _conversation_ids(
         raise Skip("bad_messages", str(error)) from None
     return tokenize(tokenizer, _valid(read))[0]
 
-
-def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
-    decoded = decode(tokenizer, ids[slice(*special_ends(tokenizer, ids))])
-    at = len(commonprefix([decoded, text]))
-    return f"at character {at:,} they have {decoded[at : at + 20]!r} and it has {text[at : at + 20]!r}"
+# %% ../../nbs/chains/encoding.ipynb #a3c94e17
+def _read_prompt(
+    record: Record,
+    tokenizer: Any | None,
+    vocab_size: int,
+    day: datetime,
+    text: str,
+    chain: list[int],
+    offsets: list[Span],
+) -> list[int]:
+    ids = record.prompt_token_ids
+    if ids:
+        _check_range(ids, "prompt_token_ids", vocab_size)
+        if record.prompt and tokenizer is not None:
+            within = _valid(record.prompt).strip() in decode(tokenizer, ids)  # perhaps inside a template
+            if not within and align(tokenizer, ids, record.prompt) is None:
+                raise Skip("token_mismatch", "prompt_token_ids do not decode to the prompt")
+        return ids
+    if record.messages:
+        if not _tokenizer_for(record, tokenizer).chat_template:
+            mend = "Give the rendered text as prompt, or turn with_prompt off"
+            raise InputError(f"{record.place}: the model has no chat template for messages. {mend}.")
+        return _conversation_ids(tokenizer, record.messages, text, chain, offsets, day)
+    return _prompt_ids(_tokenizer_for(record, tokenizer), _valid(record.prompt)) if record.prompt else []
 
 # %% ../../nbs/chains/encoding.ipynb #4980bc41
 @dataclass(frozen=True)
@@ -112,13 +170,13 @@ class Encoder:
         whole, lead, padding = record.text, "", 0
         if self.tokenizer is not None:
             record, lead, padding = unpadded(self._padding, record)
-        text, ids, offsets = self._chain(record)
-        prompt = self._prompt(record, text, ids, offsets)
-        self._check_range(prompt, "the prompt's tokens")
+        text, ids, offsets = _read_chain(record, self.tokenizer, self.vocab_size)
+        prompt = _read_prompt(record, self.tokenizer, self.vocab_size, self.day, text, ids, offsets)
+        _check_range(prompt, "the prompt's tokens", self.vocab_size)
         if record.token_ids is None and decode(self.tokenizer, prompt[-2:])[-1:].isspace():
             ids, offsets = tokenize_after_space(self.tokenizer, text) or (ids, offsets)
         kept = ids[: self.max_tokens]
-        self._check_range(kept, "the text's tokens")
+        _check_range(kept, "the text's tokens", self.vocab_size)
         if self.context_length is not None and len(prompt) + len(kept) > self.context_length:
             sizes = f"{len(prompt):,} prompt and {len(kept):,} chain tokens"
             raise Skip("too_long", f"{sizes} are more than the model's context of {self.context_length:,}")
@@ -129,51 +187,3 @@ class Encoder:
     @cached_property
     def _padding(self) -> Padding:
         return Padding(self.tokenizer)
-
-    def _chain(self, record: Record) -> tuple[str, list[int], list[Span]]:
-        text, ids = record.text, record.token_ids
-        if not ids and not (text or "").strip():
-            raise Skip("empty", "the record has no text and no token ids")
-        if ids is None:
-            ids, offsets = tokenize(self._tokenizer_for(record), _valid(text or ""))
-            if not ids:
-                raise Skip("empty", "the text has no tokens")
-            return text or "", ids, offsets
-        self._check_range(ids, "token_ids")
-        if text is None and self.tokenizer is None:
-            return "", ids, [(0, 0)] * len(ids)
-        if text is None:
-            text = decode(self.tokenizer, ids)
-            return text, ids, offsets_by_decoding(self.tokenizer, ids, text)
-        aligned = align(self._tokenizer_for(record), ids, _valid(text))
-        if aligned is None:
-            raise Skip(
-                "token_mismatch", f"token_ids do not decode to the text: {_difference(self.tokenizer, ids, text)}"
-            )
-        return text, ids, aligned
-
-    def _prompt(self, record: Record, text: str, chain: list[int], offsets: list[Span]) -> list[int]:
-        ids = record.prompt_token_ids
-        if ids:
-            self._check_range(ids, "prompt_token_ids")
-            if record.prompt and self.tokenizer is not None:
-                within = _valid(record.prompt).strip() in decode(self.tokenizer, ids)  # perhaps inside a template
-                if not within and align(self.tokenizer, ids, record.prompt) is None:
-                    raise Skip("token_mismatch", "prompt_token_ids do not decode to the prompt")
-            return ids
-        if record.messages:
-            if not self._tokenizer_for(record).chat_template:
-                mend = "Give the rendered text as prompt, or turn with_prompt off"
-                raise InputError(f"{record.place}: the model has no chat template for messages. {mend}.")
-            return _conversation_ids(self.tokenizer, record.messages, text, chain, offsets, self.day)
-        return _prompt_ids(self._tokenizer_for(record), _valid(record.prompt)) if record.prompt else []
-
-    def _check_range(self, ids: list[int], name: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
-            raise Skip("token_mismatch", f"{name} go outside the model's vocabulary of {self.vocab_size:,}")
-
-    def _tokenizer_for(self, record: Record) -> Any:
-        if self.tokenizer is None:
-            mend = "Save one into the model's folder, or give records that have only token ids"
-            raise InputError(f"{record.place}: the record has text, and the model has no tokenizer. {mend}.")
-        return self.tokenizer
