@@ -69,6 +69,7 @@ def metadata(function):
         "frozen": declared.frozen,
         "nests": declared.nests,
         "follower": named(declared.follower),
+        "preview": named(declared.preview),
         "other_formats": {name: named(check) for name, check in declared.other_formats.items()},
         "other_folders": {glob: named(check) for glob, check in declared.other_folders.items()},
     }

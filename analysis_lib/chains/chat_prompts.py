@@ -5,34 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/chains/chat_prompts.ipynb #1231d132
+# %% ../../nbs/chains/chat_prompts.ipynb #960fa7ac
 import re
 from contextlib import suppress
-from datetime import datetime
 from os.path import commonprefix
-from typing import Any
 
-from analysis_lib.core.errors import first_line
-from analysis_lib.core.tokenization.model_input import dated_template
+from analysis_lib.chains.channels import BadMessages, Channel, Template
+from analysis_lib.chains.replies import Message, parts_of, reply_texts
 
-# %% ../../nbs/chains/chat_prompts.ipynb #a3ec2c49
-Message = dict[str, Any]
-
-
-class BadMessages(Exception):
-    """Messages that do not say what the model read."""
-
-
-def _render(tokenizer: Any, messages: list[Message], day: datetime, reply: bool) -> str:
-    try:
-        template = dated_template(tokenizer.get_chat_template(), day)
-        return tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=reply
-        )
-    except Exception as error:  # a template may raise anything
-        raise BadMessages(f"the chat template refuses the messages: {first_line(error)}") from None
-
-# %% ../../nbs/chains/chat_prompts.ipynb #49a968a3
+# %% ../../nbs/chains/chat_prompts.ipynb #b693b9df
 def _text_before(chain: str, text: str) -> str | None:
     """What `text` has before `chain`, or None if it does not hold it."""
     found = "".join(text.split()).find("".join(chain.split()))
@@ -42,60 +23,69 @@ def _text_before(chain: str, text: str) -> str | None:
     return text[:start].removesuffix(chain[: len(chain) - len(chain.lstrip())])
 
 
-def _texts(message: Message) -> list[str]:
-    """The reasoning fields of `message`, and last its content."""
-    values = [message.get(name) for name in ("reasoning_content", "reasoning", "thinking")]
-    content = message.get("content")
-    if isinstance(content, list):
-        parts = [part if isinstance(part, dict) else {"text": part} for part in content]
-        values += [part.get("thinking") for part in parts]
-        content = "".join(str(part.get("text") or "") for part in parts)
-    return [value for value in values if isinstance(value, str)] + [str(content or "")]
-
-
-def _holder(messages: list[Message], chain: str) -> tuple[int, str] | None:
-    """The number of the last reply that holds `chain`, and what that reply has before it."""
-    if not chain.strip():
-        return None
-    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+def _holder(messages: list[Message], chain: str) -> tuple[int, str, str | None] | None:
+    """The last reply that holds `chain`, its text before it, and its reasoning before it if the chain is reasoning."""
+    replies = [number for number, message in enumerate(messages) if message["role"] == "assistant" and chain.strip()]
     for number in reversed(replies):
-        for text in _texts(messages[number]):
-            before = _text_before(chain, text)
-            if before is not None:
-                return number, before
+        reasoning, content = reply_texts(messages[number])
+        before = _text_before(chain, reasoning)
+        if before is not None:
+            return number, before, before[parts_of(before).reasoning[0] :]
+        before = _text_before(chain, content)
+        if before is not None:
+            parts = parts_of(content)
+            start, end = parts.reasoning
+            return number, before, before[start:] if parts.is_marked and len(before) <= end else None
     return None
 
-# %% ../../nbs/chains/chat_prompts.ipynb #853b0b9e
+# %% ../../nbs/chains/chat_prompts.ipynb #06ab4053
 def _without_repeated_tag(prompt: str, following: str) -> str:
     tag = re.match(r"\s*(<[^<>]+>)", following)
     return prompt.rstrip().removesuffix(tag[1]) if tag and prompt.rstrip().endswith(tag[1]) else prompt
 
 
-def _cut_at_chain(tokenizer: Any, messages: list[Message], chain: str, before: str, day: datetime) -> str:
+def _cut_at_chain(template: Template, messages: list[Message], chain: str, before: str) -> str:
     """`messages` up to `chain`, which the last of them holds after the text `before`."""
-    opening = _render(tokenizer, messages[:-1], day, reply=True)
+    opening = template.render(messages[:-1], reply=True)
     with suppress(BadMessages):
-        whole = _render(tokenizer, messages, day, reply=False)
+        whole = template.render(messages, reply=False)
         shared = len(commonprefix([opening, whole]))
         rendered = _text_before(chain, whole[shared:])
         if rendered is not None:
             return whole[:shared] + rendered
     return _without_repeated_tag(opening, before) + before
 
-# %% ../../nbs/chains/chat_prompts.ipynb #2584aefa
-def text_read_first(tokenizer: Any, messages: list[Message], chain: str, day: datetime, marks: str = "") -> str:
-    """The rendered `messages` up to `chain`. `marks` are the special tokens that the chain's ids begin with."""
-    held = _holder(messages, chain)
+# %% ../../nbs/chains/chat_prompts.ipynb #6c45d053
+def _opened(channel: Channel, messages: list[Message], chain: str) -> str:
+    prompt, tag = channel.prompt(messages), channel.own_tag(chain)
+    if tag:
+        prompt = prompt.removesuffix(channel.opening[channel.opening.index(tag) :])
+    space = chain[: len(chain) - len(chain.lstrip())]
+    return prompt.removesuffix(space) if "\n" in space else prompt
+
+# %% ../../nbs/chains/chat_prompts.ipynb #2cb6d2c7
+def text_read_first(
+    template: Template, channel: Channel | None, messages: list[Message], chain: str, start: str, is_marked: bool
+) -> tuple[str, bool]:
+    """The rendered `messages` up to `chain`, and whether that is in `channel`.
+
+    `start` is how the chain begins, special tokens included, and `is_marked` says that it shows it has reasoning.
+    """
+    held, last = _holder(messages, chain), messages[-1]
     mend = "End the messages with the question, or give the rendered text as prompt"
-    if messages[-1]["role"] != "assistant":
-        if held:
-            raise BadMessages(f"message {held[0] + 1} holds the chain, and a later one asks for a reply. {mend}")
-        prompt = _render(tokenizer, messages, day, reply=True)
-    elif held:
-        number, before = held
-        prompt = _cut_at_chain(tokenizer, messages[: number + 1], chain, before, day)
-    elif re.fullmatch(r"\s*(<[^<>/]+>\s*)*", tags := "".join(_texts(messages[-1]))):
-        prompt = _without_repeated_tag(_render(tokenizer, messages[:-1], day, reply=True), tags) + tags
-    else:
-        raise BadMessages(f"the last message is a reply that does not hold the chain. {mend}")
-    return _without_repeated_tag(prompt, marks or chain)
+    if last["role"] != "assistant" and held:
+        raise BadMessages(f"message {held[0] + 1} holds the chain, and a later one asks for a reply. {mend}")
+    if held:
+        number, before, reasoning = held
+        if channel and (reasoning is not None or channel.own_tag(start)):
+            return _opened(channel, messages[:number], reasoning or start) + (reasoning or ""), True
+        return _without_repeated_tag(_cut_at_chain(template, messages[: number + 1], chain, before), start), False
+    tags = ""
+    if last["role"] == "assistant":
+        messages, tags = messages[:-1], "".join(reply_texts(last))
+        if not re.fullmatch(r"\s*(<[^<>/]+>\s*)*", tags):
+            raise BadMessages(f"the last message is a reply that does not hold the chain. {mend}")
+    if channel and (is_marked or not channel.is_off or parts_of(tags).is_marked or channel.own_tag(tags + start)):
+        return _opened(channel, messages, start), True
+    opening = (channel.template if channel else template).render(messages, reply=True)
+    return _without_repeated_tag(_without_repeated_tag(opening, tags) + tags, start), False

@@ -6,16 +6,22 @@
 __all__ = []
 
 # %% ../../nbs/chains/encoding.ipynb #33af6696
+import json
 import re
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from os.path import commonprefix
-from typing import Any
+from typing import Any, Literal
 
-from analysis_lib.chains.chat_prompts import BadMessages, Message, text_read_first
+from analysis_lib.chains.channels import BadMessages, Channel, Template, find_channel
+from analysis_lib.chains.chat_prompts import text_read_first
+from analysis_lib.chains.own_format import before_edits, channel_edits, edited
 from analysis_lib.chains.padding import Padding, unpadded
-from analysis_lib.chains.records import Record, SampleId
+from analysis_lib.chains.prompt_fields import with_system
+from analysis_lib.chains.record_ids import SampleId
+from analysis_lib.chains.records import Record, failure_of
+from analysis_lib.chains.replies import Parts, parts_of
 from analysis_lib.chains.token_offsets import (
     Span,
     align,
@@ -27,6 +33,8 @@ from analysis_lib.chains.token_offsets import (
 )
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.hashing import sha256_value
+from analysis_lib.core.methods import method
+from analysis_lib.core.tokenization.model_input import TextGuard
 
 # %% ../../nbs/chains/encoding.ipynb #6fbb2122
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Chain:
     offsets: list[Span]
     truncated_tokens: int = 0
     padding_tokens: int = 0
+    channel: str | None = None  # the opening of the thinking channel, if the chain is read in it
 
     @cached_property
     def key(self) -> str:
@@ -49,6 +58,7 @@ class Chain:
 # %% ../../nbs/chains/encoding.ipynb #c6c8ad20
 LIKELY_CAUSES = {
     "empty": "Does text_field name the field that holds the chain?",
+    "failed_request": "The file has errors in place of replies.",
     "token_mismatch": "Were the token ids made by another model's tokenizer? Use that model, or remove them.",
     "too_long": "Lower max_tokens until a prompt and its chain fit, or use a model with a longer context.",
     "invalid_text": "Mend the broken characters.",
@@ -92,7 +102,8 @@ def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
 def _read_chain(record: Record, tokenizer: Any | None, vocab_size: int) -> tuple[str, list[int], list[Span]]:
     text, ids = record.text, record.token_ids
     if not ids and not (text or "").strip():
-        raise Skip("empty", "the record has no text and no token ids")
+        failure = failure_of(record)
+        raise Skip("failed_request" if failure else "empty", failure or "the record has no text and no token ids")
     if ids is None:
         ids, offsets = tokenize(_tokenizer_for(record, tokenizer), _valid(text or ""))
         if not ids:
@@ -112,46 +123,68 @@ def _read_chain(record: Record, tokenizer: Any | None, vocab_size: int) -> tuple
 # %% ../../nbs/chains/encoding.ipynb #2612906a
 def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     plain, _ = tokenize(tokenizer, prompt)
+    return _start_tokens(tokenizer, prompt, plain) + plain
+
+
+def _start_tokens(tokenizer: Any, prompt: str, plain: list[int]) -> list[int]:
+    """What the tokenizer puts before any text, unless `plain`, the tokens of `prompt`, begin with it."""
     marked = tokenizer(prompt, truncation=False, verbose=False)["input_ids"]
     added = next((n for n in range(len(marked) - len(plain) + 1) if marked[n : n + len(plain)] == plain), 0)
-    return plain if plain[:added] == marked[:added] else marked[:added] + plain
+    return [] if plain[:added] == marked[:added] else marked[:added]
 
 
-def _conversation_ids(
-    tokenizer: Any, messages: list[Message], text: str, chain: list[int], offsets: list[Span], day: datetime
-) -> list[int]:
-    start, stop = special_ends(tokenizer, chain)
-    words = text[offsets[start - 1][1] if start else 0 : offsets[stop - 1][1]]
-    try:
-        read = text_read_first(tokenizer, messages, words, day, marks=decode(tokenizer, chain[:start]))
-    except BadMessages as error:
-        raise Skip("bad_messages", str(error)) from None
-    return tokenize(tokenizer, _valid(read))[0]
+def _stored_prompt(record: Record, tokenizer: Any | None, ids: list[int]) -> list[int]:
+    if record.prompt and tokenizer is not None:
+        within = _valid(record.prompt).strip() in decode(tokenizer, ids)  # perhaps inside a template
+        if not within and align(tokenizer, ids, record.prompt) is None:
+            raise Skip("token_mismatch", "prompt_token_ids do not decode to the prompt")
+    return ids
 
-# %% ../../nbs/chains/encoding.ipynb #a3c94e17
-def _read_prompt(
-    record: Record,
-    tokenizer: Any | None,
-    vocab_size: int,
-    day: datetime,
-    text: str,
-    chain: list[int],
-    offsets: list[Span],
-) -> list[int]:
-    ids = record.prompt_token_ids
-    if ids:
-        _check_range(ids, "prompt_token_ids", vocab_size)
-        if record.prompt and tokenizer is not None:
-            within = _valid(record.prompt).strip() in decode(tokenizer, ids)  # perhaps inside a template
-            if not within and align(tokenizer, ids, record.prompt) is None:
-                raise Skip("token_mismatch", "prompt_token_ids do not decode to the prompt")
-        return ids
-    if record.messages:
-        if not _tokenizer_for(record, tokenizer).chat_template:
-            mend = "Give the rendered text as prompt, or turn with_prompt off"
-            raise InputError(f"{record.place}: the model has no chat template for messages. {mend}.")
-        return _conversation_ids(tokenizer, record.messages, text, chain, offsets, day)
-    return _prompt_ids(_tokenizer_for(record, tokenizer), _valid(record.prompt)) if record.prompt else []
+# %% ../../nbs/chains/encoding.ipynb #11439cf6
+class _Conversations:
+    """Tokenizes questions and messages. Templates are probed once for each set of options."""
+
+    def __init__(self, tokenizer: Any, day: datetime, options: dict[str, Any]) -> None:
+        self._tokenizer, self._day, self._options, self._guard = tokenizer, day, options, TextGuard(tokenizer)
+        self._probed = lru_cache(maxsize=64)(self._probe)
+
+    def _probe(self, options: str) -> tuple[Template, Channel | None]:
+        template = Template(self._tokenizer, self._day, self._options | json.loads(options))
+        return template, find_channel(template) if self._tokenizer.chat_template else None
+
+    def template_for(self, record: Record) -> tuple[Template, Channel | None]:
+        return self._probed(json.dumps(record.template_options, default=str))
+
+    def ids(self, record: Record, words: str, start: str, is_marked: bool) -> tuple[list[int], Channel | None]:
+        """The prompt before the chain `words`, and the channel if the chain is in it."""
+        if not self._tokenizer.chat_template:
+            if record.messages:
+                mend = "Give the rendered text as prompt, or turn with_prompt off"
+                raise InputError(f"{record.place}: the model has no chat template for messages. {mend}.")
+            text = _valid("\n\n".join(filter(None, [record.system, record.question])).rstrip("\n") + "\n")
+            opening = _start_tokens(self._tokenizer, "a", tokenize(self._tokenizer, "a")[0])
+            return opening + self._guard.ids(self._guard.marked(text)), None
+        messages = record.messages or with_system([{"role": "user", "content": record.question}], record.system)
+        messages = [self._guard.marked(each) if each["role"] in ("user", "tool") else each for each in messages]
+        template, channel = self.template_for(record)
+        try:
+            read, is_inside = text_read_first(template, channel, messages, words, start, is_marked)
+        except BadMessages as error:
+            raise Skip("bad_messages", str(error)) from None
+        return self._guard.ids(_valid(read)), channel if is_inside else None
+
+# %% ../../nbs/chains/encoding.ipynb #ad4dae7f
+ReplyPart = Literal["both", "reasoning", "answer"]
+
+
+def _kept_range(offsets: list[Span], parts: Parts, part: ReplyPart) -> Span:
+    if part == "both" or (part == "reasoning" and not parts.is_marked):
+        return 0, len(offsets)
+    start, end = parts.reasoning if part == "reasoning" else parts.answer
+    inside = [number for number, span in enumerate(offsets) if max(span[0], start) < min(span[1], end)]
+    if not inside:
+        raise Skip("empty", f"the reply has no {part}")
+    return inside[0], inside[-1] + 1
 
 # %% ../../nbs/chains/encoding.ipynb #4980bc41
 @dataclass(frozen=True)
@@ -164,26 +197,66 @@ class Encoder:
     day: datetime
     max_tokens: int | None = None
     trained_length: int | None = None  # where the model says that it never saw a longer text
+    template_options: dict[str, Any] | None = None
+    reply_part: ReplyPart = "both"
 
+    @method("model_format", revision=1)
     def encode(self, record: Record) -> Chain:
         """The tokens of `record`. Raises `Skip` if it cannot be captured."""
         whole, lead, padding = record.text, "", 0
         if self.tokenizer is not None:
             record, lead, padding = unpadded(self._padding, record)
         text, ids, offsets = _read_chain(record, self.tokenizer, self.vocab_size)
-        prompt = _read_prompt(record, self.tokenizer, self.vocab_size, self.day, text, ids, offsets)
+        end = record.reasoning_end
+        parts = parts_of(text, end and min(len(text), max(0, end - len(lead))))
+        prompt, channel, is_open = self._prompt(record, text, ids, offsets, parts)
         _check_range(prompt, "the prompt's tokens", self.vocab_size)
-        if record.token_ids is None and decode(self.tokenizer, prompt[-2:])[-1:].isspace():
-            ids, offsets = tokenize_after_space(self.tokenizer, text) or (ids, offsets)
+        if record.token_ids is None:
+            edits = channel_edits(text, parts, channel, is_open) if channel else []
+            if edits:
+                ids, offsets = tokenize(self.tokenizer, edited(text, edits))
+            if decode(self.tokenizer, prompt[-2:])[-1:].isspace():
+                ids, offsets = tokenize_after_space(self.tokenizer, edited(text, edits)) or (ids, offsets)
+            offsets = [before_edits(span, edits) for span in offsets] if edits else offsets
+        first, stop = _kept_range(offsets, parts, self.reply_part)
+        prompt, ids, offsets = prompt + ids[:first], ids[first:stop], offsets[first:stop]
         kept = ids[: self.max_tokens]
+        self._check_fit(prompt, kept)
+        offsets = [(start + len(lead), end + len(lead)) for start, end in offsets[: len(kept)]]
+        text, opening = lead + text if whole is None else whole, channel.opening if channel else None
+        return Chain(record.idx, record.position, text, prompt, kept, offsets, len(ids) - len(kept), padding, opening)
+
+    def _prompt(
+        self, record: Record, text: str, ids: list[int], offsets: list[Span], parts: Parts
+    ) -> tuple[list[int], Channel | None, bool]:
+        """The prompt's tokens, the channel if the chain is to be read in it, and whether the prompt opens that."""
+        prompt = []
+        if record.prompt_token_ids:
+            _check_range(record.prompt_token_ids, "prompt_token_ids", self.vocab_size)
+            prompt = _stored_prompt(record, self.tokenizer, record.prompt_token_ids)
+        elif record.messages or record.question:
+            start, stop = special_ends(_tokenizer_for(record, self.tokenizer), ids)
+            end = offsets[stop - 1][1] if record.reasoning_end is None else parts.reasoning[1]
+            words = text[offsets[start - 1][1] if start else 0 : end]
+            opening = decode(self.tokenizer, ids[:start]) + words
+            return *self._conversations.ids(record, words, opening, parts.is_marked), True
+        elif record.prompt:
+            prompt = _prompt_ids(_tokenizer_for(record, self.tokenizer), _valid(record.prompt))
+        # After a raw prompt a text is read as it is, but a reply that came in two fields has to be put together.
+        channel = None if record.reasoning_end is None else self._conversations.template_for(record)[1]
+        is_open = bool(channel and decode(self.tokenizer, prompt[-40:]).rstrip().endswith(channel.opening.strip()))
+        return prompt, channel, is_open
+
+    def _check_fit(self, prompt: list[int], kept: list[int]) -> None:
         _check_range(kept, "the text's tokens", self.vocab_size)
         if self.context_length is not None and len(prompt) + len(kept) > self.context_length:
             sizes = f"{len(prompt):,} prompt and {len(kept):,} chain tokens"
             raise Skip("too_long", f"{sizes} are more than the model's context of {self.context_length:,}")
-        offsets = [(start + len(lead), end + len(lead)) for start, end in offsets[: len(kept)]]
-        text = lead + text if whole is None else whole
-        return Chain(record.idx, record.position, text, prompt, kept, offsets, len(ids) - len(kept), padding)
 
     @cached_property
     def _padding(self) -> Padding:
         return Padding(self.tokenizer)
+
+    @cached_property
+    def _conversations(self) -> _Conversations:
+        return _Conversations(self.tokenizer, self.day, self.template_options or {})

@@ -15,14 +15,17 @@ from typing import Any
 
 from scipy.cluster.hierarchy import DisjointSet
 
-from analysis_lib.chains.labels import label_names, parsed
-from analysis_lib.chains.records import Record, id_key
+from analysis_lib.chains.field_paths import SOURCE_ROW, first_of, value_at
+from analysis_lib.chains.label_values import label_names, parsed
+from analysis_lib.chains.record_ids import id_key
+from analysis_lib.chains.records import Record
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.intervals import MIN_GROUPS
 
 # %% ../../nbs/chains/grouping.ipynb #7ceb82d6
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+PROBLEM_FIELDS = ("problem_id", "question_id", "problem_idx", "question_idx")
 Key = tuple[str, str]  # a kind, and a hash
 
 
@@ -52,7 +55,7 @@ def _keys_of(prompt: Any) -> list[Key]:
 
 # %% ../../nbs/chains/grouping.ipynb #4d56f017
 def _named_group(record: Record, group_field: str) -> str:
-    value = record.values.get(group_field)
+    value = value_at(record.values, group_field)
     if isinstance(value, list | dict) or not label_names(value):
         raise InputError(
             f"{record.place}: record {record.idx!r} has no text or number as its {group_field!r}. "
@@ -85,10 +88,14 @@ class Grouper:
 
     def add(self, record: Record, chain: Any) -> None:
         """Take in `record`, whose `chain` is its text or whatever else tells chains apart."""
-        name = _named_group(record, self.group_field) if self.group_field else id_key(record.idx)
-        self._names[id_key(record.idx)] = name
-        prompts = [key for source in PROMPT_FIELDS for key in _keys_of(record.values.get(source))]
-        for key in {_key("chain", chain), *prompts}:
+        name = id_key(record.values.get(SOURCE_ROW) or record.idx)
+        name = _named_group(record, self.group_field) if self.group_field else name
+        self._names[id_key(record.idx)], asked = name, record.asked
+        prompts = [asked.text, asked.messages, asked.token_ids, asked.question]
+        prompts = prompts if asked.source else [record.values.get(source) for source in PROMPT_FIELDS]
+        source, problem = first_of(record.values, PROBLEM_FIELDS)
+        keys = {_key("chain", chain), *(key for prompt in prompts for key in _keys_of(prompt))}
+        for key in keys | ({_key(source, id_key(problem))} if source else set()):
             self._sharing[key].append(name)
 
     def _alike(self, *kinds: str) -> list[list[str]]:
@@ -98,19 +105,23 @@ class Grouper:
         """The groups of the records so far, whatever their order."""
         linked, kinds = DisjointSet(self._names.values()), Counter(kind for kind, _ in self._sharing)
         prompts = self._alike("prompt", "system" if kinds["turns"] <= 1 < kinds["system"] else "turns")
-        inferred = ["prompt"] if not self.group_field and _merge(linked, prompts) else []
+        inferred = []
+        if not self.group_field:
+            inferred += ["row or key"] if len(linked) < len(self._names) else []
+            inferred += ["prompt"] if _merge(linked, prompts) else []
+            inferred += [source for source in PROBLEM_FIELDS if _merge(linked, self._alike(source))]
         copies = max(({linked[name] for name in names} for names in self._alike("chain")), key=len, default=set())
         if _merge(linked, self._alike("chain")):
             inferred.append("chain")
         reasons = [f"the same {kind}" for kind in inferred]
         by = " or ".join([self.group_field, *reasons] if self.group_field else reasons) or "record"
         names = {name: group[0] for group in map(sorted, linked.subsets()) for name in group}
-        notes = _notes(names, prompts, inferred, by, sorted(copies))
+        notes = _notes(names, prompts, inferred, by, sorted(copies), len(self._names))
         return Grouping({key: names[name] for key, name in self._names.items()}, by, notes)
 
 # %% ../../nbs/chains/grouping.ipynb #4e517c71
 def _notes(
-    names: Mapping[str, str], prompts: list[list[str]], inferred: list[str], by: str, copies: list[str]
+    names: Mapping[str, str], prompts: list[list[str]], inferred: list[str], by: str, copies: list[str], records: int
 ) -> list[str]:
     notes, groups = [], len(set(names.values()))
     if len(copies) > 2:
@@ -118,9 +129,9 @@ def _notes(
             f"One chain occurs in {len(copies):,} groups ({some(copies, 3)}), which makes them one. If it is a stock "
             "reply, such as a refusal, leave its records out."
         )
-    if inferred and groups < MIN_GROUPS <= len(names):
-        mend = "Give more distinct chains."
-        if "prompt" in inferred:
+    if inferred and groups < MIN_GROUPS <= (records if "row or key" in inferred else len(names)):
+        mend = "Give more problems." if "row or key" in inferred else "Give more distinct chains."
+        if set(inferred) - {"chain", "row or key"}:
             mend = "Set group_field to a field that names each record's problem, or to idx if each has its own."
         notes.append(f"Grouping by {by} leaves {counted(groups, 'group')}, and a claim needs {MIN_GROUPS}. {mend}")
     if len(prompts) > 1 and any(len({names[name] for name in sharing}) > 1 for sharing in prompts):

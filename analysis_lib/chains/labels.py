@@ -6,10 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/chains/labels.ipynb #2a42ea71
-import json
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Protocol
@@ -17,9 +16,16 @@ from typing import Any, Protocol
 import numpy as np
 import regex
 
+from analysis_lib.chains.field_paths import value_at
+from analysis_lib.chains.label_sources import REPLY_PART, Source, label_value
+from analysis_lib.chains.label_values import Mark, label_names, listed
 from analysis_lib.chains.padding import padding_around
-from analysis_lib.chains.records import Record, id_key
+from analysis_lib.chains.records import Record
+from analysis_lib.chains.replies import parts_of
+from analysis_lib.chains.span_labels import read_spans, span_marks
+from analysis_lib.chains.step_labels import around_mistakes, step_marks, steps_in, wrong_steps
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.readers.numbers import typed_number
 from analysis_lib.core.tokenization.sentences import sentence_spans
 
 # %% ../../nbs/chains/labels.ipynb #aa92728b
@@ -38,78 +44,6 @@ def token_ranges(text: str, offsets: np.ndarray, spans: np.ndarray) -> np.ndarra
     stop = np.searchsorted(starts, spans[:, 1], side="left")
     return np.stack([first, np.where(spans[:, 0] < spans[:, 1], np.maximum(first, stop), first)], axis=1)
 
-# %% ../../nbs/chains/labels.ipynb #fc6805d5
-Mark = tuple[int, int, str]  # start, end and label; in characters or in tokens
-
-
-def parsed(value: Any) -> Any:
-    """`value`, or the list that it spells in JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            if re.match(r"""\s*\[\s*(['"{]|None\b)""", value):
-                raise InputError(f"{value[:40]} is not JSON. Write lists with json.dumps, not str") from None
-    return value
-
-
-def label_names(value: Any) -> list[str]:
-    """The labels that `value` stands for."""
-    if isinstance(value, list):
-        return [name for item in value for name in label_names(item)]
-    if isinstance(value, dict):
-        raise InputError(f"a label must be text, a number or a list of those, not {str(value)[:60]}")
-    name = "" if value is None else unicodedata.normalize("NFC", id_key(value).strip())
-    name = re.sub(r"^(-?\d+)\.0$", r"\1", name)
-    return [] if name in ("", "nan", "NaN") else [name.lower() if name.lower() in ("true", "false") else name]
-
-
-def whole_number(value: Any, name: str) -> int:
-    """`value` as an int. Tables with gaps turn 3 into 3.0, and CSV turns it into text."""
-    if isinstance(value, bool) or not re.fullmatch(r"\s*-?\d{1,18}(\.0*)?\s*", str(value)):
-        raise InputError(f"{name} must be a whole number, not {str(value)[:60]!r}")
-    return int(str(value).split(".")[0])
-
-
-def _listed(record: Record, name: str) -> list:
-    value = parsed(record.values.get(name))
-    if not isinstance(value, list | None) and value != "":
-        raise InputError(f"{name} must be a list, not {str(value)[:60]!r}")
-    return value or []
-
-# %% ../../nbs/chains/labels.ipynb #9c826c77
-def _span_marks(record: Record, text: str) -> Iterator[Mark]:
-    for number, span in enumerate(_listed(record, "spans")):
-        if not isinstance(span, dict) or not {"start", "end"} <= span.keys() or not {"label", "labels"} & span.keys():
-            raise InputError(f"span {number} needs start, end, and label or labels, and is {str(span)[:80]}")
-        start, end = (whole_number(span[name], f"the {name} of span {number}") for name in ("start", "end"))
-        if not 0 <= start <= end <= len(text):
-            raise InputError(
-                f"span {number}, from {start:,} to {end:,}, is out of range for a text of {len(text):,} characters. "
-                "Count Unicode characters of the chain alone, from 0"
-            )
-        yield from ((start, end, name) for name in label_names([span.get("label"), parsed(span.get("labels"))]))
-
-
-def _mistake_labels(record: Record, steps: int) -> list[str]:
-    value = record.values.get("mistake_index")
-    if not label_names(value):
-        return []
-    if not 0 <= (index := whole_number(value, "mistake_index")) < steps:
-        raise InputError(f"mistake_index {index} is out of range for {steps} steps. Count from 0; null is no mistake")
-    return ["before"] * index + ["at"] + ["after"] * (steps - index - 1)
-
-
-def _step_marks(record: Record, text: str, labels: list) -> Iterator[Mark]:
-    steps, end = _listed(record, "steps"), 0
-    if len(labels) != len(steps):
-        raise InputError(f"there are {len(labels):,} step_labels for {len(steps):,} steps. Give one for each")
-    for number, (step, label) in enumerate(zip(steps, labels, strict=True)):
-        if not isinstance(step, str) or (start := text.find(step.strip(), end)) < 0:
-            raise InputError(f"step {number} is not in the chain's text after the steps before it")
-        end = start + len(step.strip())
-        yield from ((start, end, name) for name in label_names(label))
-
 # %% ../../nbs/chains/labels.ipynb #c3ec3cac
 class Tokenized(Protocol):
     """A chain as tokens, such as a record of a routing store. `offsets` is a (token, 2) tensor of places in `text`."""
@@ -123,7 +57,7 @@ class Tokenized(Protocol):
 
 
 def _token_marks(record: Record, routing: Tokenized, was_cut: bool) -> Iterator[Mark]:
-    labels, tokens = _listed(record, "token_labels"), routing.num_tokens
+    labels, tokens = listed(record.values.get("token_labels"), "token_labels"), routing.num_tokens
     before, after = padding_around(record, routing)
     whole = len(labels) if was_cut and not record.token_ids else before + tokens + after
     if labels and not tokens <= len(labels) == whole and len(labels) != tokens:
@@ -139,7 +73,7 @@ def _on_tokens(marks: list[Mark], routing: Tokenized) -> list[Mark]:
     if not marks:
         return []
     assert routing.text is not None and routing.offsets is not None
-    ranges = token_ranges(routing.text, routing.offsets.numpy(), np.array([mark[:2] for mark in marks]))
+    ranges = token_ranges(routing.text, np.asarray(routing.offsets), np.array([mark[:2] for mark in marks]))
     return [(first, stop, mark[2]) for (first, stop), mark in zip(ranges.tolist(), marks, strict=True)]
 
 
@@ -191,48 +125,107 @@ class Pattern:
             spans = sorted({sentence for first, stop in touched.tolist() for sentence in sentences[first:stop]})
         return [(start, end, self.name) for start, end in spans]
 
+# %% ../../nbs/chains/labels.ipynb #82259cd2
+def _whole_labels(record: Record, name: str) -> list[str]:
+    copies = record.values.get("copies")
+    if isinstance(copies, list) and copies and isinstance(copies[0], dict) and name in copies[0]:
+        flags = " or ".join(
+            f"--label-field copies.{number}.{name} for {copy}" for number, copy in enumerate(copies[:3])
+        )
+        raise InputError(f"the file has copies of the record that differ in {name}. Give {flags}")
+    return [f"{name}={value}" for value in label_names(label_value(record, name))]
+
+
+def _step_labels(record: Record, source: Source) -> list:
+    value = label_value(record, source.name)
+    if source.shape == "wrong_steps":
+        return around_mistakes(wrong_steps(value, source.name), len(steps_in(record)), source.first_step, source.name)
+    prefix = "" if source.name == "step_labels" else f"{source.name.rpartition('.')[2]}="
+    return [
+        [
+            prefix + name if name in ("true", "false") or typed_number(name) is not None else name
+            for name in label_names(item)
+        ]
+        for item in listed(value, source.name)
+    ]
+
+
+def _character_marks(record: Record, source: Source, text: Callable[[], str]) -> list[Mark]:
+    if source.shape == "spans":
+        spans = list(read_spans(listed(value_at(record.values, source.name), source.name)))
+        return list(span_marks(spans, text(), source.unit)) if spans else []
+    if source.shape == REPLY_PART:
+        parts = parts_of(text(), record.reasoning_end)
+        return [
+            (*span, name)
+            for name, span in [("reasoning", parts.reasoning), ("answer", parts.answer)]
+            if span[0] < span[1]
+        ]
+    labels = _step_labels(record, source)
+    return list(step_marks(steps_in(record), text(), labels, source.name)) if labels else []
+
+
+def compiled_patterns(patterns: Mapping[str, str] | None) -> dict[str, Pattern]:
+    """The parameter `patterns`, checked."""
+    if not isinstance(patterns, Mapping | None):
+        raise InputError(f"patterns must map each label to a regular expression, not be {patterns!r}.")
+    named = {"".join(label_names(str(name))): pattern for name, pattern in (patterns or {}).items()}
+    return {name: Pattern.of(name, pattern) for name, pattern in named.items()}
+
 # %% ../../nbs/chains/labels.ipynb #bcf97b31
-OWN_FIELDS = ("spans", "token_labels", "step_labels", "mistake_index")
+@contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            f"{record.place}: in record {record.idx!r}, {error}{'' if str(error).endswith('?') else '.'}"
+        ) from None
 
 
 @dataclass(frozen=True)
 class Labeller:
-    """Reads labels from `fields` of a record, and from `patterns` in its text."""
+    """Reads labels from the `sources` of a record, and from `patterns` in its text."""
 
-    fields: tuple[str, ...]
+    sources: Sequence[Source]
     patterns: dict[str, Pattern]
 
-    @classmethod
-    def of(cls, label_field: str | None = None, patterns: Mapping[str, str] | None = None) -> "Labeller":
-        """The labeller that these two parameters ask for."""
-        if not isinstance(patterns, Mapping | None):
-            raise InputError(f"patterns must map each label to a regular expression, not be {patterns!r}.")
-        compiled = {
-            str(name).strip(): Pattern.of(str(name).strip(), pattern) for name, pattern in (patterns or {}).items()
+    def _in_text(self, record: Record, text: Callable[[], str]) -> dict[str, list[Mark]]:
+        sources = [source for source in self.sources if source.shape not in ("record", "token_labels")]
+        marks = {
+            source.name: _character_marks(record, source, text)
+            for source in sources
+            if not self._yields(source, record)
         }
-        return cls((label_field,) if label_field else () if compiled else OWN_FIELDS, compiled)
+        matched = [mark for pattern in self.patterns.values() for mark in pattern.marks(text())]
+        return marks | {"patterns": marks.get("patterns", []) + matched}
+
+    def _yields(self, source: Source, record: Record) -> bool:
+        """Whether `source` is mistake_index, in a record whose step_labels win."""
+        has_both = source.name == "mistake_index" and any(each.name == "step_labels" for each in self.sources)
+        return has_both and bool(listed(record.values.get("step_labels"), "step_labels"))
+
+    def names(self, record: Record) -> list[str]:
+        """Every label that `record` has, once for each place. This needs no tokens."""
+        with _naming(record):
+            in_text = self._in_text(record, lambda: record.text or "") if record.text else {}
+            names = [mark[2] for marks in in_text.values() for mark in marks]
+            for source in self.sources:
+                if source.shape == "record":
+                    names += _whole_labels(record, source.name)
+                elif source.shape == "token_labels":
+                    names += label_names(label_value(record, source.name))
+        return names
 
     def marks(self, record: Record, routing: Tokenized, was_cut: bool = False) -> dict[str, list[Mark]]:
         """The labels of `record` from each source, as ranges of the tokens in `routing`. A range may be empty."""
-        try:
-            marks = {name: self._from_field(name, record, routing, was_cut) for name in self.fields}
-            matched = [mark for pattern in self.patterns.values() for mark in pattern.marks(_text_of(routing))]
-        except InputError as error:
-            raise InputError(f"{record.place}: in record {record.idx!r}, {error}.") from None
-        return marks | {"patterns": marks.get("patterns", []) + _on_tokens(matched, routing)}
-
-    def _from_field(self, name: str, record: Record, routing: Tokenized, was_cut: bool) -> list[Mark]:
-        if name not in OWN_FIELDS:
-            values = label_names(parsed(record.values.get(name)))
-            return [(0, routing.num_tokens, f"{name}={value}") for value in values]
-        if name == "token_labels":
-            return list(_token_marks(record, routing, was_cut))
-        if name == "spans":
-            return _on_tokens(list(_span_marks(record, _text_of(routing))), routing) if _listed(record, name) else []
-        if name == "step_labels":
-            labels = _listed(record, name)
-        elif "step_labels" in self.fields and _listed(record, "step_labels"):
-            return []
-        else:
-            labels = _mistake_labels(record, len(_listed(record, "steps")))
-        return _on_tokens(list(_step_marks(record, _text_of(routing), labels)), routing) if labels else []
+        with _naming(record):
+            in_text = self._in_text(record, lambda: _text_of(routing))
+            marks = {name: _on_tokens(own, routing) for name, own in in_text.items()}
+            for source in self.sources:
+                if source.shape == "record":
+                    whole = [(0, routing.num_tokens, name) for name in _whole_labels(record, source.name)]
+                    marks[source.name] = marks.get(source.name, []) + whole
+                elif source.shape == "token_labels":
+                    marks[source.name] = list(_token_marks(record, routing, was_cut))
+        return marks

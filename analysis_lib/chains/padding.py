@@ -140,10 +140,12 @@ def ends_in_padding(stored: Any) -> bool:
 
 
 def padding_around(record: Record, stored: Any) -> tuple[int, int]:
-    """How many tokens of padding `record` has before and after those `stored`, a record of a routing store."""
+    """How many tokens, such as padding, `record` has before and after those `stored`, a record of a store."""
     if record.token_ids and stored.token_ids is not None:
         ids, held = record.token_ids, stored.token_ids.tolist()
-        before = next((at for at in range(_run(ids) + 1) if ids[at : at + len(held)] == held), 0)
+        before = next(
+            (at for at in range(len(ids)) if ids[at : at + 1] == held[:1] and ids[at : at + len(held)] == held), 0
+        )
         return before, len(ids) - before - len(held)
     if not stored.text or stored.offsets is None or not len(stored.offsets):
         return 0, 0

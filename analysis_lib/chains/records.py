@@ -5,25 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/chains/records.ipynb #7730c260
-import json
-import math
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+# %% ../../nbs/chains/records.ipynb #a1b75fa3
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse
 from typing import Any
 
-from analysis_lib.core.errors import InputError, did_you_mean, some
+from analysis_lib.chains.field_paths import SOURCE_FIELD, SOURCE_ROW, decoded, first_of, is_blank, spelled, value_at
+from analysis_lib.chains.inline_labels import InlineLabels, paired_tags, without_tags
+from analysis_lib.chains.keyed_files import KeyedRow
+from analysis_lib.chains.layouts import ID_NAMES, OWN_NAMES, Fields, RowSource, TextPlace, text_place
+from analysis_lib.chains.nested_chains import Nested, ParallelLists, merged, nested_chains
+from analysis_lib.chains.prompt_fields import Prompt, prompt_of, system_of, with_system
+from analysis_lib.chains.record_ids import Copies, Namer, SampleId, id_key, is_sample_id
+from analysis_lib.chains.replies import Message
+from analysis_lib.chains.text_fields import chain_fields, list_of, wrong_type
+from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import StrPath
-from analysis_lib.core.tables import Row, read_rows
+from analysis_lib.core.tables import Row, with_names
 
-# %% ../../nbs/chains/records.ipynb #dfd5d7c3
-SampleId = str | int | float
-
-
+# %% ../../nbs/chains/records.ipynb #7b60c95b
 @dataclass(frozen=True)
 class Record:
-    """A chain of thought. `values` is the whole row, labels and all."""
+    """A chain of thought. `values` has all its fields, labels and all, as a capture's copy holds them."""
 
     idx: SampleId
     position: int
@@ -33,93 +39,236 @@ class Record:
     token_ids: list[int] | None = None
     prompt: str | None = None
     prompt_token_ids: list[int] | None = None
-    messages: list[dict[str, Any]] | None = None
-
-# %% ../../nbs/chains/records.ipynb #d306af25
-def id_key(idx: object) -> str:
-    """What two ids share if they are the same one."""
-    return str(int(idx) if isinstance(idx, float) and idx.is_integer() else idx)
-
-
-def is_sample_id(idx: object) -> bool:
-    """Whether `idx` is text or a finite number."""
-    return type(idx) in (str, int) or (type(idx) is float and math.isfinite(idx))
-
-# %% ../../nbs/chains/records.ipynb #83b45703
-def _wrong_type(row: Row, name: str, expected: str) -> InputError:
-    shown = repr(row.values[name])
-    return InputError(f"{row.place}: {name} must be {expected}, not {shown[:60]}{('...' if len(shown) > 60 else '')}.")
+    messages: list[Message] | None = None
+    question: str | None = None
+    system: str | None = None  # goes before the question
+    template_options: dict[str, Any] = field(default_factory=dict)
+    steps: list | None = None  # if the text is made of them
+    reasoning_end: int | None = None  # if the reply had its reasoning apart
+    asked: Prompt = Prompt()  # whether or not the model is to read it
 
 
-def _list_of(row: Row, name: str, kind: type, expected: str) -> list | None:
-    value = row.values.get(name)
-    if value is None or value == "":
-        return None
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise _wrong_type(row, name, f"a JSON list of {expected}") from None
-    if not isinstance(value, list) or any(type(item) is not kind for item in value):
-        raise _wrong_type(row, name, f"a list of {expected}")
-    return value
+@contextmanager
+def _at(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{row.place}: {str(error).removesuffix('.')}.") from None
+
+# %% ../../nbs/chains/records.ipynb #88c27dcf
+def _flat(chain: Nested, trail: Sequence[str], fields: Fields) -> dict[str, Any]:
+    """The fields of `chain`, with its text as `cot`."""
+    values = with_names(chain.values, OWN_NAMES)
+    found = chain_fields(next(step for step in reversed(("", *chain.trail)) if not step.isdecimal()), chain.value)
+    if isinstance(chain.value, dict):
+        values = merged(values, {name: value for name, value in chain.value.items() if value != found["cot"]})
+    if "messages" in found:
+        found["messages"] = with_system(found["messages"], system_of(values))
+    displaced = ["cot", "steps", "token_ids"] if not found["cot"] else ["token_ids"] * ("reasoning_end" in found)
+    values = {f"row_{name}" if name in displaced else name: value for name, value in values.items()}
+    values = merged(values, found) | {SOURCE_FIELD: spelled((*trail, *chain.trail))}
+    return values | without_tags(values, InlineLabels(fields.inline_labels)) if fields.inline_labels else values
+
+# %% ../../nbs/chains/records.ipynb #936de183
+def _chain_in(values: dict[str, Any], column: str) -> dict[str, Any]:
+    found = chain_fields(column, values.get(column))
+    if column == "cot" and not found["cot"]:
+        found = chain_fields("steps", values.get("steps"))
+    return found
 
 
-def _text(row: Row, text_field: str) -> str | None:
-    text = row.values.get(text_field)
-    if isinstance(text, list) or text_field == "steps":
-        return "\n".join(_list_of(row, text_field, str, "texts") or []) or None
-    if text is not None and not isinstance(text, str):
-        raise _wrong_type(row, text_field, "text")
-    steps = None if text or text_field != "cot" else _list_of(row, "steps", str, "texts")
-    return (text if steps is None else "\n".join(steps)) or None
-
-# %% ../../nbs/chains/records.ipynb #0b221a37
-def _prompts(row: Row, text_field: str) -> dict[str, Any]:
-    prompt = None if text_field == "prompt" else row.values.get("prompt")
-    if not isinstance(prompt, str | list | None):
-        raise _wrong_type(row, "prompt", "text")
-    is_chat = isinstance(prompt, list) or re.match(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""", prompt or "")
-    source = "prompt" if is_chat and not row.values.get("messages") else "messages"
-    messages = _list_of(row, source, dict, "messages with a role and a content")
-    if any(not isinstance(message.get("role"), str) for message in messages or ()):
-        raise _wrong_type(row, source, "a list of messages with a role and a content")
-    return {
-        "prompt": None if is_chat else prompt,
-        "prompt_token_ids": _list_of(row, "prompt_token_ids", int, "whole numbers"),
-        "messages": messages,
-    }
-
-# %% ../../nbs/chains/records.ipynb #78028297
-_FIELDS = ("idx", "steps", "token_ids", "prompt", "prompt_token_ids", "messages")
+def _prompt_in(values: dict[str, Any], column: str, fields: Fields) -> Prompt:
+    others = {name: value for name, value in values.items() if name != column}
+    try:
+        return prompt_of(others, fields.prompt_field, fields.prompt_form)
+    except InputError:
+        if fields.with_prompt:
+            raise
+        return Prompt()
 
 
-def read_records(
-    path: StrPath, text_field: str = "cot", with_prompt: bool = True, fields: Sequence[str] = (), need_text: bool = True
-) -> Iterator[Record]:
-    """Stream the records of the table `path`. `fields` are any other names that the caller will look for."""
-    seen: dict[str, int] = {}
-    names: dict[str, None] = {}
-    for position, row in enumerate(read_rows(path, (text_field, *_FIELDS, *fields))):
-        idx = position if row.values.get("idx") in (None, "") else row.values["idx"]
-        if not is_sample_id(idx):
-            raise _wrong_type(row, "idx", "text or a number")
-        first = seen.setdefault(id_key(idx), position)
-        if first != position:
+def _record(values: dict[str, Any], place: str, column: str, fields: Fields) -> Record:
+    """The record that has its chain in `column` of `values`. It has no id yet."""
+    found, ids = _chain_in(values, column), list_of("token_ids", values.get("token_ids"), (int,), "whole numbers")
+    text, end = (
+        found["cot"],
+        found.get("reasoning_end", values.get("reasoning_end") if SOURCE_FIELD in values else None),
+    )
+    if end is not None and (type(end) is not int or not 0 <= end <= len(text or "")):
+        raise wrong_type("reasoning_end", end, "a place in the text")
+    asked = _prompt_in(values, column, fields)
+    ids = ids if ids and (text or column == "cot") else None
+    record = Record(0, 0, place, values, text, ids, steps=found.get("steps"), reasoning_end=end, asked=asked)
+    if not fields.with_prompt:
+        return record
+    record = replace(record, prompt=asked.text, prompt_token_ids=asked.token_ids, messages=asked.messages)
+    return replace(record, question=asked.question, system=asked.system, template_options=asked.options)
+
+
+def failure_of(record: Record) -> str | None:
+    """What went wrong, if `record` is a request that has an error in place of a reply."""
+    _, error = first_of(record.values, ("error", "response.body.error", "result.error"))
+    if isinstance(decoded(error), dict):
+        error = first_of(decoded(error), ("message", "error.message", "code"))[1] or error
+    return str(error)[:200] if error else None
+
+# %% ../../nbs/chains/records.ipynb #17bfe4d1
+def _sets_are_groups(sample: Sequence[tuple[Row, list[Record]]]) -> bool:
+    prompts, sets = defaultdict[str, set[str]](set), len(sample)
+    for row, records in sample:
+        if isinstance(row, KeyedRow):
+            sets = row.keys
+        elif len(sample) > 1:
+            return True
+        prompts[row.trail[0] if isinstance(row, KeyedRow) else ""] |= {repr(record.asked) for record in records}
+    return max(map(len, prompts.values())) <= sets
+
+# %% ../../nbs/chains/records.ipynb #091a2bfa
+class _RowReader:
+    """Makes records of the rows whose chains are at `place`."""
+
+    def __init__(self, place: TextPlace, fields: Fields) -> None:
+        self.place, self.fields, self.lists = place, fields, ParallelLists()
+        self.stays = place.is_column and not fields.inline_labels
+        self.column = place.steps[0] if self.stays else "cot"
+        self.sample = [(row, [record for record, _ in self.read(row)]) for row in place.sample]
+        self.lists.is_learning, self.sets_are_groups = False, _sets_are_groups(self.sample)
+
+    def read(self, row: Row) -> list[tuple[Record, Sequence[str]]]:
+        """Each record of `row`, with the keys that chose it."""
+        steps = self.place.within(row)
+        if steps is None:
+            return []
+        with _at(row):
+            if self.stays:
+                return [(_record(row.values, row.place, self.column, self.fields), ())]
+            values = with_names(row.values, OWN_NAMES)
+            if steps == ("cot",) and is_blank(values.get("cot")):
+                if is_blank(values.get("steps")):
+                    return [(_record(values, row.place, "cot", self.fields), ())]
+                steps = ("steps",)
+            trail = row.trail if isinstance(row, KeyedRow) and self.place.from_top else ()
+            return [
+                (_record(_flat(chain, trail, self.fields), row.place, "cot", self.fields), chain.chosen)
+                for chain in nested_chains(values, steps, self.lists)
+            ]
+
+# %% ../../nbs/chains/records.ipynb #7f8ea530
+def _id_rule(reader: _RowReader, source: str, captured: Mapping[str, Any] | None) -> tuple[str, bool]:
+    """The field that has the ids, and whether one may come twice."""
+    records, named = [record for _, own in reader.sample for record in own], reader.fields.id_field
+
+    def first_found(*names: str) -> str | None:
+        return next((n for n in names if any(not is_blank(value_at(each.values, n)) for each in records)), None)
+
+    if named:
+        if not first_found(named):
+            raise InputError(f"id_field: no record of {source} has {named!r}.{did_you_mean(named, records[0].values)}")
+        return named, False
+    if captured:
+        is_same = spelled(reader.place.steps) == captured["text"] and reader.place.is_in(reader.place.sample)
+        name = first_found(captured["id"], "idx") if is_same else first_found("idx", captured["id"])
+        return name or "idx", is_same and captured["ids_repeat"]
+    asks = any(record.asked.source not in (None, *OWN_NAMES) for record in records)
+    by_position = reader.place.is_column and (not asks or any(row.values.get("cot") for row, _ in reader.sample))
+    name = first_found("idx") if by_position else first_found("idx", *ID_NAMES)
+    return name or "idx", name is not None and (name != "idx" or reader.place.inferred)
+
+# %% ../../nbs/chains/records.ipynb #44434e71
+def _named(reader: _RowReader, row: Row, number: int, namer: Namer) -> list[Record]:
+    """The records of `row` with their ids, and with `source_row` where they belong with others."""
+    found, key = reader.read(row), row.trail if isinstance(row, KeyedRow) and row.keys > 1 else ()
+    given = [value_at(record.values, namer.id_field) for record, _ in found]
+    given = [idx if idx not in (None, "") else "/".join(key) or number for idx in given]
+    with _at(row):
+        for idx in filterfalse(is_sample_id, given):
+            raise wrong_type(namer.id_field, idx, "text or a number")
+        ids = namer.names(given, [chosen for _, chosen in found])
+    group = {}
+    if key and reader.sets_are_groups:
+        group = {SOURCE_ROW: key[0]}
+    elif found and namer.may_repeat and not found[0][0].asked.source:  # nothing else would link a problem's rows
+        group = {SOURCE_ROW: id_key(given[0])}
+    elif len(found) > 1 and (reader.sets_are_groups or isinstance(row, KeyedRow)):
+        group = {SOURCE_ROW: id_key(ids[0]).removesuffix("/" + "/".join(found[0][1]))}
+    return [
+        replace(record, idx=idx, values=merged(record.values, {"idx": idx}) | group)
+        for (record, _), idx in zip(found, ids, strict=True)
+    ]
+
+# %% ../../nbs/chains/records.ipynb #0f9312a7
+@dataclass
+class Tally:
+    """What one pass over a file met."""
+
+    copies: int = 0
+    rows: int = 0
+    records: int = 0
+    joined: int = 0  # chains made of steps
+    with_spans: int = 0
+    prompts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by field and form
+    tags: Counter[str] = field(default_factory=Counter)
+
+    def add(self, record: Record) -> None:
+        self.records += 1
+        self.joined += bool(record.steps)
+        self.with_spans += bool(record.values.get("spans"))
+        self.prompts.update([(record.asked.source, record.asked.form)] if record.asked.source else [])
+        self.tags.update(paired_tags(record.text or "") if len(self.tags) < 20 else ())
+
+# %% ../../nbs/chains/records.ipynb #c5f5f584
+class RecordFile:
+    """The records of the table `source`. `wanted` are any other names that the caller will look for.
+
+    With `captured`, which is what a capture `found`, no other chains or ids are inferred, and there need be no chains.
+    """
+
+    def __init__(
+        self,
+        source: StrPath,
+        fields: Fields | None = None,
+        wanted: Sequence[str] = (),
+        captured: Mapping[str, Any] | None = None,
+        need_text: bool = True,
+    ) -> None:
+        self.fields = fields = fields or Fields()
+        self.rows, self.tally = RowSource(source, fields, wanted), Tally()
+        text_field = fields.text_field or (captured["text"] if captured else None)
+        self.reader = _RowReader(text_place(self.rows, text_field, need_text and not captured), fields)
+        self.id_field, self._ids_repeat = _id_rule(self.reader, self.rows.name, captured)
+
+    @property
+    def found(self) -> dict[str, Any]:
+        """Where the chains and the ids are, and the column that has the chains in `Record.values`."""
+        text = spelled(self.reader.place.steps)
+        return {"text": text, "id": self.id_field, "ids_repeat": self._ids_repeat, "column": self.reader.column}
+
+    def _identified(self, row: Row) -> tuple[Any, dict[str, Any]]:
+        records = [record for record, _ in self.reader.read(row)]
+        ids = [value_at(record.values, self.id_field) for record in records]
+        key = row.trail[:1] if isinstance(row, KeyedRow) else ()
+        has_id = any(idx not in (None, "") for idx in ids) and any(record.text for record in records)
+        return (key, ids, [(record.text, record.asked) for record in records]) if has_id else None, row.values
+
+    def __iter__(self) -> Iterator[Record]:
+        copies = Copies.among(map(self._identified, self.rows)) if self._ids_repeat else Copies()
+        namer, tally = Namer(self.id_field, self._ids_repeat), Tally(len(copies.repeats))
+        for number, row in enumerate(self.rows):
+            if number in copies.repeats:
+                continue
+            differences = copies.differences(number, row.values)
+            for record in _named(self.reader, row, number, namer):
+                values = record.values | {"copies": differences} if differences else record.values
+                yield replace(record, position=tally.records, values=values)
+                tally.add(record)
+            tally.rows += 1
+        self.tally, named = tally, self.fields.prompt_field
+        if named and self.fields.with_prompt and not tally.prompts:
             raise InputError(
-                f"{row.place}: duplicate idx {idx!r}, first used by record {first + 1} of the file. "
-                "Give every record an idx of its own."
+                f"prompt_field: no record of {self.rows.name} has {named!r}.{did_you_mean(named, row.values)}"
             )
-        names.update(dict.fromkeys(row.values))
-        text, token_ids = _text(row, text_field), _list_of(row, "token_ids", int, "whole numbers")
-        if not token_ids or (text is None and text_field != "cot"):
-            token_ids = None
-        prompts = _prompts(row, text_field) if with_prompt else {}
-        yield Record(idx, position, row.place, row.values | {"idx": idx}, text, token_ids, **prompts)
-    if not seen:
-        raise InputError(f"{path} holds no records.")
-    if need_text and text_field not in names and (text_field != "cot" or not {"steps", "token_ids"} & names.keys()):
-        raise InputError(
-            f"{path}: no record has the field {text_field!r}. Set text_field to the one that holds the chain; "
-            f"the file has {some(map(repr, names), 12)}.{did_you_mean(text_field, names)}"
-        )
+
+
+def read_records(source: StrPath, **fields: Any) -> Iterator[Record]:
+    """Stream the records of the table `source`. `fields` are those of `Fields`."""
+    yield from RecordFile(source, Fields(**fields))

@@ -8,6 +8,7 @@ __all__ = ['sha256_file']
 # %% ../../nbs/core/hashing.ipynb #f7365026
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,3 +34,9 @@ def sha256_input(path: Path) -> str:
     """`sha256_file`, or an `InputError` that says why the user's file `path` cannot be read."""
     with open_bytes(path):
         return sha256_file(path)
+
+
+def sha256_table(files: Sequence[Path]) -> str:
+    """One hash for a table in the user's `files`. For one file, it is that file's."""
+    digests = list(map(sha256_input, files))
+    return digests[0] if len(digests) == 1 else sha256_value(digests)

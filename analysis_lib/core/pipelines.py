@@ -44,6 +44,7 @@ class Declaration:
     frozen: bool = False  # a finished run is never overwritten, or computed again
     nests: bool = False  # its inputs are the manifests of runs inside it
     follower: Callable[[], object] | None = None  # what the other ranks do under torchrun
+    preview: Callable[..., str] | None = None  # what `workbench preview` shows, given the same arguments
     # Checks of other folders that it makes: by the name of their format, or by a glob that tells them.
     other_formats: Mapping[str, Callable[[Path], list[str]]] = field(default_factory=dict)
     other_folders: Mapping[str, Callable[[Path], str]] = field(default_factory=dict)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.tables import plain_suffix
+from analysis_lib.core.readers.shards import TABLE_SUFFIXES, plain_suffix
 
 # %% ../../nbs/corpus/inputs.ipynb #6cfe9ca1
-_TEXT, _TABLES = (".txt", ".text"), (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_TEXT = (".txt", ".text")
 
 
 def _unreadable(error: OSError) -> None:
@@ -69,7 +69,7 @@ def _described(paths: list[Path], text_field: str | None) -> list[TextFile]:
 
 def find_files(inputs: Sequence[StrPath], text_field: str | None, out: Path) -> tuple[list[TextFile], list[Path]]:
     """The files that `inputs` name, each once and in the order of their paths, and the files that folders left out."""
-    wanted, out = _TEXT + _TABLES * (text_field is not None), out.resolve()
+    wanted, out = _TEXT + TABLE_SUFFIXES * (text_field is not None), out.resolve()
     taken: dict[Path, Path] = {}
     others = set()
     for entry in inputs:
@@ -80,10 +80,10 @@ def find_files(inputs: Sequence[StrPath], text_field: str | None, out: Path) -> 
             others.update(inside)
         if not files:
             mend = "Name other files with a glob" + (", or give text_field for tables" if text_field is None else "")
-            raise InputError(f"inputs: {str(entry)!r} holds no {some(wanted, 8)} file. {mend}.")
+            raise InputError(f"inputs: {str(entry)!r} holds no {some(wanted, 10)} file. {mend}.")
         for file in files:
             taken.setdefault(file.resolve(), file)
     paths = sorted(taken.values())
-    if text_field is None and (tables := [path for path in paths if plain_suffix(path) in _TABLES]):
+    if text_field is None and (tables := [path for path in paths if plain_suffix(path) in TABLE_SUFFIXES]):
         raise InputError(f"{tables[0]} is a table. Give text_field, the column that holds its text.")
     return _described(paths, text_field), sorted(path for path in others if path.resolve() not in taken)

@@ -18,7 +18,7 @@ from typing import TextIO
 
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.core.readers.text import open_text
+from analysis_lib.core.readers.text import COMPRESSED_SUFFIXES, open_text
 from analysis_lib.core.runs import Run
 from analysis_lib.core.tables import Row, read_rows
 from analysis_lib.core.tokenization.sentences import sentence_spans
@@ -170,4 +170,4 @@ class Spool:
 
 def _is_plain(file: TextFile) -> bool:
     """Whether the size of `file` is about that of its text."""
-    return not file.is_table and file.path.suffix.lower() != ".gz"
+    return not file.is_table and file.path.suffix.lower() not in COMPRESSED_SUFFIXES

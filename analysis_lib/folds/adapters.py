@@ -17,7 +17,7 @@ from typing import Any
 import jiter
 
 from analysis_lib.core.errors import InputError, did_you_mean, first_line, some
-from analysis_lib.core.tables import is_parquet
+from analysis_lib.core.tables import binary_format
 from analysis_lib.folds.recipes import Part
 from analysis_lib.folds.table_rows import TableRows
 
@@ -120,7 +120,7 @@ def adapter_for(part: Part, files: list[Path]) -> Adapter:
         hint = did_you_mean(part.adapter, known)
         raise InputError(f"{part.name}: there is no adapter {part.adapter!r}; there are {some(known, 9)}.{hint}")
     rows_of = _own_row if part.adapter == "rows" else _suite_rows
-    checked: Any = partial(_no_structs, rows_of) if any(map(is_parquet, files)) else rows_of
+    checked: Any = partial(_no_structs, rows_of) if {"parquet", "arrow"} & set(map(binary_format, files)) else rows_of
     if part.adapter == "suite":
         return Adapter(checked, ("state", "questions", "_meta"))
     keys = ("id", "suite", "family", "source")

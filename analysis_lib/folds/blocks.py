@@ -18,7 +18,7 @@ import numpy as np
 
 from analysis_lib.core.readers.json_rows import MAX_ROW_CHARACTERS
 from analysis_lib.core.readers.text import open_bytes
-from analysis_lib.core.tables import is_parquet, parquet_rows, text_rows
+from analysis_lib.core.tables import binary_format, numbered_rows, parquet_rows
 
 # %% ../../nbs/folds/blocks.ipynb #56b50aff
 Record = tuple[int, int, dict[str, Any]]  # number, line, values
@@ -83,9 +83,9 @@ def parsed_blocks(
     path: Path, file: int, columns: tuple[str, ...], only: bool = False, numbers: Container[int] | None = None
 ) -> Iterator[Block]:
     """The records of any table. Of Parquet, `only` decodes just `columns`, and `numbers` just those records."""
-    if is_parquet(path):
+    if binary_format(path) == "parquet":
         records = ((number, number, row) for number, row in parquet_rows(path, columns if only else None, numbers))
     else:
-        records = ((number, line, row) for number, (line, row) in enumerate(text_rows(path, columns), 1))
+        records = ((number, line, row) for number, (line, row) in enumerate(numbered_rows(path, columns), 1))
     while some := list(islice(records, BLOCK_RECORDS)):
         yield Block(file, some)

@@ -17,7 +17,7 @@ from typing import Any
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.tokenization.hub import download
-from analysis_lib.core.tokenization.model_input import dated_template, plain_ids, start_token
+from analysis_lib.core.tokenization.model_input import TextGuard, dated_template, plain_ids, start_token, unmarked
 from analysis_lib.folds.rows import MAX_OPTIONS
 
 # %% ../../nbs/folds/prompts.ipynb #f8fe503d
@@ -82,7 +82,7 @@ class Prompter:
 
     def __init__(self, tokenizer: Any, template: str | None) -> None:
         self.tokenizer, self.template = tokenizer, template and dated_template(template, _DAY)
-        self._in_parts = False
+        self._in_parts, self._guard = False, TextGuard(tokenizer)
         if template:
             with suppress(InputError):
                 self._in_parts = True
@@ -100,6 +100,7 @@ class Prompter:
     def _wrapped(self, text: str, in_parts: bool) -> str:
         if not self.template:
             return f"{text}\nAnswer: "
+        text = self._guard.marked(text)
         messages = [{"role": "user", "content": [{"type": "text", "text": text}] if in_parts else text}]
         options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
         try:
@@ -110,7 +111,7 @@ class Prompter:
     def _encoded(self, text: str) -> list[int]:
         if not self.template:
             return [start_token(self.tokenizer), *plain_ids(self.tokenizer, text)]
-        return self.tokenizer(text, add_special_tokens=False, split_special_tokens=False, verbose=False)["input_ids"]
+        return self._guard.ids(text)
 
     def _codes(self, prompt: str, lead: str) -> dict[int, str]:
         before, codes = self._encoded(prompt), {}
@@ -127,10 +128,13 @@ class Prompter:
         """A hash that changes with the vocabulary, the template or the wording."""
         return sha256_value([PROMPT_VERSION, self.template, self.tokenizer.get_vocab()])
 
+    def _marked_text(self, row: dict[str, Any]) -> str:
+        return self._wrapped(question_text(row, self.codes), self._in_parts).rstrip(self._cut) + self._added
+
     def text(self, row: dict[str, Any]) -> str:
         """All that the model reads of `row`."""
-        return self._wrapped(question_text(row, self.codes), self._in_parts).rstrip(self._cut) + self._added
+        return unmarked(self._marked_text(row))
 
     def ids(self, row: dict[str, Any]) -> list[int] | None:
         """The tokens of `row`, or None if it has more options than there are codes."""
-        return self._encoded(self.text(row)) if len(option_texts(row["question"])) <= len(self.codes) else None
+        return self._encoded(self._marked_text(row)) if len(option_texts(row["question"])) <= len(self.codes) else None

@@ -6,15 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/folds/table_rows.ipynb #64ec71e6
-import re
 import warnings
 from collections import Counter
-from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from analysis_lib.core.errors import InputError, did_you_mean, some
+from analysis_lib.core.readers.numbers import typed_number
 from analysis_lib.core.tables import with_names
 from analysis_lib.folds.blocks import parsed_blocks
 from analysis_lib.folds.matching import normal_text
@@ -37,9 +36,10 @@ def cell_text(value: Any) -> str:
 # %% ../../nbs/folds/table_rows.ipynb #d5e71292
 def rating_answer(text: str, first: int, count: int) -> tuple[Any, Any]:
     """The label and target of the rating `text`, on a scale of `count` places from `first`."""
-    if not re.fullmatch(r"[-+]?(\d{1,9}([.,]\d*)?|[.,]\d+)", text, re.ASCII):
+    number = typed_number(text.replace(",", "."))
+    if number is None:
         return text, None
-    place = Decimal(text.replace(",", ".")) - first
+    place = number - first
     if not 0 <= place <= count - 1:
         return -1, None
     lower, upper_share = int(place), place % 1

@@ -13,7 +13,8 @@ from typing import Annotated, Any
 import polars as pl
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from analysis_lib.chains.labels import Labeller
+from analysis_lib.chains.label_sources import LabelShape
+from analysis_lib.chains.labels import compiled_patterns
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import library_versions, relative_path
@@ -22,6 +23,7 @@ from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import open_cluster
+from analysis_lib.routing.engine.capture_parameters import FirstStep
 from analysis_lib.routing.overlap import routing_overlap
 from analysis_lib.routing.report.analysis_findings import routing_findings
 from analysis_lib.routing.results import (
@@ -53,14 +55,20 @@ class RoutingParameters(Parameters):
         Resolved("A table of labels by idx, or a filled-in sheet of sentences; None takes the store's copy"),
     ] = Field(default=None, kw_only=False)
     out: Out = Field(default="reports/routing", kw_only=False)
-    label_field: Annotated[str | None, Resolved("Take labels from this field alone, such as is_correct or spans")] = (
-        None
-    )
+    label_field: Annotated[
+        str | None, Resolved("Take labels from this field or path alone, such as is_correct, spans or reply_part")
+    ] = None
+    label_shape: Annotated[
+        LabelShape, Resolved("What label_field holds: record, spans, step_labels or wrong_steps; auto infers it")
+    ] = "auto"
+    first_step: Annotated[
+        FirstStep | None, Resolved("0 or 1: the number that labels give a chain's first step; None infers it, or asks")
+    ] = None
     patterns: Annotated[
         dict[str, str] | None, Resolved("A regular expression for each label, as --patterns.doubt 'Wait|Alternatively'")
     ] = None
     group_field: Annotated[
-        str | None, Resolved("The field that names a record's group, such as its problem; None groups by prompt")
+        str | None, Resolved("The field or path that names a record's group; None groups by prompt and by row")
     ] = None
     holdout: Annotated[
         float, Field(ge=0, lt=1), Identity("The share of groups to keep out of every table, for steer")
@@ -77,14 +85,22 @@ class RoutingParameters(Parameters):
     num_experts: Annotated[PositiveInt | None, Resolved("For .pt shards: the experts in a layer; None infers it")] = (
         None
     )
-    text_field: Annotated[str | None, Resolved("The field that holds each chain; None takes the capture's, or cot")] = (
-        None
-    )
+    text_field: Annotated[
+        str | None, Resolved("Where records has its chains; None takes the capture's, or infers it")
+    ] = None
+    prompt_field: Annotated[str | None, Resolved("Likewise for its prompts, which tell the groups")] = None
+    id_field: Annotated[str | None, Resolved("Likewise for its ids")] = None
+    inline_labels: Annotated[
+        list[str] | None, Resolved("Tags in its chains that are labels; None takes the capture's")
+    ] = None
+    header: Annotated[bool, Resolved("Whether records has a header, if it is a CSV or a sheet")] = True
     scheduler: Scheduler = None
 
 # %% ../../nbs/routing/analysis.ipynb #87eb73c4
 def _compute(run: Run, given: RoutingParameters, sources: Sources, other: RoutingStore | None) -> None:
     labelled = sources.join()
+    for note in labelled.inferred:
+        run.log.say(note)
     sizes = counted(len(labelled.records), "record"), counted(len(labelled.groups), "group")
     run.log.say(f"{sizes[0]} in {sizes[1]}, by {labelled.grouped_by}")
     held_out = held_out_groups(labelled.groups, given.holdout, given.seed)
@@ -99,7 +115,12 @@ def _compute(run: Run, given: RoutingParameters, sources: Sources, other: Routin
         if capture
         else {}
     )
-    run.manifest.details = {**analysis.summary, **model, "group_field": sources.group_field, "held_out": held_out}
+    run.manifest.details = {
+        **analysis.summary,
+        **model,
+        "group_field": run.manifest.parameters["group_field"],
+        "held_out": held_out,
+    }
     run.manifest.versions = library_versions("numpy", "scipy", "polars", "numba", "sentencex")
     write_tables(run, {**analysis.tables, **tables}, as_csv=("specialists", "placebos"))
 
@@ -136,14 +157,14 @@ def analyse_routing(given: RoutingParameters) -> dict[str, Any]:
     in sentences, the sizes of the data and of each label, the number of `groups` and what they are `grouped_by`, the
     experts `standing_out`, and the accuracy of the largest `probe`.
     """
-    Labeller.of(given.label_field, given.patterns)
+    compiled_patterns(given.patterns)
     sources = Sources(**{field.name: getattr(given, field.name) for field in fields(Sources)})
     other = None if given.compare is None else RoutingStore(given.compare, num_experts=sources.opened.num_experts)
 
     with open_pipeline(analyse_routing, given) as run:
         identity, inputs = sources.contents(run.folder)
         other_hash, other_inputs = hashes_of(other, run.folder) if other else (None, {})
-        run.require_identity(identity | {"compare": other_hash})
+        run.require_identity(identity | {"compare": other_hash}, given.defaults())
         run.manifest.inputs = inputs | other_inputs
         run.manifest.parameters = sources.parameters(run.folder) | given.identity()
         run.manifest.parameters["compare"] = other and relative_path(other.path, run.folder)

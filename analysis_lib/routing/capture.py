@@ -8,11 +8,14 @@ __all__ = ['capture']
 # %% ../../nbs/routing/capture.ipynb #fb3e125a
 from typing import Any
 
+from analysis_lib.chains.encoding import Encoder
 from analysis_lib.chains.padding import unpadded
 from analysis_lib.core.errors import counted
 from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
+from analysis_lib.core.readers.shards import table_files
 from analysis_lib.core.readers.text import open_bytes
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters, is_answered
+from analysis_lib.routing.preview import preview_records
 from analysis_lib.routing.report.capture_findings import capture_report
 from analysis_lib.routing.shards import ROUTING_FORMAT
 from analysis_lib.routing.store import verify_capture
@@ -25,7 +28,8 @@ from analysis_lib.routing.store import verify_capture
         ROUTING_FORMAT,
         verify_capture,
         headlines=["tokens_per_second", "tokens"],
-        methods={unpadded: ""},  # only the shards whose tokens it changes are made again
+        methods={unpadded: "", Encoder.encode: ""},  # only the shards whose tokens they change are made again
+        preview=preview_records,
     ),
 )
 def capture(given: CaptureParameters) -> dict[str, Any]:
@@ -35,7 +39,7 @@ def capture(given: CaptureParameters) -> dict[str, Any]:
     the end. Returns the contents of `report.json`: the counts of records and tokens, what was left out, the speed in
     tokens a second, and each layer's evenness.
     """
-    with open_bytes(given.records_path()):  # a mistyped path is worth knowing before anything is downloaded
+    with open_bytes(table_files(given.source())[0]):  # a mistyped path is worth knowing before a model is downloaded
         pass
     with open_pipeline(capture, given) as run:
         if is_answered(run, given):

@@ -9,23 +9,29 @@ __all__ = ['label_routing']
 import unicodedata
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from analysis_lib.chains.grouping import PROMPT_FIELDS, Grouper, Grouping
-from analysis_lib.chains.labels import Labeller, Mark, token_ranges
+from analysis_lib.chains.grouping import Grouper, Grouping
+from analysis_lib.chains.label_sources import OWN_SHAPES, LabelChoice, LabelShape, label_sources
+from analysis_lib.chains.label_values import Mark
+from analysis_lib.chains.labels import Labeller, compiled_patterns, token_ranges
+from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.padding import ends_in_padding, padding_around
-from analysis_lib.chains.records import Record, id_key, read_records
+from analysis_lib.chains.reading_notes import label_notes
+from analysis_lib.chains.record_ids import id_key
+from analysis_lib.chains.records import Record, RecordFile
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.tokenization.hub import named_tokenizer
 from analysis_lib.core.tokenization.sentences import sentence_spans
+from analysis_lib.routing.captured_records import over_copy, read_copy, reading_of
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.pt_shards import with_tokens
 from analysis_lib.routing.shards import RecordRouting
@@ -33,36 +39,38 @@ from analysis_lib.routing.sheets import is_sheet, with_sheet_labels
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
 
 # %% ../../nbs/routing/joining.ipynb #3761c076
-def _over_copy(
-    read: Callable[[StrPath], Iterator[Record]], path: StrPath, copy: Path, groups: set[str]
-) -> Iterator[Record]:
-    wanted = {"steps", *PROMPT_FIELDS, *groups} - {name for record in read(path) for name in record.values}
-    held = {
-        id_key(record.idx): {name: record.values[name] for name in wanted & record.values.keys()}
-        for record in read(copy)
-    }
-    for record in read(path):
-        yield replace(record, values=held.get(id_key(record.idx), {}) | record.values)
-
-
 def _records(
-    store: RoutingStore, path: StrPath | None, text_field: str, labeller: Labeller, groups: list[str]
-) -> Iterator[Record]:
-    def read(table: StrPath) -> Iterator[Record]:
-        return read_records(table, text_field, with_prompt=False, fields=[*labeller.fields, *groups], need_text=False)
-
-    copy = checked_copy(store)
-    if path is None:
-        if copy is None:
+    store: RoutingStore, path: StrPath | None, fields: Fields, wanted: list[str], group_field: str | None
+) -> Callable[[], Iterable[Record]]:
+    """A way to read the labelled records, as often as needed."""
+    manifest, copy = capture_manifest(store), checked_copy(store)
+    if manifest is None or copy is None:
+        if path is None:
             raise InputError(f"{store.path} holds .pt shards, which have no text or labels. Give records.")
-        return read(copy)
-    if not is_sheet(path):
-        return read(path) if copy is None else _over_copy(read, path, copy, set(groups) - set(labeller.fields))
-    if copy is None:
-        raise InputError(f"{path} is a sheet. For .pt shards, first join it to its records with import_sentences.")
-    return with_sheet_labels(read(copy), path)
+        if is_sheet(path):
+            raise InputError(f"{path} is a sheet. For .pt shards, first join it to its records with import_sentences.")
+        return RecordFile(path, fields, wanted, need_text=False).__iter__
+    own = read_copy(copy, manifest, wanted, with_prompt=False)
+    if path is None:
+        return own.__iter__
+    if fields.header and is_sheet(path):
+        return partial(with_sheet_labels, own, path)
+    captured = Fields.among(manifest.identity)
+    inherited = {name: getattr(fields, name) or getattr(captured, name) for name in ("prompt_field", "inline_labels")}
+    labels = RecordFile(path, replace(fields, **inherited), wanted, reading_of(manifest))
+    return partial(over_copy, labels, own, group_field)
 
 
+def with_captures_choices(store: RoutingStore, settings: dict[str, Any]) -> dict[str, Any]:
+    """`settings`, with what the capture `store` was told of labels and groups where they say nothing."""
+    manifest = capture_manifest(store)
+    told = manifest.parameters if manifest else {}
+    names = ["group_field"]
+    if settings["label_field"] in (None, told.get("label_field")) and not settings["patterns"]:
+        names += ["label_field", "label_shape", "first_step"]
+    return settings | {name: told[name] for name in names if name in told and settings[name] in (None, "auto")}
+
+# %% ../../nbs/routing/joining.ipynb #8bf679c0
 def _require_same(record: Record, routing: RecordRouting) -> None:
     assert routing.token_ids is not None
     same_text = record.text is None or record.text == routing.text
@@ -98,6 +106,8 @@ class _Gathered:
     numbers: dict[str, int] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     token_texts: dict[int, str] = field(default_factory=dict)
+    strangers: list[Any] = field(default_factory=list)  # ids that the store lacks
+    fields: set[str] = field(default_factory=set)
     empty_marks: int = 0
     negative_gates: bool = False
 
@@ -146,8 +156,8 @@ def _loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split())
 
 
-def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], grouping: Grouping) -> list[str]:
-    notes = list(grouping.notes)
+def _notes(gathered: _Gathered, absent: list[Any], grouping: Grouping) -> list[str]:
+    notes, strangers = list(grouping.notes), gathered.strangers
     if absent:
         notes.append(f"Left out, as records lacks them: {counted(len(absent), 'stored record')} ({some(absent, 3)}).")
     if strangers:
@@ -169,10 +179,10 @@ def _notes(gathered: _Gathered, absent: list[Any], strangers: list[Any], groupin
     return notes
 
 
-def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) -> list[str]:
-    if len(labeller.fields) == 1 and not gathered.numbers.keys() - labeller.patterns.keys():
-        (name,) = labeller.fields
-        raise InputError(f"label_field: no record has a label in {name!r}.{did_you_mean(name, names - {name})}")
+def _require_labels(labeller: Labeller, label_field: str | None, gathered: _Gathered) -> list[str]:
+    if label_field and not gathered.numbers.keys() - labeller.patterns.keys():
+        hint = did_you_mean(label_field, gathered.fields - {label_field})
+        raise InputError(f"label_field: no record has a label in {label_field!r}.{hint}")
     unmatched = sorted(labeller.patterns.keys() - gathered.numbers.keys())
     if unmatched and not gathered.numbers:
         raise InputError(f"patterns: nothing in the chains matches {some(map(repr, unmatched))}.")
@@ -185,7 +195,55 @@ def _require_labels(labeller: Labeller, gathered: _Gathered, names: set[str]) ->
     return notes
 
 # %% ../../nbs/routing/joining.ipynb #0c02b53c
-@method("token_labels", revision=1)
+def _labeller(store: RoutingStore, records: Iterable[Record], chosen: dict[str, Any]) -> tuple[Labeller, list[str]]:
+    """The labeller that the settings `chosen` ask for, and what to warn of."""
+    patterns, manifest = compiled_patterns(chosen["patterns"]), capture_manifest(store)
+    if patterns and not chosen["label_field"]:
+        return Labeller([], patterns), []
+    reading = reading_of(manifest) if manifest else {"text": None, "column": None}
+    choice = LabelChoice(
+        chosen["label_field"], chosen["label_shape"], chosen["first_step"], reading["text"] != reading["column"]
+    )
+    sources, doubts = label_sources(
+        records, choice, lambda record: record.text or (store[record.idx].text if record.idx in store else None)
+    )
+    return Labeller(sources, patterns), doubts
+
+
+def _routing_of(store: RoutingStore, record: Record, is_capture: bool, tokenizer: Any) -> RecordRouting:
+    routing = store[record.idx]
+    if is_capture:
+        _require_same(record, routing)
+    else:
+        routing = with_tokens(routing, record, tokenizer)
+    if ends_in_padding(routing):
+        mend = "Run the same capture command again" if is_capture else "Remove it from the shard and the record"
+        raise InputError(f"{store.path} has padding as part of record {record.idx!r}, and it is not reasoning. {mend}.")
+    return routing
+
+
+def _gather(
+    store: RoutingStore, records: Iterable[Record], labeller: Labeller, grouper: Grouper, tokenizer: StrPath | None
+) -> _Gathered:
+    manifest, gathered = capture_manifest(store), _Gathered()
+    loaded = named_tokenizer(tokenizer) if tokenizer and manifest is None else None
+    for record in progress_bar("Joining labels", len(store), "records", iterable=records, delay=3):
+        if record.idx not in store:
+            gathered.strangers.append(record.idx)
+            continue
+        routing = _routing_of(store, record, manifest is not None, loaded)
+        was_cut = manifest is not None and len(routing.topk_ids) == manifest.identity["max_tokens"]
+        gathered.add(routing, labeller.marks(record, routing, was_cut), keep_text=manifest is None)
+        grouper.add(record, _chain_of(record, routing))
+        if len(gathered.numbers) > MAX_LABELS:
+            raise InputError(
+                f"{record.place}: there are over {MAX_LABELS} labels ({some(gathered.numbers)}). Merge some."
+            )
+        gathered.fields.update(record.values)
+    return gathered
+
+# %% ../../nbs/routing/joining.ipynb #87b840f4
+@method("token_labels", revision=2)
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,
@@ -193,61 +251,46 @@ def label_routing(
     label_field: str | None = None,
     patterns: Mapping[str, str] | None = None,
     group_field: str | None = None,
+    label_shape: LabelShape = "auto",
+    first_step: int | None = None,
     tokenizer: StrPath | None = None,
     num_experts: int | None = None,
     text_field: str | None = None,
+    prompt_field: str | None = None,
+    id_field: str | None = None,
+    header: bool = True,
+    inline_labels: Sequence[str] | None = None,
 ) -> LabelledRouting:
     """Join `store` to the labels in `records`: a table, a filled-in sheet, or by default the store's own copy.
 
-    Records with the same prompt are one group, unless `group_field` names the groups. Identical chains always are.
-    `.pt` shards need `records`, and take `tokenizer`, `num_experts` and `text_field`.
+    The other arguments are the parameters of `analyse_routing`. Records with the same prompt, or from one row, are one
+    group unless `group_field` names the groups. Identical chains always are. `.pt` shards need `records`, and take
+    `tokenizer` and `num_experts`.
     """
-    labeller = Labeller.of(label_field, patterns)
     store = store if isinstance(store, RoutingStore) else RoutingStore(store, num_experts=num_experts)
-    manifest = capture_manifest(store)
-    settings = manifest.identity if manifest else {}
-    loaded = named_tokenizer(tokenizer) if tokenizer and manifest is None else None
-    source = _records(
-        store, records, text_field or settings.get("text_field", "cot"), labeller, [group_field] if group_field else []
-    )
-
-    gathered, strangers, names, grouper = _Gathered(), [], set(), Grouper(group_field or None)
-    for record in progress_bar("Joining labels", len(store), "records", iterable=source, delay=3):
-        if record.idx not in store:
-            strangers.append(record.idx)
-            continue
-        routing = store[record.idx]
-        if manifest is None:
-            routing = with_tokens(routing, record, loaded)
-        else:
-            _require_same(record, routing)
-        if ends_in_padding(routing):
-            mend = "Run the same capture command again" if manifest else "Remove it from the shard and the record"
-            raise InputError(
-                f"{store.path} has padding as part of record {record.idx!r}, and it is not reasoning. {mend}."
-            )
-        marks = labeller.marks(record, routing, was_cut=len(routing.topk_ids) == settings.get("max_tokens"))
-        gathered.add(routing, marks, keep_text=manifest is None)
-        grouper.add(record, _chain_of(record, routing))
-        if len(gathered.numbers) > MAX_LABELS:
-            raise InputError(
-                f"{record.place}: there are over {MAX_LABELS} labels ({some(gathered.numbers)}). Merge some."
-            )
-        names.update(record.values)
-
+    chosen: dict[str, Any] = {"label_field": label_field or None, "label_shape": label_shape, "first_step": first_step}
+    chosen = with_captures_choices(store, chosen | {"patterns": patterns, "group_field": group_field or None})
+    label_field, group_field = chosen["label_field"], chosen["group_field"]
+    fields = Fields(text_field, prompt_field, id_field, with_prompt=False, header=header, inline_labels=inline_labels)
+    wanted = [name for name in (*OWN_SHAPES, label_field, group_field) if name]
+    read = _records(store, records, fields, wanted, None if group_field == label_field else group_field)
+    (labeller, doubts), grouper = _labeller(store, read(), chosen), Grouper(group_field)
+    gathered = _gather(store, read(), labeller, grouper, tokenizer)
     grouping = grouper.grouping()
     labels, joined = gathered.in_order(store, grouping)
     absent = [idx for idx in store if id_key(idx) not in gathered.records]
-    if manifest is None and absent:
+    if capture_manifest(store) is None and absent:
         raise InputError(f"{records} lacks the stored records {some(map(repr, absent))}. Records are joined by idx.")
     if not joined:
         raise InputError(f"{records} has no record of {store.path}, whose ids are {some(map(repr, store))}.")
-    notes = _require_labels(labeller, gathered, names) + _notes(gathered, absent, strangers, grouping)
+    notes = doubts + _require_labels(labeller, label_field, gathered) + _notes(gathered, absent, grouping)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     if "topk_gates" not in store.tensors:
         notes.append("The store has no gates, so gate mass and top contexts are left empty.")
     if store.infers_experts:  # the store gives its own warning
         notes.append(f"The shards do not say how many experts there are: taking {store.num_experts} experts a layer.")
-    sizes = store.layers, store.num_experts, store.top_k
-    return LabelledRouting(store, *sizes, labels, joined, gathered.token_texts, notes, grouping.by, gathered.sources)
+    sizes, said = (store.layers, store.num_experts, store.top_k), label_notes(labeller.sources, label_field)
+    return LabelledRouting(
+        store, *sizes, labels, joined, gathered.token_texts, said + notes, grouping.by, gathered.sources, said
+    )

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from analysis_lib.chains.records import SampleId
+from analysis_lib.chains.record_ids import SampleId
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.routing.shards import RecordRouting
 
@@ -66,6 +66,7 @@ class LabelledRouting:
     notes: list[str] = field(default_factory=list)  # what a reader of the results should know
     grouped_by: str = "record"  # such as "problem_id" or "the same prompt"
     label_sources: dict[str, str] = field(default_factory=dict)  # the field that each label came from, or "patterns"
+    inferred: list[str] = field(default_factory=list)  # those of the notes that say how the labels were read
 
     @property
     def groups(self) -> dict[str, list[LabelledRecord]]:

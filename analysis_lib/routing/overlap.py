@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
-from analysis_lib.chains.records import SampleId
+from analysis_lib.chains.record_ids import SampleId
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar

@@ -18,7 +18,8 @@ from typing import Any
 
 import torch
 
-from analysis_lib.chains.records import Record, SampleId, is_sample_id
+from analysis_lib.chains.record_ids import SampleId, is_sample_id
+from analysis_lib.chains.records import Record
 from analysis_lib.chains.token_offsets import Span, align, decode, offsets_by_decoding, tokenize
 from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.core.files import file_stamp

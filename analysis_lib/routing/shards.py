@@ -18,7 +18,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from analysis_lib.chains.records import SampleId
+from analysis_lib.chains.record_ids import SampleId
 from analysis_lib.core.errors import InputError, did_you_mean, first_line
 from analysis_lib.core.files import file_stamp
 from analysis_lib.core.hashing import sha256_file

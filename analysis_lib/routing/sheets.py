@@ -9,14 +9,16 @@ __all__ = ['export_sentences', 'import_sentences']
 import codecs
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 
-from analysis_lib.chains.labels import OWN_FIELDS, label_names, whole_number
-from analysis_lib.chains.records import Record, id_key, read_records
+from analysis_lib.chains.label_sources import OWN_SHAPES
+from analysis_lib.chains.label_values import label_names, whole_number
+from analysis_lib.chains.record_ids import id_key
+from analysis_lib.chains.records import Record, read_records
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, atomic_path, expanded, json_bytes
 from analysis_lib.core.tables import Row, read_rows, write_csv
@@ -33,16 +35,16 @@ def _unused(path: StrPath) -> Path:
     return target
 
 # %% ../../nbs/routing/sheets.ipynb #2b73fb42
-def export_sentences(records: StrPath, sheet: StrPath, *, text_field: str = "cot") -> int:
+def export_sentences(records: StrPath, sheet: StrPath, *, text_field: str | None = None) -> int:
     """Write the sentences of the table `records` to the new CSV file `sheet`, to be labelled in a spreadsheet.
 
-    `text_field` holds each chain. The filled-in sheet can be given to `routing` as its `records`. Returns how many
-    sentences there are.
+    `text_field` holds each chain, and None infers it as `capture` does. The filled-in sheet can be given to `routing`
+    as its `records`. Returns how many sentences there are.
     """
     target = _unused(sheet)
     rows = [
         (id_key(record.idx), start, end, (record.text or "")[start:end].encode(errors="replace").decode(), None)
-        for record in read_records(records, text_field, with_prompt=False)
+        for record in read_records(records, text_field=text_field, with_prompt=False)
         for start, end in sentence_spans(record.text or "")
     ]
     if not rows:
@@ -76,10 +78,10 @@ def _span(row: Row, record: Record) -> dict:
 def is_sheet(path: StrPath) -> bool:
     """Whether the table `path` is a sheet of sentences."""
     names = next((row.values.keys() for row in read_rows(path, _COLUMNS)), set[str]())
-    return {"start", "end"} <= names and bool({"sentence", "label"} & names) and not {"cot", *OWN_FIELDS} & names
+    return {"start", "end"} <= names and bool({"sentence", "label"} & names) and not {"cot", *OWN_SHAPES} & names
 
 
-def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Record]:
+def with_sheet_labels(records: Iterable[Record], sheet: StrPath) -> Iterator[Record]:
     """Those of `records` that `sheet` has, with its labels as their `spans` in place of any that they had."""
     rows: dict[str, list[Row]] = defaultdict(list)
     for row in read_rows(sheet, _COLUMNS):
@@ -95,7 +97,7 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
             continue
         spans = [span for row in own if (span := _span(row, record))["labels"]]
         labelled |= bool(spans)
-        kept = {name: value for name, value in record.values.items() if name not in OWN_FIELDS}
+        kept = {name: value for name, value in record.values.items() if name not in OWN_SHAPES}
         yield replace(record, values=kept | {"spans": sorted(spans, key=lambda span: span["start"])})
     for key, (row, *_) in rows.items():
         raise InputError(f"{row.place}: no record has the idx {key!r}. Did a spreadsheet rewrite it as a number?")
@@ -103,11 +105,11 @@ def with_sheet_labels(records: Iterator[Record], sheet: StrPath) -> Iterator[Rec
         raise InputError(f"{sheet} has no labels. Fill in its label column, and save it as CSV.")
 
 # %% ../../nbs/routing/sheets.ipynb #88c2c170
-def import_sentences(sheet: StrPath, records: StrPath, out: StrPath, *, text_field: str = "cot") -> None:
+def import_sentences(sheet: StrPath, records: StrPath, out: StrPath, *, text_field: str | None = None) -> None:
     """Write those of `records` that `sheet` has to the new JSON Lines file `out`, with its labels as `spans`.
 
     `sheet` is a filled-in one from `export_sentences`, and `text_field` holds each chain.
     """
     with atomic_path(_unused(out)) as temporary, temporary.open("wb") as file:
-        for record in with_sheet_labels(read_records(records, text_field, with_prompt=False), sheet):
+        for record in with_sheet_labels(read_records(records, text_field=text_field, with_prompt=False), sheet):
             file.write(json_bytes(record.values))

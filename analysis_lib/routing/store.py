@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from analysis_lib.chains.records import SampleId, id_key
+from analysis_lib.chains.record_ids import SampleId, id_key
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
@@ -186,6 +186,13 @@ def first_arrays(store: RoutingStore) -> dict[str, np.ndarray]:
     shard, position = store._places[id_key(store.sample_ids[0])]
     assert isinstance(shard, Shard)
     return shard.arrays(position)
+
+
+def stored_key(store: RoutingStore, idx: SampleId) -> str:
+    """The hash of what the model read for the record `idx` of the capture `store`."""
+    shard, position = store._places[id_key(idx)]
+    assert isinstance(shard, Shard)
+    return shard.keys[position]
 
 
 def store_paths(store: RoutingStore) -> list[Path]:

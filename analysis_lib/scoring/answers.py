@@ -68,7 +68,7 @@ def _described(fold: str, row: dict[str, Any], ids: list[int] | None, window: in
     }
 
 
-@method("answers", revision=0)
+@method("answers", revision=1)
 def answer_rows(
     model: Any, prompter: Prompter, fold: str, rows: list[dict[str, Any]], batch_tokens: int
 ) -> pl.DataFrame:

@@ -10,10 +10,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from analysis_lib.chains.records import read_records
+from analysis_lib.chains.field_paths import value_at
+from analysis_lib.chains.label_sources import REPLY_PART
+from analysis_lib.chains.records import RecordFile
 from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import StrPath, expanded, remove_temporary, sample_path
-from analysis_lib.core.hashing import sha256_file, sha256_input
+from analysis_lib.core.hashing import sha256_file, sha256_input, sha256_table
 from analysis_lib.core.runs import Run
 from analysis_lib.corpus.inputs import find_files
 from analysis_lib.folds.recipes import part_files, read_recipe
@@ -34,13 +36,15 @@ def text_input(inputs: Sequence[StrPath] | None, text_field: str | None, out: Pa
 # %% ../../nbs/study/inputs.ipynb #0bafac1d
 def records_input(records: StrPath | None, **fields: str | None) -> Input:
     """The `records` of `capture`, some of which must have each of `fields`."""
-    path = sample_path("chains.jsonl") if records is None else expanded(records)
-    wanted = [name for name in fields.values() if name]
-    names = {name for record in read_records(path, fields=wanted) for name in record.values}
+    source = sample_path("chains.jsonl") if records is None else records
+    table, names, found = RecordFile(source), set[str](), set[str]()
+    for record in table:
+        names.update(record.values)
+        found.update(name for name in fields.values() if name and value_at(record.values, name) is not None)
     for parameter, name in fields.items():
-        if name and name not in names:
-            raise InputError(f"{parameter}: no record of {path} has {name!r}.{did_you_mean(name, names)}")
-    return Input(records and os.fspath(records), sha256_input(path))
+        if name and name not in found | {REPLY_PART}:
+            raise InputError(f"{parameter}: no record of {source} has {name!r}.{did_you_mean(name, names)}")
+    return Input(records and os.fspath(records), sha256_table(table.rows.files))
 
 
 def recipe_input(recipe: StrPath | None, out: Path) -> Input:

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/yamlbert/files.ipynb #9133cb2d
-import gzip
 import lzma
 import os
 import tarfile
@@ -20,7 +19,7 @@ from typing import IO, Any
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.readers.text import decode_text, open_bytes, unzipped
+from analysis_lib.core.readers.text import DAMAGED, decode_text, open_bytes, unzipped
 from analysis_lib.corpus.inputs import files_under, named_paths
 
 # %% ../../nbs/yamlbert/files.ipynb #ef72c057
@@ -54,8 +53,8 @@ def _member_data(name: str, opened: Callable[[], IO[bytes] | None]) -> bytes | s
         if file is None:
             return "it is not a file"
         return unzipped(file).read(MAX_FILE_BYTES + 1)
-    except (KeyError, RecursionError, gzip.BadGzipFile):
-        return "it is a broken link or a damaged gzip file"
+    except (KeyError, RecursionError, *DAMAGED):
+        return "it is a broken link or a damaged compressed file"
 
 
 def _archived(archive: Path, inside: PurePosixPath) -> Iterator[tuple[str, bytes | str]]:

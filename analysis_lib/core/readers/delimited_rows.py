@@ -112,7 +112,7 @@ def _settle_quotes(layout: _Layout) -> _Layout:
     return literal if _complete_rows(literal) > quoted_rows else layout
 
 # %% ../../../nbs/core/readers/delimited_rows.ipynb #706e1d8a
-def _column_names(path: Path, line: int, header: list[str]) -> list[str]:
+def column_names(path: Path, line: int, header: list[str]) -> list[str]:
     names = [cell.replace("\ufeff", "").strip().strip('"') for cell in header]
     for position, name in enumerate(names):
         if name and name in names[:position]:
@@ -125,7 +125,7 @@ def delimited_rows(path: Path, encoding: str, wanted: Collection[str]) -> Iterat
     layout = _settle_quotes(_find_layout(path, encoding, wanted))
     rows = layout.rows()
     header_line, header = next(rows, (1, []))
-    names = _column_names(path, header_line, header)
+    names = column_names(path, header_line, header)
     if header_line > 1:
         warnings.warn(f"{path}: the header is on line {header_line}; the lines above it are not read.", stacklevel=2)
     if layout.spaced:
@@ -144,3 +144,19 @@ def delimited_rows(path: Path, encoding: str, wanted: Collection[str]) -> Iterat
             raise InputError(f"{path}, line {line}: the header appears again. Remove that line.")
         pairs = enumerate(zip(names, cells, strict=False), 1)
         yield line, {name or f"column_{number}": cell for number, (name, cell) in pairs if name or cell}
+
+# %% ../../../nbs/core/readers/delimited_rows.ipynb #00411f9d
+def headless_rows(path: Path, encoding: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row of `path`, which has no header, with the line where it starts."""
+    layouts = [_settle_quotes(_Layout(path, encoding, each)) for each in "\t,;|"]
+    widths = {layout: len(next(layout.rows())[1]) for layout in layouts if _complete_rows(layout)}
+    layout = next((layout for layout, width in widths.items() if width > 1), layouts[".tsv" not in path.name.lower()])
+    width = 0
+    for line, cells in layout.rows():
+        width = width or len(cells)
+        if len(cells) != width:
+            raise InputError(
+                f"{path}, line {line}: the row has {counted(len(cells), 'cell')} and the first has {width}. "
+                f"Fill in or remove the row, and put a cell that holds {layout.delimiter!r} in quotes."
+            )
+        yield line, {f"column_{number}": cell for number, cell in enumerate(cells, 1)}

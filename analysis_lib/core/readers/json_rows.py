@@ -29,7 +29,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_nesting(value: Any) -> None:
-    level = [value]
+    level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
@@ -76,9 +76,15 @@ class _Scanner:
         if self.peek() != "{":
             found = self._buffer[self._position : self._position + 30].split("\n")[0]
             raise self.error(f"expected a JSON object in braces, found {repr(found) if found else 'the end'}")
+        return self.read_value()
+
+    def read_value(self) -> tuple[int, Any]:
+        self.peek()
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position)
+                if len(self._buffer) - end < 3 and self._read_more():  # a number may go on
+                    continue
                 _check_nesting(value)
                 break
             except json.JSONDecodeError as error:
@@ -98,19 +104,41 @@ class _Scanner:
         self.advance(end - self._position)
         return line, value
 
+    def items(self, closing: str) -> Iterator[int]:
+        """Step into an array or an object, and stop before each of its items, which the caller reads."""
+        self.advance(1)
+        number = 0
+        while self.peek() != closing:
+            yield number
+            number += 1
+            if self.peek() == ",":
+                self.advance(1)
+            elif self.peek() != closing:
+                kind = "array" if closing == "]" else "object"
+                raise self.error(f"the JSON {kind} lacks a comma or its closing bracket. Is the file cut short?")
+        self.advance(1)
+
 # %% ../../../nbs/core/readers/json_rows.ipynb #a21374a2
 def json_rows(text: TextIO, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object of `text`, with the line where it starts. `path` names the file in errors."""
     scanner = _Scanner(text, path)
     while first := scanner.peek():
-        if first != "[":
+        for _ in scanner.items("]") if first == "[" else [0]:
             yield scanner.read_object()
-            continue
+
+# %% ../../../nbs/core/readers/json_rows.ipynb #7010cb7b
+def json_members(text: TextIO, path: Path) -> Iterator[tuple[int, str, int | None, Any]]:
+    """The line, key, index in its array or None, and value of each part of `text`, which must be one object."""
+    scanner = _Scanner(text, path)
+    if scanner.peek() != "{":
+        raise scanner.error("expected one JSON object")
+    for _ in scanner.items("}"):
+        _, key = scanner.read_value()
+        if not isinstance(key, str) or scanner.peek() != ":":
+            raise scanner.error("expected a key in quotes and a colon")
         scanner.advance(1)
-        while scanner.peek() != "]":
-            yield scanner.read_object()
-            if scanner.peek() == ",":
-                scanner.advance(1)
-            elif scanner.peek() != "]":
-                raise scanner.error("the JSON array lacks a comma or its closing bracket. Is the file cut short?")
-        scanner.advance(1)
+        for index in scanner.items("]") if scanner.peek() == "[" else [None]:
+            line, value = scanner.read_value()
+            yield line, key, index, value
+    if scanner.peek():
+        raise scanner.error("expected one JSON object, and there is more")

@@ -6,18 +6,21 @@
 __all__ = []
 
 # %% ../../../nbs/core/readers/text.ipynb #e6fc0785
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import os
 import re
+import sys
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import identify_sig_or_bom
@@ -25,16 +28,31 @@ from charset_normalizer.utils import identify_sig_or_bom
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath, expanded
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 # %% ../../../nbs/core/readers/text.ipynb #ce425dde
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_OPENERS: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": zstd.open,
+}
+
+
 def unzipped(file: IO[bytes]) -> IO[bytes]:
-    """`file`, or what it holds if it is gzipped."""
-    gzipped = cast(io.BufferedReader, file).peek(2)[:2] == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.GzipFile(fileobj=file)) if gzipped else file
+    """`file`, or what it holds if it is compressed with gzip, bzip2, xz or zstd."""
+    head = cast(io.BufferedReader, file).peek(10)
+    return next((opener(file) for magic, opener in _OPENERS.items() if re.match(magic, head)), file)
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The bytes of the user's file `path`, unzipped if it is gzipped."""
+    """The bytes of the user's file `path`, unpacked if it is compressed."""
     if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a name that is too long)
         cause = "is a folder or a pipe, not a file" if os.path.exists(path) else "does not exist"  # noqa: PTH110
         raise InputError(f"{path} {cause}. Check the path.")
@@ -43,17 +61,18 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     except PermissionError:
         raise InputError(f"{path} cannot be read: permission denied.") from None
     with opened as file:
+        unpacked = unzipped(file)
         try:
-            yield unzipped(file)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise InputError(f"{path} is a damaged gzip file ({first_line(error)}). Copy it again.") from None
+            yield unpacked
+        except DAMAGED as error:
+            if unpacked is file or getattr(error, "errno", None):  # the disk's fault, and not the file's
+                raise
+            raise InputError(f"{path} is a damaged compressed file ({first_line(error)}). Copy it again.") from None
 
 # %% ../../../nbs/core/readers/text.ipynb #85f952b5
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"PK\x03\x04": "a zip archive or an Excel workbook, not text. Unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as .xlsx, or the sheet as CSV UTF-8",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 

@@ -9,6 +9,7 @@ __all__ = []
 import json
 import re
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from analysis_lib.core.errors import InputError
@@ -32,3 +33,47 @@ def dated_template(template: str, day: datetime) -> str:
     """The chat template `template`, in which it is always `day`."""
     call = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
     return call.sub(lambda found: json.dumps(day.strftime(found[2])), template)
+
+# %% ../../../nbs/core/tokenization/model_input.ipynb #b69074db
+_MARK = "\ufdd0"  # a code point that Unicode keeps for a program's own use
+
+
+class TextGuard:
+    """Keeps the special tokens of `tokenizer`, and added ones such as <think>, out of users' text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        names = {token.content for token in added if token.special or re.fullmatch(r"[<\[◁].+[>\]▷]", token.content)}
+        self._tokenizer, self._names = tokenizer, {name for name in names if len(name) > 1}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._names))) or "(?!)")
+
+    def marked(self, value: Any) -> Any:
+        """`value`, in whose texts no such token will be found."""
+        if isinstance(value, dict):
+            return {name: self.marked(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.marked, value))
+        return self._pattern.sub(lambda found: _MARK.join(found[0]), value) if isinstance(value, str) else value
+
+    def ids(self, text: str) -> list[int]:
+        """The tokens of `text`, parts of which are `marked`."""
+        if _MARK in text and self._tokenizer.is_fast:
+            return self._unmarking.encode(text, add_special_tokens=False).ids
+        options = {"add_special_tokens": False, "split_special_tokens": False, "truncation": False, "verbose": False}
+        return [token for piece in text.split(_MARK) for token in self._tokenizer(piece, **options)["input_ids"]]
+
+    @cached_property
+    def _unmarking(self) -> Any:
+        from tokenizers import Tokenizer
+
+        state = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        steps = [{"type": "Replace", "pattern": {"String": _MARK}, "content": ""}, state["normalizer"]]
+        state["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        for token in state["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._names  # or it is found once the mark has gone
+        return Tokenizer.from_str(json.dumps(state))
+
+
+def unmarked(text: str) -> str:
+    """`text` as it was before it was `marked`."""
+    return text.replace(_MARK, "")

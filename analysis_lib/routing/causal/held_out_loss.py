@@ -9,23 +9,23 @@ __all__ = []
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 
-from analysis_lib.chains.encoding import Encoder, Skip
-from analysis_lib.chains.records import id_key, read_records
+from analysis_lib.chains.encoding import Skip
+from analysis_lib.chains.record_ids import id_key
 from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.bucketing import padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.methods import method
 from analysis_lib.models.weights.pretrained import context_length
+from analysis_lib.routing.captured_records import capture_encoder, read_copy
 from analysis_lib.routing.engine.expert_loop import tuned_experts
 from analysis_lib.routing.labelled import LabelledRouting, ids_of
-from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
+from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, stored_key
 
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #b0f2425d
 @dataclass(frozen=True, eq=False)
@@ -45,19 +45,18 @@ def _prompts(labelled: LabelledRouting, tokenizer: Any, config: Any) -> dict[str
     manifest = capture_manifest(store)
     if manifest is None or (copy := checked_copy(store)) is None:
         return {}
-    settings, day = manifest.identity, datetime.fromisoformat(manifest.created)
-    encoder = Encoder(tokenizer, config.vocab_size, context_length(config), day, settings["max_tokens"])
-    wanted, prompts = {id_key(record.idx): ids_of(record).tolist() for record in labelled.records}, {}
-    for record in read_records(copy, settings["text_field"], settings["with_prompt"]):
+    encoder = capture_encoder(manifest, tokenizer, config.vocab_size, context_length(config))
+    wanted, prompts = {id_key(record.idx) for record in labelled.records}, {}
+    for record in read_copy(copy, manifest):
         key = id_key(record.idx)
         if key in wanted:
             try:
                 chain = encoder.encode(record)
             except Skip:
                 chain = None
-            if chain is None or chain.token_ids != wanted[key]:
+            if chain is None or chain.key != stored_key(store, key):
                 raise InputError(
-                    f"Record {record.idx!r} no longer has the tokens that were captured. Capture it again."
+                    f"Record {record.idx!r} no longer has the tokens or prompt that were captured. Capture it again."
                 )
             prompts[key] = chain.prompt_ids
     return prompts

@@ -12,11 +12,17 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, PositiveInt
 
+from analysis_lib.chains.encoding import ReplyPart
+from analysis_lib.chains.label_sources import OWN_SHAPES, LabelShape
+from analysis_lib.chains.layouts import Fields
+from analysis_lib.chains.prompt_fields import PromptForm
+from analysis_lib.chains.records import RecordFile
 from analysis_lib.core.errors import InputError
-from analysis_lib.core.files import expanded, sample_path
+from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import recorded_name, relative_path, verify_files
 from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Resolved, Scheduler
+from analysis_lib.core.readers.shards import is_hub_address, table_files
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.memory import parse_size
 from analysis_lib.models.parameters import Device, Dtype, Revision
@@ -35,6 +41,7 @@ def _size(value: Any) -> Any:
     return value
 
 
+FirstStep = Annotated[int, Field(ge=0, le=1)]
 _EXTRAS = ", ".join(name for name in TENSORS if name not in ALWAYS_RECORDED)
 
 # %% ../../../nbs/routing/engine/capture_parameters.ipynb #e8dcb10c
@@ -44,7 +51,9 @@ class CaptureParameters(Parameters):
     )
     records: Annotated[
         Place | None,
-        Extendable("A table of chains of thought (JSONL, JSON, CSV, TSV or Parquet); None takes the samples"),
+        Extendable(
+            "Chains of thought: a table, a folder or glob of them, or hf://datasets/...; None takes the samples"
+        ),
     ] = Field(default=None, kw_only=False)
     out: Out = Field(default="reports/capture", kw_only=False)
     record: Annotated[
@@ -52,7 +61,28 @@ class CaptureParameters(Parameters):
         Identity(f"What to store beside the ids and gates: {_EXTRAS}"),
     ] = None
     revision: Revision = None
-    text_field: Annotated[str, Identity("The field that holds each chain")] = "cot"
+    text_field: Annotated[
+        str | None, Identity("The field that holds each chain, or a path such as '*.solution'; None infers it")
+    ] = None
+    prompt_field: Annotated[str | None, Identity("The field or path of each prompt; None infers it")] = None
+    prompt_form: Annotated[
+        PromptForm, Identity("raw, or message to put a text through the chat template; auto goes by the field's name")
+    ] = "auto"
+    id_field: Annotated[str | None, Identity("The field or path of each id; None infers it")] = None
+    header: Annotated[
+        bool, Identity("Whether a CSV or a sheet has a header; if not, columns are column_1 and so on")
+    ] = True
+    inline_labels: Annotated[
+        list[str] | None, Identity("Tags in the chains that are labels, such as plan for <plan>")
+    ] = None
+    template_options: Annotated[
+        dict[str, Any] | None, Identity("For the chat template, as --template-options.reasoning_effort high")
+    ] = None
+    reply_part: Annotated[ReplyPart, Identity("Store the reasoning of a reply, its answer, or both")] = "both"
+    label_field: Annotated[str | None, Extendable("What routing takes for its label_field, unless it is told")] = None
+    label_shape: Annotated[LabelShape, Extendable("Likewise for label_shape")] = "auto"
+    first_step: Annotated[FirstStep | None, Extendable("Likewise for first_step")] = None
+    group_field: Annotated[str | None, Extendable("Likewise for group_field")] = None
     shard_size: Annotated[PositiveInt, Identity("Records in a shard")] = 50
     device: Device = "auto"
     dtype: Dtype = "auto"
@@ -66,13 +96,24 @@ class CaptureParameters(Parameters):
     device_map: Annotated[str | None, Operational("Spread the layers over GPUs: auto, or such as cuda:0,cuda:1")] = None
     scheduler: Scheduler = None
 
-    def records_path(self) -> Path:
-        return sample_path("chains.jsonl") if self.records is None else expanded(self.records)
+    def source(self) -> StrPath:
+        return sample_path("chains.jsonl") if self.records is None else self.records
+
+    def record_file(self) -> RecordFile:
+        wanted = [name for name in (*OWN_SHAPES, self.label_field, self.group_field) if name]
+        return RecordFile(self.source(), Fields.among(dict(self)), wanted)
+
+    def for_routing(self) -> dict[str, Any]:
+        return self.model_dump(include={"label_field", "label_shape", "first_step", "group_field"})
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"text_field": self.text_field or "cot"}  # which is how None was always stored
 
     def as_recorded(self, folder: Path) -> dict[str, Any]:
         """These parameters as the manifest of `folder` has them."""
-        places = {"model": recorded_name(self.model, folder), "records": relative_path(self.records_path(), folder)}
-        return places | self.identity() | {"revision": self.revision, "device": self.device, "dtype": self.dtype}
+        records = self.records if is_hub_address(self.source()) else relative_path(self.source(), folder)
+        others = {name: getattr(self, name) for name in ("revision", "device", "dtype")} | self.for_routing()
+        return {"model": recorded_name(self.model, folder), "records": records} | self.identity() | others
 
     def model_files(self) -> str | None:
         """A hash of the names in the model's folder, if it is one on this machine."""
@@ -88,6 +129,9 @@ def is_answered(run: Run, given: CaptureParameters) -> bool:
     if before is None or run.outdated or before.parameters != given.as_recorded(run.folder):
         return False
     if "survey" not in before.details or before.details["model_files"] != given.model_files():
+        return False
+    inputs = {relative_path(file, run.folder) for file in table_files(given.source())} - {"records.jsonl"}
+    if inputs != before.inputs.keys():  # a shard was added
         return False
     files = verify_files(run.folder, before)
     return not files.faults and not files.absent_inputs

@@ -8,16 +8,17 @@ __all__ = []
 # %% ../../../nbs/routing/engine/capturing.ipynb #74ba3c61
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from datetime import datetime
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from analysis_lib.chains.contents import contents_of
 from analysis_lib.chains.encoding import Chain, Encoder, Skip
-from analysis_lib.chains.records import Record, read_records
+from analysis_lib.chains.reading_notes import capture_notes
+from analysis_lib.chains.records import Record, RecordFile
 from analysis_lib.core.errors import InputError, some
+from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import peak_memory, progress_bar
@@ -29,6 +30,7 @@ from analysis_lib.models.run_identity import locate_for_run, require_same_arithm
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.models.weights.checkpoints import Checkpoint
 from analysis_lib.models.weights.pretrained import context_length, skeleton_of
+from analysis_lib.routing.captured_records import capture_encoder, read_copy
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
 from analysis_lib.routing.engine.cluster_capture import ModelPlace, fill_remotely, remote_arithmetic
 from analysis_lib.routing.engine.device_map import Placement, open_engine
@@ -63,11 +65,10 @@ def _first_device(given: CaptureParameters, placement: Placement) -> str:
     return given.device
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #bd58e0aa
-def _encoder(run: Run, checkpoint: Checkpoint, config: Any, max_tokens: int | None) -> Encoder:
-    text_config, day = config.get_text_config(), datetime.fromisoformat(run.manifest.created)
-    tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
+def _encoder(run: Run, checkpoint: Checkpoint, config: Any) -> Encoder:
+    text_config, tokenizer = config.get_text_config(), choose_tokenizer(checkpoint, config, spare_added=True)
     trained = getattr(text_config, "trained_context_length", None)
-    return Encoder(tokenizer, text_config.vocab_size, context_length(text_config), day, max_tokens, trained)
+    return capture_encoder(run.manifest, tokenizer, text_config.vocab_size, context_length(text_config), trained)
 
 
 def _chains(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
@@ -77,14 +78,13 @@ def _chains(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
 
 
 def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[int, list[Chain]]]:
-    settings = run.manifest.identity
-    records = read_records(run.folder / "records.jsonl", settings["text_field"], settings["with_prompt"])
-    for number, group in by_shard(records, settings["shard_size"]):
+    records = read_copy(run.folder / "records.jsonl", run.manifest)
+    for number, group in by_shard(records, run.manifest.identity["shard_size"]):
         if number in survey.unfinished:
             yield number, list(_chains(group, encoder))
 
 
-def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
+def _require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
     if survey.changed:
         raise InputError(
             f"records: in {path}, the text, prompt or place of record {some(map(repr, survey.changed), 3)} is not "
@@ -95,14 +95,22 @@ def _require_same_records(run: Run, survey: Survey, path: Path) -> None:
         run.require_free(name)
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #9d1a3164
-def _discard_outdated(run: Run, given: CaptureParameters, encoder: Encoder) -> None:
-    captured = run.folder / "records.jsonl" if run.is_intact("records.jsonl") else given.records_path()
-    for number, group in by_shard(read_records(captured, given.text_field, given.with_prompt), given.shard_size):
+def _discard_outdated(run: Run, records: RecordFile, encoder: Encoder) -> None:
+    captured = read_copy(run.folder / "records.jsonl", run.manifest) if run.is_intact("records.jsonl") else records
+    for number, group in by_shard(captured, run.manifest.identity["shard_size"]):
         stored = intact_shard(run, number)
         if stored and set(stored.keys) - {chain.key for chain in _chains(group, encoder)}:
-            run.discard(shard_name(number), f"{shard_name(number)} was captured with padding")
+            run.discard(shard_name(number), f"{shard_name(number)} has padding, or a prompt that is now read otherwise")
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #a0d99b76
+def _label_lines(records: RecordFile, given: CaptureParameters) -> list[str]:
+    """Labels can be changed with no new capture, so a fault in them is told and does not stop one."""
+    try:
+        return contents_of(records, **given.for_routing())[1]
+    except InputError as error:
+        return [f"The labels cannot be analysed as they are. {error}"]
+
+
 def _store(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None] | None) -> None:
     run.adopt("records.jsonl", survey.records_copy)
     run.adopt("skipped.jsonl", survey.skipped_list)
@@ -131,24 +139,27 @@ def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
 # %% ../../../nbs/routing/engine/capturing.ipynb #680f485a
 def fill_capture(run: Run, given: CaptureParameters) -> int:
     """Give `run` every shard that `given` asks for. Returns how many it lacked."""
-    placement, path = Placement.of(given.max_memory, given.device_map), given.records_path()
+    placement, records = Placement.of(given.max_memory, given.device_map), given.record_file()
     device = _first_device(given, placement)
     checkpoint = locate_for_run(run, given.model, given.revision)
     config = load_config(checkpoint)
     run.manifest.details.update(_routing_shape(config, given.record))
-    encoder = _encoder(run, checkpoint, config, given.max_tokens)
+    encoder = _encoder(run, checkpoint, config)
     if run.outdated:
-        _discard_outdated(run, given, encoder)
-    survey = survey_records(run, read_records(path, given.text_field, given.with_prompt), encoder, given.shard_size)
-    own_copy = path.resolve() == (run.folder / "records.jsonl").resolve()
-    run.manifest.inputs = {} if own_copy else {relative_path(path, run.folder): sha256_file(path)}
+        _discard_outdated(run, records, encoder)
+    survey = survey_records(run, records, encoder, given.shard_size)
+    survey.reading = capture_notes(records, encoder, survey.channel)
+    run.log.say("\n".join([*survey.reading, *_label_lines(records, given)]))
+    inputs = [file for file in records.rows.files if file.resolve() != (run.folder / "records.jsonl").resolve()]
+    run.manifest.inputs = {relative_path(file, run.folder): sha256_file(file) for file in inputs}
+    run.manifest.details["reading"] = records.found
     require_same_model(run, checkpoint)
 
     with open_cluster(given.scheduler if survey.unfinished else None, run.folder) as cluster, ExitStack() as stack:
         place = ModelPlace.of(run, checkpoint)
         elsewhere = None if cluster is None else partial(remote_arithmetic, cluster, place)
         target, precision = require_same_arithmetic(run, checkpoint, config, device, given.dtype, elsewhere)
-        _require_same_records(run, survey, path)
+        _require_same_records(run, survey, given.source())
         where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.where, run.folder)
         run.manifest.parameters = given.as_recorded(run.folder) | {"model": where}
         run.manifest.details["records"] = survey.totals["records"]

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from analysis_lib.chains.encoding import LIKELY_CAUSES, Chain, Encoder, Skip
-from analysis_lib.chains.records import Record, SampleId
+from analysis_lib.chains.record_ids import SampleId
+from analysis_lib.chains.records import Record
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import json_bytes
 from analysis_lib.core.progress import progress_bar
@@ -51,6 +52,8 @@ class Survey:
     skips: Counter[str] = field(default_factory=Counter)  # by reason
     first_skip: str = ""
     first_prompted: Chain | None = None
+    channel: str | None = None  # the opening of the thinking channel, if a chain is read in it
+    reading: list[str] = field(default_factory=list)  # how the file was read, in sentences
     shards: set[int] = field(default_factory=set)
     unfinished: set[int] = field(default_factory=set)
     tokens_to_read: int = 0
@@ -61,6 +64,7 @@ class Survey:
         held = dict(zip(stored.keys, stored.sample_ids, strict=True)) if stored else {}
         for chain in chains:
             self.shards.add(number)
+            self.channel = self.channel or chain.channel
             if chain.prompt_ids and self.first_prompted is None:
                 self.first_prompted = chain
             self.totals.update(

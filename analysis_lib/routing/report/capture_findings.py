@@ -29,6 +29,7 @@ def survey_figures(survey: Survey, tokenizer: Any | None) -> dict[str, Any]:
         **survey.totals,
         "skipped": survey.skips.total(),
         "skipped_by_reason": dict(survey.skips.most_common()),
+        "reading": survey.reading,
         "left_out": survey.left_out(),
         "example_prompt": example,
         "shards": len(survey.shards),
@@ -70,6 +71,7 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
         f"Captured {counted(report['tokens'], 'token')} of {counted(report['records'], 'record')} from "
         f"{report['model']}, which chooses {report['top_k']} of {report['num_experts']} experts in "
         f"{counted(len(report['layers']), 'layer')}.",
+        *report.get("reading", []),
         *(report["left_out"] or ["No record was skipped or truncated."]),
         *beyond_training(report),
         *(

@@ -12,20 +12,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from analysis_lib.chains.field_paths import is_blank
+from analysis_lib.chains.label_sources import LabelShape
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded, sample_path
-from analysis_lib.core.hashing import sha256_input, sha256_value
+from analysis_lib.core.hashing import sha256_input, sha256_table, sha256_value
 from analysis_lib.core.manifest import Manifest, relative_path
+from analysis_lib.core.readers.shards import is_hub_address, table_files
 from analysis_lib.core.tokenization.hub import named_tokenizer
-from analysis_lib.routing.joining import label_routing
+from analysis_lib.routing.joining import label_routing, with_captures_choices
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, store_files
 
 # %% ../../../nbs/routing/stats/inputs.ipynb #9aa44ed7
+def _is_local(name: str, path: StrPath) -> bool:
+    return not is_hub_address(path) if name == "records" else expanded(path).exists()
+
+
 def hashes_of(store: RoutingStore, folder: Path) -> tuple[str, dict[str, str]]:
     """One hash for the routing in `store`, and those of its shards by path from `folder`."""
     hashes = {relative_path(path, folder): digest for path, digest in store_files(store).items()}
     return f"sha256:{sha256_value(list(hashes.values()))}", hashes
+
+
+_PATHS = ("store", "records", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,12 @@ class Sources:
     tokenizer: StrPath | None = None
     num_experts: int | None = None
     text_field: str | None = None
+    prompt_field: str | None = None
+    id_field: str | None = None
+    header: bool = True
+    inline_labels: list[str] | None = None
+    label_shape: LabelShape = "auto"
+    first_step: int | None = None
 
     @cached_property
     def opened(self) -> RoutingStore:
@@ -49,13 +65,15 @@ class Sources:
         return label_routing(self.opened, self.records, tokenizer=self.tokenizer, **self._settings())
 
     def _settings(self) -> dict[str, Any]:
-        names = ("label_field", "patterns", "group_field", "num_experts", "text_field")
-        return {name: getattr(self, name) or None for name in names}
+        given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _PATHS}
+        return with_captures_choices(
+            self.opened, {name: None if is_blank(value) else value for name, value in given.items()}
+        )
 
     def parameters(self, folder: Path) -> dict[str, Any]:
         """These sources as the manifest of `folder` has them."""
         paths = {"store": self.store, "records": self.records, "tokenizer": self.tokenizer}
-        local = {name: relative_path(path, folder) for name, path in paths.items() if path and expanded(path).exists()}
+        local = {name: relative_path(path, folder) for name, path in paths.items() if path and _is_local(name, path)}
         return paths | local | self._settings()
 
     def contents(self, folder: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -64,18 +82,20 @@ class Sources:
         identity = {"store": store, "records": None, "tokenizer": None} | self._settings()
         if self.tokenizer and capture_manifest(self.opened) is None:
             identity["tokenizer"] = f"sha256:{sha256_value(named_tokenizer(self.tokenizer).get_vocab())}"
-        table = checked_copy(self.opened) if self.records is None else expanded(self.records)
+        table = checked_copy(self.opened) if self.records is None else self.records
         if table:
-            inputs[relative_path(table, folder)] = digest = sha256_input(table)
-            identity["records"] = f"sha256:{digest}"
+            files = table_files(table)
+            inputs |= {relative_path(file, folder): sha256_input(file) for file in files}
+            identity["records"] = f"sha256:{sha256_table(files)}"
         return identity, inputs
 
     @classmethod
     def of_run(cls, folder: Path, manifest: Manifest) -> Self:
         """The sources that `parameters` stored."""
-        values = {field.name: manifest.parameters[field.name] for field in fields(cls)}
-        for name in ("store", "records", "tokenizer"):
-            if values[name] is not None and (name != "tokenizer" or (folder / values[name]).exists()):
+        values = {field.name: manifest.parameters.get(field.name, field.default) for field in fields(cls)}
+        for name in _PATHS:
+            is_path = values[name] is not None and not is_hub_address(values[name])
+            if is_path and (name != "tokenizer" or (folder / values[name]).exists()):
                 values[name] = folder / values[name]
         return cls(**values)
 
@@ -88,7 +108,7 @@ def rejoin(folder: Path, manifest: Manifest) -> LabelledRouting:
         identity, _ = sources.contents(folder)
     except InputError as error:
         raise InputError(f"What {folder} analysed cannot be opened. {error} {mend}.") from None
-    for name in ("store", "records", "tokenizer"):
+    for name in (*_PATHS, "label_field", "group_field"):
         if identity[name] != manifest.identity[name]:
             raise InputError(
                 f"The {name} that {folder} analysed has changed since. Run routing again with --overwrite."
