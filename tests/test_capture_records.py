@@ -119,7 +119,7 @@ def test_max_tokens_truncates_the_chain_and_says_how_much(run, model):
         ([{"cot": "x"}, {"cot": 5}], {}, "line 2: cot must be text"),
         ([{"token_ids": [1, 2.0]}], {}, "token_ids must be a list of whole numbers"),
         ([{"cot": "x", "messages": [{"from": "human"}]}], {}, "messages must be a list of messages"),
-        ([{"reasoning": "x"}], {}, "no record has the field 'cot'.*'reasoning'"),
+        ([{"musings": "x"}], {}, "no record has the field 'cot'.*'musings'"),
         ([{"reasoning": "x", "token_ids": [5]}], {"text_field": "resoning"}, "Did you mean 'reasoning'"),
         ([{"cot": "x", "token_ids": [5]}], {}, "1 record skipped.*another model's tokenizer"),
         ([], {}, "holds no records"),

@@ -18,6 +18,7 @@ from analysis_lib.corpus.checking import verify_store
 from analysis_lib.folds.build import build
 from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.routing.joining import label_routing
+from analysis_lib.routing.preview import preview_records
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.arguments import parse_arguments
 from analysis_lib.runner.grids import combinations, parse_sweep_arguments
@@ -63,9 +64,15 @@ def load_beside(path):
     load_model_and_tokenizer(path.parent, device="cpu", backend="reference")
 
 
+def preview_of(path):
+    preview_records(records=path, inline_labels=["restate"] if "inline" in path.name else None)
+
+
 CAPTURE, QUESTIONS = FIXTURES / "routing_capture_v1", sample_path("questions")
+PUBLISHED = [path for path in sorted((FIXTURES / "published").iterdir()) if "disagrees" not in path.name]
 READERS = {
     "records": (CAPTURE, "records.jsonl", lambda path: list(read_records(path))),
+    **{path.name: (path.parent, path.name, preview_of) for path in PUBLISHED},
     "labels": (sample_path("capture"), "../chains.jsonl", lambda p: label_routing(sample_path("capture"), p)),
     "shard": (CAPTURE, "shards/shard_0000.safetensors", lambda path: dict(RoutingStore(path.parents[1]))),
     "manifest": (CAPTURE, "manifest.json", lambda path: verify_run(path.parent)),

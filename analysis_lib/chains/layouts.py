@@ -145,13 +145,24 @@ def _missing(source: RowSource, text_field: str | None, sample: Sequence[Row]) -
     )
 
 # %% ../../nbs/chains/layouts.ipynb #15de0820
-SAMPLE_ROWS = 200
+SAMPLE_ROWS, SAMPLE_CHARACTERS = 200, 2_000_000
+
+
+def _sample(rows: Iterator[Row]) -> list[Row]:
+    """The next of `rows`. They stay in memory, so fewer are taken if they are large, but ten at least."""
+    sample, size = [], 0
+    for row in islice(rows, SAMPLE_ROWS):
+        sample.append(row)
+        size += len(repr(row.values))
+        if size > SAMPLE_CHARACTERS and len(sample) >= 10:
+            break
+    return sample
 
 
 def text_place(source: RowSource, text_field: str | None, need_text: bool = True) -> TextPlace:
     """Where the rows of `source` have their chains. If they need have none, and none is found, that is `cot`."""
     rows, first = iter(source), None
-    while sample := list(islice(rows, SAMPLE_ROWS)):
+    while sample := _sample(rows):
         first = first or sample
         if text_field in (None, "cot") and any(_has_own_names(row.values) for row in sample):
             return TextPlace(sample=sample)

@@ -78,7 +78,7 @@ _OPENING = re.compile(
 )
 _CLOSING = re.compile(
     rf"(?:</(?:{_NAMES})>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>|<channel\|>"
-    r"|(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>)\s*"
+    r"|(?:<\|end\|>(?:<\|\w+\|>\w*)?)?<\|channel\|>final<\|message\|>)\s*"
 )
 
 

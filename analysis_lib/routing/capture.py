@@ -15,12 +15,17 @@ from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.readers.shards import table_files
 from analysis_lib.core.readers.text import open_bytes
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters, is_answered
-from analysis_lib.routing.preview import preview_records
 from analysis_lib.routing.report.capture_findings import capture_report
 from analysis_lib.routing.shards import ROUTING_FORMAT
 from analysis_lib.routing.store import verify_capture
 
 # %% ../../nbs/routing/capture.ipynb #629e59b9
+def _preview(**arguments: Any) -> str:
+    from analysis_lib.routing.preview import preview_records  # brings in scipy, which a finished run has no use for
+
+    return preview_records(**arguments)
+
+
 @pipeline(
     CaptureParameters,
     Declaration(
@@ -29,7 +34,7 @@ from analysis_lib.routing.store import verify_capture
         verify_capture,
         headlines=["tokens_per_second", "tokens"],
         methods={unpadded: "", Encoder.encode: ""},  # only the shards whose tokens they change are made again
-        preview=preview_records,
+        preview=_preview,
     ),
 )
 def capture(given: CaptureParameters) -> dict[str, Any]:

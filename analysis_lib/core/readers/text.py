@@ -67,7 +67,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         except DAMAGED as error:
             if unpacked is file or getattr(error, "errno", None):  # the disk's fault, and not the file's
                 raise
-            raise InputError(f"{path} is a damaged compressed file ({first_line(error)}). Copy it again.") from None
+            kind = type(unpacked).__name__.removesuffix("File").lower().replace("lzma", "xz")
+            raise InputError(f"{path} is a damaged {kind} file ({first_line(error)}). Copy it again.") from None
 
 # %% ../../../nbs/core/readers/text.ipynb #85f952b5
 _NOT_TEXT = {

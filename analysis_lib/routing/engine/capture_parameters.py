@@ -131,7 +131,7 @@ def is_answered(run: Run, given: CaptureParameters) -> bool:
     if "survey" not in before.details or before.details["model_files"] != given.model_files():
         return False
     inputs = {relative_path(file, run.folder) for file in table_files(given.source())} - {"records.jsonl"}
-    if inputs != before.inputs.keys():  # a shard was added
+    if inputs - before.inputs.keys():  # a shard was added
         return False
     files = verify_files(run.folder, before)
     return not files.faults and not files.absent_inputs
