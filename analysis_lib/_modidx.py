@@ -2838,6 +2838,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'analysis_lib/routing/joining.py'),
                                               'analysis_lib.routing.joining._notes': ( 'routing/joining.html#_notes',
                                                                                        'analysis_lib/routing/joining.py'),
+                                              'analysis_lib.routing.joining._prompt_notes': ( 'routing/joining.html#_prompt_notes',
+                                                                                              'analysis_lib/routing/joining.py'),
                                               'analysis_lib.routing.joining._records': ( 'routing/joining.html#_records',
                                                                                          'analysis_lib/routing/joining.py'),
                                               'analysis_lib.routing.joining._require_labels': ( 'routing/joining.html#_require_labels',

@@ -19,6 +19,7 @@ website:
       - guide/tutorial.ipynb
       - section: How to
         contents:
+          - guide/records.ipynb
           - guide/capture.ipynb
           - guide/labels.ipynb
           - guide/specialists.ipynb

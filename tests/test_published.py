@@ -1,6 +1,7 @@
 """Records in the shapes that people publish, through capture and the join to their labels."""
 
 import json
+import os
 import re
 import shutil
 
@@ -101,6 +102,15 @@ def test_a_field_that_only_might_be_an_index_is_not_guessed_at(run):
         label_routing(store, label_field="label")
     assert label_routing(store, label_field="label", label_shape="record").labels == ["label=0", "label=1", "label=2"]
     assert (2, "at", STEPS[2]) in labelled_texts(store, label_field="label", first_step=0)
+
+
+@pytest.mark.parametrize("fault", ["n/a", 7])
+def test_one_faulty_index_does_not_make_classes_of_the_rest(run, fault):
+    _, store = run([{"steps": [*STEPS, str(label)], "label": label} for label in (-1, 0, 2, fault)])
+    with pytest.raises(InputError, match="might be the number of a wrong step"):
+        label_routing(store, label_field="label")
+    with pytest.raises(InputError, match=f"line 4: in record 3, label .*{fault}"):
+        label_routing(store, label_field="label", first_step=0)
 
 
 @pytest.mark.parametrize(
@@ -236,6 +246,8 @@ def test_a_capture_that_missed_its_questions_is_made_again(run, model_dir, model
     del manifest["methods"]["model_format"]
     (folder / "manifest.json").write_text(json.dumps(manifest))
     assert_routed_as(RoutingStore(folder)[0], model, tokenizer.encode(SOLVED))
+    with pytest.warns(UserWarning, match="read no question"):
+        label_routing(folder)
 
     _, store = run([{"question": JARS, "cot": SOLVED}])
     assert_routed_as(store[0], model, tokenizer.encode(SOLVED), tokenizer.encode(ASKED))
@@ -248,6 +260,11 @@ def test_a_preview_needs_no_weights(model_dir, tmp_path):
     assert shown.returncode == 0 and list(tmp_path.iterdir()) == [model]
     assert "3 records in 3 groups" in shown.stdout and "compute in 3 records" in shown.stdout and ASKED in shown.stdout
     assert re.search(rf"⟦restate│{STEPS[0]}⟧ ?⟦compute│ ?{STEPS[1]}⟧ {STEPS[2]}", shown.stdout)
+
+
+def test_a_preview_prints_on_a_terminal_that_has_only_ascii():
+    shown = workbench("preview", CASES / "span-triples.jsonl", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert shown.returncode == 0 and STEPS[0] in shown.stdout
 
 
 def test_a_preview_points_out_tags_and_sends_the_terminal_no_codes(tmp_path):

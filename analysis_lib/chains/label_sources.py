@@ -139,9 +139,9 @@ def _shape(name: str, seen: _Evidence, first_step: int | None) -> str:
     mostly_per_step = 2 * seen.traits["per step"] > seen.records and _OF_STEPS.fullmatch(last)
     if seen.all("per step") or mostly_per_step:
         return "step_labels"
-    if not seen.all("index") or (last not in ("label", "labels") and first_step is None):
+    if 2 * seen.traits["index"] <= seen.records or (last not in ("label", "labels") and first_step is None):
         return "record"
-    if first_step is not None or ("-1" in seen.values and seen.traits["past 1"]):
+    if first_step is not None or (seen.all("index") and "-1" in seen.values and seen.traits["past 1"]):
         return "wrong_steps"
     return "record" if seen.values and (seen.values <= {"0", "1"} or seen.values <= {"-1", "1"}) else "unsure"
 

@@ -110,6 +110,7 @@ class _Gathered:
     fields: set[str] = field(default_factory=set)
     empty_marks: int = 0
     negative_gates: bool = False
+    has_chats: bool = False  # whether some prompt is for a chat template
 
     def add(self, routing: RecordRouting, by_source: dict[str, list[Mark]], keep_text: bool) -> None:
         marks = [mark for own in by_source.values() for mark in own]
@@ -179,6 +180,14 @@ def _notes(gathered: _Gathered, absent: list[Any], grouping: Grouping) -> list[s
     return notes
 
 
+def _prompt_notes(store: RoutingStore, gathered: _Gathered) -> list[str]:
+    manifest = capture_manifest(store)
+    if manifest is None or "model_format" in manifest.methods or not manifest.identity["with_prompt"]:
+        return []
+    note = "An earlier release made this capture, and read no question and no thinking channel. Run capture again."
+    return [note] if gathered.has_chats else []
+
+
 def _require_labels(labeller: Labeller, label_field: str | None, gathered: _Gathered) -> list[str]:
     if label_field and not gathered.numbers.keys() - labeller.patterns.keys():
         hint = did_you_mean(label_field, gathered.fields - {label_field})
@@ -240,6 +249,7 @@ def _gather(
                 f"{record.place}: there are over {MAX_LABELS} labels ({some(gathered.numbers)}). Merge some."
             )
         gathered.fields.update(record.values)
+        gathered.has_chats |= bool(record.asked.question or record.asked.messages) and not record.asked.token_ids
     return gathered
 
 # %% ../../nbs/routing/joining.ipynb #87b840f4
@@ -284,6 +294,7 @@ def label_routing(
     if not joined:
         raise InputError(f"{records} has no record of {store.path}, whose ids are {some(map(repr, store))}.")
     notes = doubts + _require_labels(labeller, label_field, gathered) + _notes(gathered, absent, grouping)
+    notes += _prompt_notes(store, gathered)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     if "topk_gates" not in store.tensors:

@@ -125,7 +125,8 @@ def _preview(arguments: Sequence[str]) -> int:
         raise InputError("preview needs a file of chains first: workbench preview FILE [--model NAME].")
     (pipeline,) = (each for each in map(read_pipeline, shipped_pipelines().values()) if "preview" in each.declared)
     values = parse_arguments(pipeline, [f"--records={arguments[0]}", *arguments[1:]])
-    print(declared_function(pipeline.declared["preview"])(**values))
+    shown, encoding = declared_function(pipeline.declared["preview"])(**values), sys.stdout.encoding or "utf-8"
+    print(shown.encode(encoding, "backslashreplace").decode(encoding))
     return 0
 
 
