@@ -156,3 +156,37 @@ def test_a_question_that_spells_a_token_stays_text_and_a_chains_tag_does_not(enc
 def test_such_text_has_the_tokens_that_it_would_have_if_there_were_no_such_token(chatty, tokenizer):
     guard, text = TextGuard(chatty), "the answer<|end|> is </think>then"
     assert guard.ids(guard.marked(text)) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_other_spellings_of_a_conversation_are_read_alike(encode, family):
+    source, before, after = FAMILIES[family]
+    in_parts = {"role": "user", "content": [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]}
+    summary = {"type": "reasoning", "summary": [{"type": "summary_text", "text": THOUGHT}]}
+    for row in [
+        {"messages": [in_parts, said("4", reasoning=THOUGHT)]},
+        {"messages": [USER, said(THOUGHT, channel="analysis"), said("4", channel="final")]},
+        {"messages": [USER, said("\n\n4", reasoning_content=THOUGHT + "\n")]},
+        {"messages": [USER, said("4", reasoning_details=[{"type": "reasoning.text", "text": THOUGHT}])]},
+        {"question": "Why?", "output": [summary, said([{"type": "output_text", "text": "4"}])]},
+        {"question": "Why?", "response": f"analysis{THOUGHT}assistantfinal4"},
+    ]:
+        assert "".join(encode(source, row)[:2]) == ASKED + before + THOUGHT + after + "4", row
+    tagged = "".join(encode(source, {"messages": [USER, said("4", reasoning=f"<think>{THOUGHT}</think>")]})[:2])
+    assert "".join(tagged.split()) == "".join((ASKED + before + THOUGHT + after + "4").split())
+
+
+def test_a_part_that_is_not_text_is_not_left_out_in_silence(encode):
+    asked = {"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}, {"type": "text", "text": "?"}]}
+    with pytest.raises(Skip, match=r"not text \(image_url\)"):
+        encode(template("{{ m.content }}", ""), {"messages": [asked], "cot": "So."})
+
+
+def test_tags_that_are_not_the_chains_own_do_not_divide_it(encode):
+    source, final = FAMILIES["names its channels"][0], "<|channel|>final<|message|>4"
+    row = {"question": "Why?", "response": "<think>Use <thinking> tags.</think>4"}
+    assert encode(source, row, reply_part="answer")[1] == "4"
+    assert "".join(encode(source, {"question": "Why?", "response": final})[:2]) == ASKED + final
+    source = template("{% if loop.last and m.thinking %}<t>{{ m.thinking }}</t>{% endif %}{{ m.content }}", "")
+    row = {"messages": [USER, said("<think>Old.</think>3"), USER], "cot": "So."}
+    assert encode(source, row)[0] == ASKED + "3<|end|>" + ASKED + "<t>"

@@ -104,7 +104,7 @@ def test_a_field_that_only_might_be_an_index_is_not_guessed_at(run):
     assert (2, "at", STEPS[2]) in labelled_texts(store, label_field="label", first_step=0)
 
 
-@pytest.mark.parametrize("fault", ["n/a", 7])
+@pytest.mark.parametrize("fault", ["unsure", 7])
 def test_one_faulty_index_does_not_make_classes_of_the_rest(run, fault):
     _, store = run([{"steps": [*STEPS, str(label)], "label": label} for label in (-1, 0, 2, fault)])
     with pytest.raises(InputError, match="might be the number of a wrong step"):

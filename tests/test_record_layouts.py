@@ -49,7 +49,7 @@ ONE, TWO = [(0, "So.", "user: Why?")], [("0/0", "So.", "user: Why?"), ("0/1", "N
     [
         ({"question": "Why?", "response": "So.", "answer": "4"}, {}, ONE),
         ({"Problem": "Why?", "Solution": "So."}, {}, ONE),
-        ({"instruction": "Why?", "output": "So."}, {}, ONE),
+        ({"instruction": "Why?", "output": "So.", "steps": " "}, {}, ONE),
         ({"prompt": "Why?", "completion": "So."}, {}, [(0, "So.", "Why?")]),
         ({"prompt": "Why?", "completion": "So."}, {"prompt_form": "message"}, ONE),
         ({"prompt": [USER], "completion": [said("So.")]}, {}, ONE),

@@ -14,7 +14,7 @@ from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
-from analysis_lib.chains.replies import REASONING_FIELDS, Message
+from analysis_lib.chains.replies import REASONING_FIELDS, Message, parts_of
 from analysis_lib.core.errors import first_line
 from analysis_lib.core.tokenization.model_input import dated_template
 
@@ -94,6 +94,16 @@ def _from_the_opening(template: Template) -> tuple[str, str] | None:
     return None
 
 # %% ../../nbs/chains/channels.ipynb #679c9f24
+def _with_reasoning_apart(message: Message) -> Message:
+    """An earlier reply with its reasoning in a field, so that the template decides whether the model sees that."""
+    text = message["content"]
+    if message["role"] != "assistant" or not isinstance(text, str) or not (parts := parts_of(text)).is_marked:
+        return message
+    return (
+        message | dict.fromkeys(REASONING_FIELDS, text[slice(*parts.reasoning)]) | {"content": text[parts.answer[0] :]}
+    )
+
+
 @dataclass(frozen=True)
 class Channel:
     """After a question comes `lead`, which ends with `opening`; then the reasoning, `closing` and the answer."""
@@ -107,7 +117,7 @@ class Channel:
 
     def prompt(self, messages: list[Message]) -> str:
         """`messages`, and the model's turn up to where its reasoning begins."""
-        shared = _shared(self.usual, self.lead)
+        shared, messages = _shared(self.usual, self.lead), list(map(_with_reasoning_apart, messages))
         return self.template.render(messages, reply=True).removesuffix(self.usual[shared:]) + self.lead[shared:]
 
     def own_tag(self, chain: str) -> str | None:

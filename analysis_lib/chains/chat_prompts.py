@@ -11,7 +11,7 @@ from contextlib import suppress
 from os.path import commonprefix
 
 from analysis_lib.chains.channels import BadMessages, Channel, Template
-from analysis_lib.chains.replies import Message, parts_of, reply_texts
+from analysis_lib.chains.replies import REASONING_FIELDS, Message, parts_of, reply_texts
 
 # %% ../../nbs/chains/chat_prompts.ipynb #b693b9df
 def _text_before(chain: str, text: str) -> str | None:
@@ -39,6 +39,27 @@ def _holder(messages: list[Message], chain: str) -> tuple[int, str, str | None] 
     return None
 
 # %% ../../nbs/chains/chat_prompts.ipynb #06ab4053
+def _as_text(message: Message, is_the_chain: bool) -> Message:
+    """`message` with a list of parts joined into one text. Given a list, many templates render nothing, in silence."""
+    parts = message["content"]
+    if not isinstance(parts, list):
+        return message
+    for part in parts:
+        kind = str(part.get("type") or next(iter(part), "text")) if isinstance(part, dict) else "text"
+        if is_the_chain or re.search("text|think|reason", kind) or any(reply_texts(part)):
+            continue
+        if message["role"] == "tool":  # a result that happens to be a list
+            return message
+        raise BadMessages(f"a message has a part that is not text ({kind})")
+    reasoning, content = reply_texts(message)
+    return message | {"content": content} | dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning)
+
+
+def as_texts(messages: list[Message]) -> list[Message]:
+    """`messages`, each with a text as its content."""
+    return [_as_text(each, each is messages[-1] and each["role"] == "assistant") for each in messages]
+
+
 def _without_repeated_tag(prompt: str, following: str) -> str:
     tag = re.match(r"\s*(<[^<>]+>)", following)
     return prompt.rstrip().removesuffix(tag[1]) if tag and prompt.rstrip().endswith(tag[1]) else prompt

@@ -15,7 +15,7 @@ from os.path import commonprefix
 from typing import Any, Literal
 
 from analysis_lib.chains.channels import BadMessages, Channel, Template, find_channel
-from analysis_lib.chains.chat_prompts import text_read_first
+from analysis_lib.chains.chat_prompts import as_texts, text_read_first
 from analysis_lib.chains.own_format import before_edits, channel_edits, edited
 from analysis_lib.chains.padding import Padding, unpadded
 from analysis_lib.chains.prompt_fields import with_system
@@ -165,9 +165,10 @@ class _Conversations:
             opening = _start_tokens(self._tokenizer, "a", tokenize(self._tokenizer, "a")[0])
             return opening + self._guard.ids(self._guard.marked(text)), None
         messages = record.messages or with_system([{"role": "user", "content": record.question}], record.system)
-        messages = [self._guard.marked(each) if each["role"] in ("user", "tool") else each for each in messages]
         template, channel = self.template_for(record)
         try:
+            messages = as_texts(messages)
+            messages = [self._guard.marked(each) if each["role"] in ("user", "tool") else each for each in messages]
             read, is_inside = text_read_first(template, channel, messages, words, start, is_marked)
         except BadMessages as error:
             raise Skip("bad_messages", str(error)) from None

@@ -54,6 +54,15 @@ def _keys_of(prompt: Any) -> list[Key]:
     return [_key(kind, " ".join(texts)) for kind, texts in parts.items() if texts]
 
 # %% ../../nbs/chains/grouping.ipynb #4d56f017
+def _question_keys(record: Record) -> set[Key]:
+    """What links one question under several prompts: a harness's `doc`, or a field whose text the prompt quotes."""
+    question = first_of(record.values, ("question", "problem"))[1]
+    if isinstance(question, str) and not question.strip().isdecimal() and question.strip() in record.asked.words:
+        return {_key("question", question)} if question.strip() else set()
+    document = record.values.get("doc")
+    return {_key("question", document)} if document and "doc_id" in record.values else set()
+
+
 def _named_group(record: Record, group_field: str) -> str:
     value = value_at(record.values, group_field)
     if isinstance(value, list | dict) or not label_names(value):
@@ -95,7 +104,8 @@ class Grouper:
         prompts = prompts if asked.source else [record.values.get(source) for source in PROMPT_FIELDS]
         source, problem = first_of(record.values, PROBLEM_FIELDS)
         keys = {_key("chain", chain), *(key for prompt in prompts for key in _keys_of(prompt))}
-        for key in keys | ({_key(source, id_key(problem))} if source else set()):
+        keys |= {_key(source, id_key(problem))} if source else set()
+        for key in keys | _question_keys(record):
             self._sharing[key].append(name)
 
     def _alike(self, *kinds: str) -> list[list[str]]:
@@ -110,6 +120,8 @@ class Grouper:
             inferred += ["row or key"] if len(linked) < len(self._names) else []
             inferred += ["prompt"] if _merge(linked, prompts) else []
             inferred += [source for source in PROBLEM_FIELDS if _merge(linked, self._alike(source))]
+            if kinds["question"] > 1 and _merge(linked, self._alike("question")):  # one for all is an instruction
+                inferred.append("question")
         copies = max(({linked[name] for name in names} for names in self._alike("chain")), key=len, default=set())
         if _merge(linked, self._alike("chain")):
             inferred.append("chain")

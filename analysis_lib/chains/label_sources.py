@@ -18,7 +18,7 @@ from analysis_lib.chains.label_values import label_names, parsed
 from analysis_lib.chains.nested_chains import CORRECTNESS_FIELDS
 from analysis_lib.chains.records import Record
 from analysis_lib.chains.span_labels import fitting_units, looks_like_spans, read_spans
-from analysis_lib.chains.step_labels import steps_in, wrong_steps
+from analysis_lib.chains.step_labels import steps_in, stops_at_a_fault, wrong_steps
 from analysis_lib.chains.text_fields import flag
 from analysis_lib.core.errors import InputError
 
@@ -63,7 +63,9 @@ def label_value(record: Record, name: str) -> Any:
     steps, inside = _step_objects(record), name.rpartition(".*.")[2]
     if inside != name and any(isinstance(step, dict) and value_at(step, inside) is not None for step in steps):
         return [value_at(step, inside) if isinstance(step, dict) else None for step in steps]
-    return parsed(value_at(record.values, name))
+    value = parsed(value_at(record.values, name))
+    is_one_of_a_list = "steps.*." in name and steps_in(record) and not isinstance(value, list | None)
+    return [value] if is_one_of_a_list else value
 
 # %% ../../nbs/chains/label_sources.ipynb #aaafa9c3
 @dataclass
@@ -74,6 +76,12 @@ class _Evidence:
     traits: Counter[str] = field(default_factory=Counter)
     values: set[str] = field(default_factory=set)  # a few of those that are not lists
     unit: str = "characters"
+    latest: tuple[str, Any] = ("", None)  # the place and the value of the record before
+
+    def is_a_grade(self) -> bool:
+        """Whether it has two verdicts. A field that is always the same for a row's chains may grade only their vote."""
+        is_own = self.traits["differs within a row"] or not self.traits["shares a row"]
+        return bool(is_own) and len(self.values) == 2 and {value.lower() for value in self.values} <= _VERDICTS
 
     def all(self, trait: str) -> bool:
         return 0 < self.records == self.traits[trait]
@@ -82,6 +90,9 @@ class _Evidence:
         with suppress(InputError):  # a faulty value is reported when its record is labelled
             self.records += 1
             value = label_value(record, name)
+            (place, before), self.latest = self.latest, (record.place, value)
+            if place == record.place:
+                self.traits["shares a row" if value == before else "differs within a row"] += 1
             if is_blank(value) or (not isinstance(value, list | dict) and not label_names(value)):
                 self.records -= 1
             elif looks_like_spans(value) or name == "spans":
@@ -103,6 +114,7 @@ class _Evidence:
             "list": is_list,
             "steps": steps,
             "per step": is_list and len(value) == steps,
+            "cut short": is_list and len(value) < steps and stops_at_a_fault(value),
             "fractions": has_fractions,
         }
         self.traits.update(trait for trait, holds in traits.items() if holds)
@@ -117,9 +129,12 @@ class _Evidence:
 
 # %% ../../nbs/chains/label_sources.ipynb #cba10e40
 _WRONG = "(error|mistake|wrong|incorrect|bad|faulty|erroneous)"
-_PLACE = "(steps?|index|indexes|indices|idxs?|ids?|numbers?|num|positions?|pos|locations?)"
-_STEP_NUMBER = re.compile(rf"(first|earliest)_?{_WRONG}(_?{_PLACE})*|{_WRONG}(_?{_PLACE})+")
+_PLACE = "(steps?|index|indexes|indices|sections?|idxs?|ids?|numbers?|num|positions?|pos|locations?)"
+_STEP_NUMBER = re.compile(rf"(\w+_)?(first|earliest)_?{_WRONG}(_?{_PLACE})*|{_WRONG}(_?{_PLACE})+")
+_PERHAPS_A_STEP = re.compile(rf"labels?|\w+_{_WRONG}(_?{_PLACE})+")  # num_error_steps is a count
 _OF_STEPS = re.compile(r"((steps?|process)_)?(labels?|ratings?|scores?|rewards?|correctness|correct|tags)")
+_GRADE = re.compile("|".join([*CORRECTNESS_FIELDS, r"(is_correct|correctness)_\w+"]))
+_VERDICTS = {"true", "false", "0", "1", "yes", "no", "correct", "incorrect", "right", "wrong"}
 _OF_SPANS = ("annotations", "entities", "label", "labels")
 
 
@@ -136,12 +151,15 @@ def _shape(name: str, seen: _Evidence, first_step: int | None) -> str:
         return "spans"
     if _STEP_NUMBER.fullmatch(last) and seen.traits["steps"] and not seen.values & {"true", "false"}:
         return "wrong_steps"
-    mostly_per_step = 2 * seen.traits["per step"] > seen.records and _OF_STEPS.fullmatch(last)
-    if seen.all("per step") or mostly_per_step:
+    per_step, cut_short = seen.traits["per step"], seen.traits["cut short"]
+    mostly_per_step = 2 * (per_step + cut_short) > seen.records and (per_step or last not in ("label", "labels"))
+    if seen.all("per step") or (mostly_per_step and _OF_STEPS.fullmatch(last)):
         return "step_labels"
-    if 2 * seen.traits["index"] <= seen.records or (last not in ("label", "labels") and first_step is None):
+    has_signs = seen.all("index") and "-1" in seen.values and seen.traits["past 1"]
+    may_be = has_signs or first_step is not None or _PERHAPS_A_STEP.fullmatch(last)
+    if 2 * seen.traits["index"] <= seen.records or not may_be:
         return "record"
-    if first_step is not None or (seen.all("index") and "-1" in seen.values and seen.traits["past 1"]):
+    if first_step is not None or (has_signs and last in ("label", "labels")):
         return "wrong_steps"
     return "record" if seen.values and (seen.values <= {"0", "1"} or seen.values <= {"-1", "1"}) else "unsure"
 
@@ -188,9 +206,8 @@ def _usual_fields(record: Record) -> list[str]:
         name
         for name in names
         if name in OWN_SHAPES
-        or (last := _last_name(name)) in (*_OF_SPANS, *CORRECTNESS_FIELDS)
-        or _STEP_NUMBER.fullmatch(last)
-        or _OF_STEPS.fullmatch(last)
+        or _last_name(name) in _OF_SPANS
+        or any(usual.fullmatch(_last_name(name)) for usual in (_STEP_NUMBER, _PERHAPS_A_STEP, _OF_STEPS, _GRADE))
     ]
 
 
@@ -205,7 +222,7 @@ def _inferred(choice: LabelChoice, seen: dict[str, _Evidence]) -> tuple[list[Sou
         raise InputError(
             f"The labels could be in {len(names)} fields. Give {' or '.join(flag('label_field', n) for n in names)}."
         )
-    grades = [name for name in shapes if folded(name) in CORRECTNESS_FIELDS and len(seen[name].values) == 2]
+    grades = [name for name in shapes if _GRADE.fullmatch(folded(name)) and seen[name].is_a_grade()]
     if not names and not unsure and choice.takes_grades and len(grades) == 1:
         names = grades
     return [choice.source(name, shapes[name], seen[name]) for name in names], [] if names else unsure

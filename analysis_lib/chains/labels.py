@@ -20,10 +20,11 @@ from analysis_lib.chains.field_paths import value_at
 from analysis_lib.chains.label_sources import REPLY_PART, Source, label_value
 from analysis_lib.chains.label_values import Mark, label_names, listed
 from analysis_lib.chains.padding import padding_around
+from analysis_lib.chains.record_ids import differing_fields
 from analysis_lib.chains.records import Record
 from analysis_lib.chains.replies import parts_of
 from analysis_lib.chains.span_labels import read_spans, span_marks
-from analysis_lib.chains.step_labels import around_mistakes, step_marks, steps_in, wrong_steps
+from analysis_lib.chains.step_labels import around_mistakes, step_marks, steps_in, stops_at_a_fault, wrong_steps
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.readers.numbers import typed_number
 from analysis_lib.core.tokenization.sentences import sentence_spans
@@ -128,10 +129,11 @@ class Pattern:
 # %% ../../nbs/chains/labels.ipynb #82259cd2
 def _whole_labels(record: Record, name: str) -> list[str]:
     copies = record.values.get("copies")
-    if isinstance(copies, list) and copies and isinstance(copies[0], dict) and name in copies[0]:
-        flags = " or ".join(
-            f"--label-field copies.{number}.{name} for {copy}" for number, copy in enumerate(copies[:3])
-        )
+    are_versions = isinstance(copies, list) and copies and all(isinstance(copy, dict) for copy in copies)
+    differing = differing_fields(copies) if copies and are_versions else []
+    if copies and name in differing:
+        shown = [{field: copy.get(field) for field in differing} for copy in copies[:3]]
+        flags = " or ".join(f"--label-field copies.{number}.{name} for {copy}" for number, copy in enumerate(shown))
         raise InputError(f"the file has copies of the record that differ in {name}. Give {flags}")
     return [f"{name}={value}" for value in label_names(label_value(record, name))]
 
@@ -140,13 +142,16 @@ def _step_labels(record: Record, source: Source) -> list:
     value = label_value(record, source.name)
     if source.shape == "wrong_steps":
         return around_mistakes(wrong_steps(value, source.name), len(steps_in(record)), source.first_step, source.name)
-    prefix = "" if source.name == "step_labels" else f"{source.name.rpartition('.')[2]}="
+    ratings, prefix = listed(value, source.name), ""
+    if source.name != "step_labels":
+        unrated = len(steps_in(record)) - len(ratings) if stops_at_a_fault(ratings) else 0
+        ratings, prefix = ratings + [None] * unrated, f"{source.name.rpartition('.')[2]}="
     return [
         [
             prefix + name if name in ("true", "false") or typed_number(name) is not None else name
             for name in label_names(item)
         ]
-        for item in listed(value, source.name)
+        for item in ratings
     ]
 
 

@@ -12,11 +12,18 @@ from functools import cache
 from itertools import islice
 from typing import Any, Self
 
-from analysis_lib.chains.field_paths import Steps, decoded, is_blank, matches, spelled, steps_of
+from analysis_lib.chains.field_paths import Steps, decoded, folded, is_blank, matches, spelled, steps_of
 from analysis_lib.chains.keyed_files import KeyedRow, keyed_file
 from analysis_lib.chains.prompt_fields import PROMPT_NAMES, PromptForm
 from analysis_lib.chains.replies import as_messages, is_reply
-from analysis_lib.chains.text_fields import CHAIN_NAMES, SINGLE_NAMES, flag, readings_of
+from analysis_lib.chains.text_fields import (
+    CHAIN_NAMES,
+    SINGLE_NAMES,
+    flag,
+    longer_reasoning,
+    longest_texts,
+    readings_of,
+)
 from analysis_lib.core.errors import InputError, did_you_mean, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.readers.shards import table_files
@@ -119,7 +126,10 @@ def _named_place(sample: Sequence[Row], text_field: str) -> TextPlace | None:
 
 
 def _inferred_place(source: RowSource, sample: Sequence[Row]) -> TextPlace | None:
-    readings = readings_of([row.values for row in sample])
+    rows = [row.values for row in sample]
+    readings = readings_of(rows)
+    if len(readings) == 1:
+        readings += longer_reasoning(rows, readings[0])
     if len(readings) > 1:
         options = [flag("text_field", spelled(path)) for path in readings]
         if any((*path, "*") in readings for path in readings):
@@ -133,9 +143,12 @@ def _inferred_place(source: RowSource, sample: Sequence[Row]) -> TextPlace | Non
 def _missing(source: RowSource, text_field: str | None, sample: Sequence[Row]) -> InputError:
     names = list(dict.fromkeys(name for row in sample for name in row.values))
     usual = [spelled(path) for path in readings_of([row.values for row in sample])]
-    hint = did_you_mean(text_field or "cot", [*names, *usual]) or (
-        f" Try {flag('text_field', usual[0])}." if usual else ""
-    )
+    longest = [name for name in longest_texts([row.values for row in sample]) if folded(name) not in PROMPT_NAMES]
+    hint = did_you_mean(text_field or "cot", [*names, *usual])
+    if not hint and usual:
+        hint = f" Try {flag('text_field', usual[0])}."
+    elif not hint and longest:
+        hint = f" For the longest texts, give {' or '.join(flag('text_field', name) for name in longest[:3])}."
     if any(len(name.split()) > 3 for name in names):
         hint = " If the first row is no header, give --no-header."
     lacking = repr(text_field) if text_field else "'cot', or another usual one"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from analysis_lib.chains.field_paths import Steps, decoded, folded, is_blank, keys_for, matches, spelled
+from analysis_lib.chains.field_paths import Steps, decoded, first_of, folded, is_blank, keys_for, matches, spelled
 from analysis_lib.chains.replies import as_message
 from analysis_lib.core.errors import InputError, counted
 
@@ -102,7 +102,11 @@ def _expand(at: Nested, steps: Steps, lists: ParallelLists) -> Iterator[Nested]:
         if step == "*":
             keys = [key for key in keys if any(True for _ in matches(node[key], rest))]
         followed = set(keys)
-        values = merged(values, {name: value for name, value in node.items() if name not in followed})
+        own = {name: value for name, value in node.items() if name not in followed}
+        if at.chosen and "prompt" in values and "prompt" not in own and first_of(own, ("question", "problem"))[0]:
+            # Above questions of their own, a prompt is only a template for them.
+            values = {"row_prompt" if name == "prompt" else name: value for name, value in values.items()}
+        values = merged(values, own)
     if not keys:
         yield Nested(None, (*at.trail, *steps), at.chosen, values)
         return

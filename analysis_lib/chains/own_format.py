@@ -22,7 +22,9 @@ def channel_edits(text: str, parts: Parts, channel: Channel, is_open: bool) -> l
     edits = []
     if not channel.own_tag(text) and (start or not is_open):
         edits.append((0, start, "" if is_open else channel.opening))
-    if answer > end and "".join(channel.closing.split()) not in "".join(text[end:].split())[: answer - end + 80]:
+    is_only_answer = end == 0 and channel.own_tag(text) and text[:answer].strip() in channel.closing
+    is_closed = "".join(channel.closing.split()) in "".join(text[end:].split())[: answer - end + 80]
+    if answer > end and not is_closed and not is_only_answer:
         edits.append((end, answer, channel.closing))
     return edits
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from analysis_lib.chains.field_paths import decoded, first_of, folded, is_blank, steps_of, value_at
-from analysis_lib.chains.replies import Message, as_message, as_messages
+from analysis_lib.chains.replies import Message, as_message, as_messages, is_reply, reply_texts
 from analysis_lib.chains.text_fields import flag, list_of, wrong_type
 from analysis_lib.core.errors import InputError
 
@@ -30,6 +30,12 @@ class Prompt:
     question: str | None = None
     system: str | None = None  # goes before a question
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template
+
+    @property
+    def words(self) -> str:
+        """All its text, with no template."""
+        turns = [reply_texts(message)[1] for message in self.messages or []]
+        return "\n".join(filter(None, [self.system, self.question, self.text, *turns]))
 
     @property
     def form(self) -> str:
@@ -69,6 +75,7 @@ def _in_field(name: str, value: Any, form: PromptForm) -> Prompt:
 
 # %% ../../nbs/chains/prompt_fields.ipynb #696e98cd
 _LOGGED = ("conversations", "conversation", "request.messages", "body.messages", "request.body.messages",
+           "params.messages", "request.params.messages", "request.contents",
            "request.prompt", "body.prompt", "arguments.gen_args_0.arg_0", "arguments.0.0")  # fmt: skip
 PROMPT_NAMES = ("prompt", "messages", "prompt_token_ids", *_LOGGED, *QUESTION_NAMES)
 
@@ -87,7 +94,7 @@ def _inferred(values: dict[str, Any], form: PromptForm) -> Prompt:
         return _in_field(name, value, form)
     texts = {name: value for name, value in values.items() if isinstance(value, dict) or isinstance(value, str)
              and not value.strip().isdecimal() or as_messages(value)}  # fmt: skip
-    asked = {name: first_of(texts, [name])[1] for name in _QUESTIONS}
+    asked = {name: first_of(texts, [f"{name}.{other}" for other in _QUESTIONS] + [name])[1] for name in _QUESTIONS}
     if all(asked.values()) and len({str(each).strip() for each in asked.values()}) > 1:
         raise InputError(
             f"the prompt could be in two fields. Give {' or '.join(flag('prompt_field', n) for n in asked)}"
@@ -98,10 +105,13 @@ def _inferred(values: dict[str, Any], form: PromptForm) -> Prompt:
     return _in_field(name, value, form) if name else Prompt()
 
 # %% ../../nbs/chains/prompt_fields.ipynb #93ab2a8f
+_SYSTEM = ("system", "system_prompt", "system_message", "params.system", "request.params.system",
+           "request.systemInstruction", "request.system_instruction")  # fmt: skip
+
+
 def system_of(values: dict[str, Any]) -> str | None:
     """The system message that the record `values` has in a field of its own."""
-    system = first_of(values, ("system", "system_prompt"))[1]
-    return system if isinstance(system, str) else None
+    return reply_texts(first_of(values, _SYSTEM)[1])[1] or None
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
@@ -136,3 +146,21 @@ def prompt_of(values: dict[str, Any], prompt_field: str | None = None, form: Pro
             prompt, system=prompt.question and system_of(values), options=_options(values, prompt.source or "")
         )
     return prompt
+
+
+_OF_A_PROMPT = re.compile(
+    r"context|passage|choices|options|history|instructions?|question|problem|(\w+_)?system_prompt"
+)
+
+
+def left_out(values: dict[str, Any], prompt: Prompt) -> list[str]:
+    """The fields of the record `values` that look like parts of a prompt, and whose text `prompt` does not have."""
+    if prompt.token_ids or not prompt.source:
+        return []
+    read, found = " ".join(prompt.words.split()), []
+    for name, value in values.items():
+        if name != prompt.source and _OF_A_PROMPT.fullmatch(folded(name)):
+            text = reply_texts(value[0] if isinstance(value, list) and value else value)[1]
+            if " ".join(text.split()) not in read and not is_reply(value):
+                found.append(name)
+    return found

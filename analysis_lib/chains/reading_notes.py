@@ -52,6 +52,11 @@ def _prompts(records: RecordFile) -> str:
 def reading_notes(records: RecordFile) -> list[str]:
     """How `records` were read, in sentences. They must have been read to the end."""
     fields, tally, notes = records.fields, records.tally, [_chains(records), _prompts(records)]
+    if tally.left_out and fields.with_prompt:
+        notes.append(
+            f"The prompts do not include {some(tally.left_out)}. If the model is to read that too, "
+            "put the whole prompt in one field."
+        )
     if records.id_field != "idx":
         notes.append(f"Ids are from {records.id_field}{'' if fields.id_field else ' (inferred)'}.")
     if tally.copies:

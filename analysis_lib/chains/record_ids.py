@@ -59,6 +59,11 @@ class Namer:
         return idx if count == 1 else f"{id_key(idx)}#{count}"
 
 # %% ../../nbs/chains/record_ids.ipynb #042c9ae2
+def differing_fields(versions: Sequence[dict[str, Any]]) -> list[str]:
+    """The fields in which the `versions` of one row differ."""
+    return [name for name in versions[0] if len({str(version.get(name)) for version in versions}) > 1]
+
+
 @dataclass
 class Copies:
     """The rows that are `repeats`, and the short fields of those that repeat each of the `firsts`, by row number."""
@@ -78,8 +83,8 @@ class Copies:
                 copies.firsts.setdefault(first, []).append(short)
         return copies
 
-    def differences(self, number: int, values: dict[str, Any]) -> list[dict[str, Any]]:
-        """The fields that differ between row `number`, which has `values`, and its copies: its own, and then theirs."""
+    def versions(self, number: int, values: dict[str, Any]) -> list[dict[str, Any]]:
+        """The short fields of row `number`, which has `values`, and then of each copy. Nothing, if all are alike."""
         others = self.firsts.get(number, [])
-        names = dict.fromkeys(name for other in others for name in other if str(other[name]) != str(values.get(name)))
-        return [{name: each.get(name) for name in names} for each in (values, *others)] if names else []
+        versions = [{name: values.get(name) for other in others for name in other}, *others]
+        return versions if differing_fields(versions) else []

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/chains/records.ipynb #a1b75fa3
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,15 +14,24 @@ from dataclasses import dataclass, field, replace
 from itertools import filterfalse
 from typing import Any
 
-from analysis_lib.chains.field_paths import SOURCE_FIELD, SOURCE_ROW, decoded, first_of, is_blank, spelled, value_at
+from analysis_lib.chains.field_paths import (
+    SOURCE_FIELD,
+    SOURCE_ROW,
+    decoded,
+    first_of,
+    is_blank,
+    keys_for,
+    spelled,
+    value_at,
+)
 from analysis_lib.chains.inline_labels import InlineLabels, paired_tags, without_tags
 from analysis_lib.chains.keyed_files import KeyedRow
 from analysis_lib.chains.layouts import ID_NAMES, OWN_NAMES, Fields, RowSource, TextPlace, text_place
 from analysis_lib.chains.nested_chains import Nested, ParallelLists, merged, nested_chains
-from analysis_lib.chains.prompt_fields import Prompt, prompt_of, system_of, with_system
+from analysis_lib.chains.prompt_fields import Prompt, left_out, prompt_of, system_of, with_system
 from analysis_lib.chains.record_ids import Copies, Namer, SampleId, id_key, is_sample_id
-from analysis_lib.chains.replies import Message
-from analysis_lib.chains.text_fields import chain_fields, list_of, wrong_type
+from analysis_lib.chains.replies import Message, as_messages
+from analysis_lib.chains.text_fields import chain_fields, flag, list_of, readings_of, wrong_type
 from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.tables import Row, with_names
@@ -64,6 +74,8 @@ def _flat(chain: Nested, trail: Sequence[str], fields: Fields) -> dict[str, Any]
         values = merged(values, {name: value for name, value in chain.value.items() if value != found["cot"]})
     if "messages" in found:
         found["messages"] = with_system(found["messages"], system_of(values))
+    elif system_of(values) and (messages := as_messages(values.get("messages"))):
+        values = values | {"messages": with_system(messages, system_of(values))}
     displaced = ["cot", "steps", "token_ids"] if not found["cot"] else ["token_ids"] * ("reasoning_end" in found)
     values = {f"row_{name}" if name in displaced else name: value for name, value in values.items()}
     values = merged(values, found) | {SOURCE_FIELD: spelled((*trail, *chain.trail))}
@@ -133,6 +145,19 @@ class _RowReader:
         self.column = place.steps[0] if self.stays else "cot"
         self.sample = [(row, [record for record, _ in self.read(row)]) for row in place.sample]
         self.lists.is_learning, self.sets_are_groups = False, _sets_are_groups(self.sample)
+        texts = [record.text for _, records in self.sample for record in records if record.text]
+        if place.inferred and texts and all(re.fullmatch(r"(?s)\['.* .*'\]", text) for text in texts):
+            with _at(place.sample[0]):
+                raise wrong_type(spelled(place.steps), texts[0], "JSON, which json.dumps writes and str does not")
+
+    def _check_elsewhere(self, row: Row, values: dict[str, Any], steps: Sequence[str]) -> None:
+        """Refuse a row that lacks the inferred field and has a chain in another, since it would be left out."""
+        if self.place.inferred and steps[0] != "*" and not keys_for(values, steps[0]):
+            for other in readings_of([row.values]):
+                raise InputError(
+                    f"the row has {spelled(other)} where others have {spelled(steps)}. Give the chains one name, "
+                    f"or give {flag('text_field', spelled(steps))} to leave such rows out"
+                )
 
     def read(self, row: Row) -> list[tuple[Record, Sequence[str]]]:
         """Each record of `row`, with the keys that chose it."""
@@ -147,6 +172,7 @@ class _RowReader:
                 if is_blank(values.get("steps")):
                     return [(_record(values, row.place, "cot", self.fields), ())]
                 steps = ("steps",)
+            self._check_elsewhere(row, values, steps)
             trail = row.trail if isinstance(row, KeyedRow) and self.place.from_top else ()
             return [
                 (_record(_flat(chain, trail, self.fields), row.place, "cot", self.fields), chain.chosen)
@@ -208,12 +234,14 @@ class Tally:
     with_spans: int = 0
     prompts: Counter[tuple[str, str]] = field(default_factory=Counter)  # by field and form
     tags: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)  # fields that look like parts of a prompt
 
     def add(self, record: Record) -> None:
         self.records += 1
         self.joined += bool(record.steps)
         self.with_spans += bool(record.values.get("spans"))
         self.prompts.update([(record.asked.source, record.asked.form)] if record.asked.source else [])
+        self.left_out.update(left_out(record.values, record.asked))
         self.tags.update(paired_tags(record.text or "") if len(self.tags) < 20 else ())
 
 # %% ../../nbs/chains/records.ipynb #c5f5f584
@@ -256,9 +284,9 @@ class RecordFile:
         for number, row in enumerate(self.rows):
             if number in copies.repeats:
                 continue
-            differences = copies.differences(number, row.values)
+            versions = copies.versions(number, row.values)
             for record in _named(self.reader, row, number, namer):
-                values = record.values | {"copies": differences} if differences else record.values
+                values = record.values | {"copies": versions} if versions else record.values
                 yield replace(record, position=tally.records, values=values)
                 tally.add(record)
             tally.rows += 1

@@ -34,13 +34,25 @@ def as_message(item: Any) -> Message | None:
     return others | {"role": _ROLES.get(role.lower(), role.lower()), "content": _first(item, _BODIES) or ""}
 
 
+def _with_channels_joined(messages: list[Message]) -> list[Message]:
+    """`messages`, in which one on the analysis channel has become the reasoning of the reply after it."""
+    joined: list[Message] = []
+    for message in messages:
+        if message["role"] == "assistant" and message.get("channel") == "analysis":
+            message = message | {"content": "", "thinking": message["content"]}
+        elif message["role"] == "assistant" and joined and joined[-1].get("channel") == "analysis":
+            message = message | {"thinking": joined.pop().get("thinking")}
+        joined.append(message)
+    return joined
+
+
 def as_messages(value: Any) -> list[Message] | None:
     """The list of messages `value` in that spelling, or None if it is no such list."""
     items = decoded(value)
     if not isinstance(items, list) or not items or as_message(items[0]) is None:
         return None
     messages = [message for message in map(as_message, items) if message]
-    return messages if len(messages) == len(items) else None
+    return _with_channels_joined(messages) if len(messages) == len(items) else None
 
 # %% ../../nbs/chains/replies.ipynb #447277bf
 def _pieces(value: Any, is_reasoning: bool = False) -> Iterator[tuple[bool, str]]:
@@ -49,9 +61,9 @@ def _pieces(value: Any, is_reasoning: bool = False) -> Iterator[tuple[bool, str]
     for item in value if isinstance(value, list) else ():
         yield from _pieces(item, is_reasoning)
     if isinstance(value, dict):
-        yield from _pieces(_first(value, REASONING_FIELDS), True)
+        yield from _pieces(_first(value, (*REASONING_FIELDS, "reasoning_details")), True)
         is_reasoning |= value.get("type") in ("thinking", "reasoning") or value.get("thought") is True
-        yield from _pieces(_first(value, _BODIES), is_reasoning)
+        yield from _pieces(_first(value, (*_BODIES, "summary") if is_reasoning else _BODIES), is_reasoning)
 
 
 def reply_texts(reply: Any) -> tuple[str, str]:
@@ -74,10 +86,11 @@ SEPARATOR = "\n\n"
 _NAMES = "(?:seed:)?think|thinking|thought|reasoning"
 _OPENING = re.compile(
     rf"(?:<(?:{_NAMES})>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>|<\|channel>thought"
-    r"|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>)\s*"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>"
+    r"|\Aanalysis(?=[A-Z]|[\s\S]*assistantfinal))\s*"  # what is left of those tags when special tokens are skipped
 )
 _CLOSING = re.compile(
-    rf"(?:</(?:{_NAMES})>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>|<channel\|>"
+    rf"(?:</(?:{_NAMES})>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>|<channel\|>|assistantfinal"
     r"|(?:<\|end\|>(?:<\|\w+\|>\w*)?)?<\|channel\|>final<\|message\|>)\s*"
 )
 
@@ -95,9 +108,14 @@ def parts_of(text: str, reasoning_end: int | None = None) -> Parts:
     """The parts of the chain `text`."""
     opening = _OPENING.match(text, len(text) - len(text.lstrip()))
     start, end = opening.end() if opening else 0, len(text)
+    closings = list(_CLOSING.finditer(text, start))
     if reasoning_end is not None:
-        return Parts((start, reasoning_end), (min(end, reasoning_end + len(SEPARATOR)), end), True)
-    closing = _CLOSING.search(text, start)
-    if closing is None or _OPENING.search(text, start, closing.start()):  # such a pair is within the text
-        return Parts((start, end), (end, end), opening is not None)
-    return Parts((start, max(start, len(text[: closing.start()].rstrip()))), (closing.end(), end), True)
+        stop = next((each.start() for each in closings if each.start() < reasoning_end <= each.end()), reasoning_end)
+        answer = end - len(text[reasoning_end:].lstrip("\n"))
+    else:
+        own_tag = opening[0].strip().replace("<", "</", 1) if opening else None
+        own = [each for each in closings if each[0].strip() == own_tag]
+        if not own and (not closings or _OPENING.search(text, start, closings[0].start())):  # a pair within the text
+            return Parts((start, end), (end, end), opening is not None)
+        stop, answer = (own or closings)[0].span()
+    return Parts((start, max(start, len(text[:stop].rstrip()))), (answer, end), True)

@@ -18,7 +18,8 @@ from analysis_lib.core.errors import InputError
 def wrong_steps(value: Any, name: str) -> list[int]:
     """The numbers of the wrong steps in the field `name`, as it counts them."""
     items = value if isinstance(value, list) else [value]
-    return [number for item in items if label_names(item) and (number := whole_number(item, name)) != -1]
+    given = [item for item in items if "".join(label_names(item)).lower() not in ("", "n/a", "na", "none", "null")]
+    return [number for item in given if (number := whole_number(item, name)) != -1]
 
 
 def around_mistakes(wrong: Sequence[int], steps: int, first_step: int, name: str) -> list[str]:
@@ -37,6 +38,13 @@ def around_mistakes(wrong: Sequence[int], steps: int, first_step: int, name: str
 def steps_in(record: Record) -> list:
     """The steps of `record`: texts, or objects that have one."""
     return record.steps or listed(record.values.get("steps"), "steps")
+
+
+def stops_at_a_fault(ratings: Sequence[Any]) -> bool:
+    """Whether `ratings` end with their first bad one. Those who rate steps often leave the rest unrated."""
+    names = ["".join(label_names(rating)).lower() for rating in ratings]
+    is_bad = bool(names) and names[-1] in ("-1", "0", "false", "-", "bad", "wrong", "incorrect", "negative")
+    return is_bad and names[-1] not in names[:-1]
 
 
 def step_marks(steps: Sequence[Any], text: str, labels: Sequence[Any], name: str) -> Iterator[Mark]:

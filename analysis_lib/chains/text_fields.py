@@ -17,6 +17,7 @@ from typing import Any
 from analysis_lib.chains.field_paths import Steps, decoded, first_of, folded, is_blank, matches
 from analysis_lib.chains.replies import SEPARATOR, as_messages, is_reply, reply_texts
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.readers.numbers import typed_number
 
 # %% ../../nbs/chains/text_fields.ipynb #600c0ff0
 _ONE = ("solution", "response", "generation", "completion", "output", "reply", "prediction", "rationale", "trace",
@@ -81,7 +82,8 @@ def chain_fields(name: str, value: Any) -> dict[str, Any]:
         if not all(isinstance(step_text(step), str) for step in steps):
             raise wrong_type(name, value, "a list of texts")
         return {"cot": "\n".join(map(step_text, steps)) or None, "steps": steps}
-    if isinstance(value, str) and name in _SEVERAL and re.match(r"\[\s*'", value):
+    is_repr = r"\[\s*'" if name in _SEVERAL else r"\[\s*\{'(role|content|from)':"
+    if isinstance(value, str) and name != "cot" and re.match(is_repr, value):
         raise wrong_type(name, value, "JSON, which json.dumps writes and str does not")
     if value is not None and not isinstance(value, str):
         raise wrong_type(name, value, "text")
@@ -97,9 +99,7 @@ def _candidates(node: dict[str, Any], path: Steps, expected: bool) -> Iterator[S
     """The places within the object `node` that could be chains. With `expected`, one of its fields should be."""
     names = {_usual_name(key) for key, value in node.items() if not is_blank(value)}
     own = [key for key in node if folded(key) in ("cot", "steps") and isinstance(decoded(node[key]), str | list)]
-    own = [
-        key for key in own if not is_blank(node[key]) and (folded(key) == "cot" or str(node[key]).lstrip()[0] == "[")
-    ]
+    own = [key for key in own if node[key] and (folded(key) == "cot" or str(node[key]).lstrip().startswith("["))]
     if own:
         yield *path, min(own, key=folded)
         return
@@ -111,6 +111,11 @@ def _candidates(node: dict[str, Any], path: Steps, expected: bool) -> Iterator[S
             yield from _under(name, decoded(value), (*path, key), "labels" in names)
 
 # %% ../../nbs/chains/text_fields.ipynb #e50d1198
+def _is_likelihood(items: list) -> bool:
+    """Whether `items` are a log-likelihood and whether it was the greedy choice, which a harness logs as a response."""
+    return len(items) == 2 and str(items[1]) in ("True", "False") and typed_number(str(items[0])) is not None
+
+
 def _under(name: str, value: Any, path: Steps, has_labels: bool = False) -> Iterator[Steps]:
     """The places at or within `value`, a field called `name`."""
     is_usual = name in _ONE or name in _SEVERAL
@@ -121,7 +126,7 @@ def _under(name: str, value: Any, path: Steps, has_labels: bool = False) -> Iter
         if not inside and name in _SEVERAL and path[-1] != "*":
             inside = [each for item in islice(value.values(), 8) for each in _under(name, item, (*path, "*"))]
         yield from inside
-    elif isinstance(value, list) and not as_messages(value):
+    elif isinstance(value, list) and not as_messages(value) and not _is_likelihood(value):
         for item in value[:8]:
             yield from _under(name, item, (*path, "*"))
         may_be_steps = name in _ONE or (name == "completions" and has_labels)
@@ -151,10 +156,30 @@ def readings_of(rows: Sequence[dict[str, Any]]) -> list[Steps]:
     near = [path for path in paths if len(path) == 1 or "*" in path[:2] or _usual_name(path[0]) in CHAIN_NAMES]
     distinct: dict[str, Steps] = {}
     for path in near or paths:
-        distinct.setdefault(repr(_texts(rows, path)), path)
+        texts = _texts(rows, path)
+        if not any(texts) or any(re.search(r"\w", str(text)) for text in texts if text):  # "+" and "-" are verdicts
+            distinct.setdefault(repr(texts), path)
     return list(distinct.values())
 
 
 def flag(parameter: str, path: str) -> str:
     """What to type in a shell to set `parameter` to `path`."""
     return f"--{parameter.replace('_', '-')} {shlex.quote(path)}"
+
+# %% ../../nbs/chains/text_fields.ipynb #f41ba2b0
+def _length(rows: Sequence[dict[str, Any]], path: Steps) -> int:
+    return sum(len(text) for text in _texts(rows, path) if isinstance(text, str))
+
+
+def longest_texts(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """The fields of `rows` that hold several words, those with most text first."""
+    names = islice(dict.fromkeys(name for row in rows for name in row), 200)
+    wordy = [name for name in names if any(" " in text for text in _texts(rows, (name,)) if isinstance(text, str))]
+    return sorted(wordy, key=lambda name: -_length(rows, (name,)))
+
+
+def longer_reasoning(rows: Sequence[dict[str, Any]], path: Steps) -> list[Steps]:
+    """The fields of `rows` that are named like reasoning, and have more text than there is at `path`."""
+    words = {"cot", "thinking", "thought", "thoughts", "reasoning", "trajectory", "trajectories", "scratchpad"}
+    named = [name for name in longest_texts(rows) if words & set(folded(name).split("_")) and name != path[0]]
+    return [(name,) for name in named if _length(rows, (name,)) > _length(rows, path)]
