@@ -171,6 +171,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'analysis_lib/chains/label_sources.py'),
                                                    'analysis_lib.chains.label_sources._Evidence.is_a_grade': ( 'chains/label_sources.html#_evidence.is_a_grade',
                                                                                                                'analysis_lib/chains/label_sources.py'),
+                                                   'analysis_lib.chains.label_sources._are_of_one_row': ( 'chains/label_sources.html#_are_of_one_row',
+                                                                                                          'analysis_lib/chains/label_sources.py'),
                                                    'analysis_lib.chains.label_sources._first_step': ( 'chains/label_sources.html#_first_step',
                                                                                                       'analysis_lib/chains/label_sources.py'),
                                                    'analysis_lib.chains.label_sources._inferred': ( 'chains/label_sources.html#_inferred',

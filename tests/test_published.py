@@ -278,3 +278,17 @@ def test_four_solutions_nested_in_each_gsm8k_row(public_data):
     right = sum(each["is_correct"] for row in read_jsonl(path) for each in row.values() if isinstance(each, dict))
     shown = preview_records(records=path, text_field="*.solution")
     assert "1,200 records in 300 groups" in shown and f"is_correct=true in {right} records" in shown
+
+
+def test_a_rows_grade_is_not_each_of_its_chains_in_the_captures_copy_either(run):
+    rows = [{"question": f"Q{n}?", "responses": [f"So {n}.", f"No {n}."], "exact_match": n} for n in range(2)]
+    assert not label_routing(run(rows)[1]).labels
+
+
+@pytest.mark.parametrize("fields", [lambda n: {"question": f"Q{n}?"}, lambda n: {"doc_id": n, "doc": {"body": n}}])
+def test_one_question_under_two_prompts_stays_one_group_with_labels_from_another_file(run, tmp_path, fields):
+    rows = [
+        {"prompt": f"{word}: Q{n}?", "cot": f"{word} {n}."} | fields(n) for n in range(3) for word in ("Say", "Add")
+    ]
+    labels = write_jsonl(tmp_path / "labels.jsonl", [{"idx": n, "kind": n % 2} for n in range(6)])
+    assert len(groups_of(run(rows)[1], records=labels, label_field="kind")) == 3

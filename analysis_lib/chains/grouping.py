@@ -26,6 +26,7 @@ from analysis_lib.core.intervals import MIN_GROUPS
 # %% ../../nbs/chains/grouping.ipynb #7ceb82d6
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 PROBLEM_FIELDS = ("problem_id", "question_id", "problem_idx", "question_idx")
+GROUPING_FIELDS = (SOURCE_ROW, *PROMPT_FIELDS, *PROBLEM_FIELDS, "question", "problem", "doc", "doc_id")
 Key = tuple[str, str]  # a kind, and a hash
 
 

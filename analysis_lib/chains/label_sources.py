@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from analysis_lib.chains.field_paths import decoded, folded, is_blank, value_at
+from analysis_lib.chains.field_paths import SOURCE_FIELD, SOURCE_ROW, decoded, folded, is_blank, value_at
 from analysis_lib.chains.label_values import label_names, parsed
 from analysis_lib.chains.nested_chains import CORRECTNESS_FIELDS
 from analysis_lib.chains.records import Record
@@ -68,6 +68,12 @@ def label_value(record: Record, name: str) -> Any:
     return [value] if is_one_of_a_list else value
 
 # %% ../../nbs/chains/label_sources.ipynb #aaafa9c3
+def _are_of_one_row(first: Record, second: Record) -> bool:
+    """Their fields say so, and not their places: in a capture's copy, each has a line of its own."""
+    rows, paths = ([each.values.get(name) for each in (first, second)] for name in (SOURCE_ROW, SOURCE_FIELD))
+    return rows[0] is not None and rows[0] == rows[1] and paths[0] != paths[1]
+
+
 @dataclass
 class _Evidence:
     """How many records have something in a field, and how many of those have each trait."""
@@ -76,7 +82,7 @@ class _Evidence:
     traits: Counter[str] = field(default_factory=Counter)
     values: set[str] = field(default_factory=set)  # a few of those that are not lists
     unit: str = "characters"
-    latest: tuple[str, Any] = ("", None)  # the place and the value of the record before
+    latest: tuple[Record, Any] | None = None  # the record before, and its value
 
     def is_a_grade(self) -> bool:
         """Whether it has two verdicts. A field that is always the same for a row's chains may grade only their vote."""
@@ -90,9 +96,9 @@ class _Evidence:
         with suppress(InputError):  # a faulty value is reported when its record is labelled
             self.records += 1
             value = label_value(record, name)
-            (place, before), self.latest = self.latest, (record.place, value)
-            if place == record.place:
-                self.traits["shares a row" if value == before else "differs within a row"] += 1
+            if self.latest and _are_of_one_row(self.latest[0], record):
+                self.traits["shares a row" if value == self.latest[1] else "differs within a row"] += 1
+            self.latest = record, value
             if is_blank(value) or (not isinstance(value, list | dict) and not label_names(value)):
                 self.records -= 1
             elif looks_like_spans(value) or name == "spans":

@@ -12,8 +12,8 @@ from datetime import datetime
 from typing import Any
 
 from analysis_lib.chains.encoding import Encoder
-from analysis_lib.chains.field_paths import SOURCE_FIELD, SOURCE_ROW, folded, steps_of
-from analysis_lib.chains.grouping import PROBLEM_FIELDS, PROMPT_FIELDS
+from analysis_lib.chains.field_paths import SOURCE_FIELD, folded, steps_of
+from analysis_lib.chains.grouping import GROUPING_FIELDS
 from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.record_ids import id_key
 from analysis_lib.chains.records import Record, RecordFile
@@ -46,7 +46,7 @@ def capture_encoder(
 def over_copy(labels: RecordFile, copy: RecordFile, group_field: str | None) -> Iterator[Record]:
     """The records of `labels`, each with what it lacks from its record in `copy`."""
     for_groups = set(map(folded, steps_of(group_field, {}) + (group_field,))) if group_field else set()
-    wanted = {"steps", SOURCE_FIELD, SOURCE_ROW, *PROMPT_FIELDS, *PROBLEM_FIELDS, *for_groups}
+    wanted = {"steps", SOURCE_FIELD, *GROUPING_FIELDS, *for_groups}
     wanted -= {folded(name) for record in labels for name in record.values}
     held = {}
     for record in copy:
