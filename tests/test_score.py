@@ -203,7 +203,8 @@ def test_scores_of_version_1_still_open(tmp_path):
     stored = json.loads((folder / "scores/manifest.json").read_text())["details"]
     before = read_scores(folder / "scores").answers
     report = score_folds(folder / "folds", folder / "model", folder / "scores", resamples=100, tokenizer="bytes")
-    assert stored.keys() <= report.keys() and report["temperature"] == pytest.approx(stored["temperature"], rel=1e-3)
+    for name, value in stored.items():  # they are computed again, so floats may differ with the processor
+        assert report[name] == (pytest.approx(value, rel=1e-3) if "temperature" in name else value), name
     assert len(before) == 10
     assert_frame_equal(read_scores(folder / "scores").answers, before, abs_tol=1e-4)
 

@@ -9,11 +9,11 @@ __all__ = []
 from collections import Counter
 
 from analysis_lib.chains.grouping import Grouper
-from analysis_lib.chains.label_sources import LabelChoice, LabelShape, label_sources
+from analysis_lib.chains.label_sources import LabelChoice, LabelShape, label_sources, no_label_in
 from analysis_lib.chains.labels import Labeller
 from analysis_lib.chains.reading_notes import label_notes
 from analysis_lib.chains.records import RecordFile
-from analysis_lib.core.errors import InputError, counted, did_you_mean, some
+from analysis_lib.core.errors import counted, some
 
 # %% ../../nbs/chains/contents.ipynb #7203b6d0
 def contents_of(
@@ -33,8 +33,7 @@ def contents_of(
             labels.update(set(labeller.names(record)))
             fields.update(record.values)
     if label_field and not labels:
-        hint = did_you_mean(label_field, fields - {label_field})
-        raise InputError(f"label_field: no record has a label in {label_field!r}.{hint}")
+        raise no_label_in(label_field, fields)
     grouping = grouper.grouping()
     groups, empty = len(set(grouping.groups.values())), records.tally.records - len(grouping.groups)
     sizes = f"{counted(len(grouping.groups), 'record')} in {counted(groups, 'group')}, by {grouping.by}"

@@ -17,6 +17,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from analysis_lib.chains.field_paths import SOURCE_ROW, first_of, value_at
 from analysis_lib.chains.label_values import label_names, parsed
+from analysis_lib.chains.prompt_fields import QUESTION_FIELDS
 from analysis_lib.chains.record_ids import id_key
 from analysis_lib.chains.records import Record
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
@@ -26,7 +27,7 @@ from analysis_lib.core.intervals import MIN_GROUPS
 # %% ../../nbs/chains/grouping.ipynb #7ceb82d6
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 PROBLEM_FIELDS = ("problem_id", "question_id", "problem_idx", "question_idx")
-GROUPING_FIELDS = (SOURCE_ROW, *PROMPT_FIELDS, *PROBLEM_FIELDS, "question", "problem", "doc", "doc_id")
+GROUPING_FIELDS = (SOURCE_ROW, *PROMPT_FIELDS, *PROBLEM_FIELDS, *QUESTION_FIELDS, "doc", "doc_id")
 Key = tuple[str, str]  # a kind, and a hash
 
 
@@ -57,7 +58,7 @@ def _keys_of(prompt: Any) -> list[Key]:
 # %% ../../nbs/chains/grouping.ipynb #4d56f017
 def _question_keys(record: Record) -> set[Key]:
     """What links one question under several prompts: a harness's `doc`, or a field whose text the prompt quotes."""
-    question = first_of(record.values, ("question", "problem"))[1]
+    question = first_of(record.values, QUESTION_FIELDS)[1]
     if isinstance(question, str) and not question.strip().isdecimal() and question.strip() in record.asked.words:
         return {_key("question", question)} if question.strip() else set()
     document = record.values.get("doc")

@@ -20,7 +20,7 @@ from analysis_lib.chains.records import Record
 from analysis_lib.chains.span_labels import fitting_units, looks_like_spans, read_spans
 from analysis_lib.chains.step_labels import steps_in, stops_at_a_fault, wrong_steps
 from analysis_lib.chains.text_fields import flag
-from analysis_lib.core.errors import InputError
+from analysis_lib.core.errors import InputError, did_you_mean
 
 # %% ../../nbs/chains/label_sources.ipynb #9a6a6e71
 LabelShape = Literal["auto", "record", "spans", "step_labels", "wrong_steps"]
@@ -181,6 +181,12 @@ def _first_step(name: str, seen: _Evidence, given: int | None) -> int:
             "Give --first-step 0 or --first-step 1."
         )
     return int(bool(from_one))
+
+
+def no_label_in(label_field: str, fields: set[str]) -> InputError:
+    """The error for a `label_field` that gave no label, in records that have `fields`."""
+    hint = did_you_mean(label_field, fields - {label_field})
+    return InputError(f"label_field: no record has a label in {label_field!r}.{hint}")
 
 
 def _unsure(name: str) -> str:

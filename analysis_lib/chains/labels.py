@@ -129,9 +129,10 @@ class Pattern:
 # %% ../../nbs/chains/labels.ipynb #82259cd2
 def _whole_labels(record: Record, name: str) -> list[str]:
     copies = record.values.get("copies")
-    are_versions = isinstance(copies, list) and copies and all(isinstance(copy, dict) for copy in copies)
-    differing = differing_fields(copies) if copies and are_versions else []
-    if copies and name in differing:
+    if not isinstance(copies, list) or not all(isinstance(copy, dict) for copy in copies):
+        copies = []
+    differing = differing_fields(copies) if copies else []
+    if name in differing:
         shown = [{field: copy.get(field) for field in differing} for copy in copies[:3]]
         flags = " or ".join(f"--label-field copies.{number}.{name} for {copy}" for number, copy in enumerate(shown))
         raise InputError(f"the file has copies of the record that differ in {name}. Give {flags}")

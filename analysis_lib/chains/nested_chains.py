@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from analysis_lib.chains.field_paths import Steps, decoded, first_of, folded, is_blank, keys_for, matches, spelled
+from analysis_lib.chains.prompt_fields import QUESTION_FIELDS
 from analysis_lib.chains.replies import as_message
 from analysis_lib.core.errors import InputError, counted
 
@@ -103,7 +104,7 @@ def _expand(at: Nested, steps: Steps, lists: ParallelLists) -> Iterator[Nested]:
             keys = [key for key in keys if any(True for _ in matches(node[key], rest))]
         followed = set(keys)
         own = {name: value for name, value in node.items() if name not in followed}
-        if at.chosen and "prompt" in values and "prompt" not in own and first_of(own, ("question", "problem"))[0]:
+        if at.chosen and "prompt" in values and "prompt" not in own and first_of(own, QUESTION_FIELDS)[0]:
             # Above questions of their own, a prompt is only a template for them.
             values = {"row_prompt" if name == "prompt" else name: value for name, value in values.items()}
         values = merged(values, own)

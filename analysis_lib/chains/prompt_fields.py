@@ -45,9 +45,9 @@ class Prompt:
         return "as messages" if self.messages else "as a user's message" if self.question else "as raw text"
 
 # %% ../../nbs/chains/prompt_fields.ipynb #cf57ce5d
-_QUESTIONS = ("question", "problem")
+QUESTION_FIELDS = ("question", "problem")
 _OTHER_QUESTIONS = ("problem_statement", "question_text", "query", "instruction", "input")
-QUESTION_NAMES = (*_QUESTIONS, *_OTHER_QUESTIONS)
+QUESTION_NAMES = (*QUESTION_FIELDS, *_OTHER_QUESTIONS)
 
 
 def _messages(name: str, value: Any) -> list[Message] | None:
@@ -94,7 +94,9 @@ def _inferred(values: dict[str, Any], form: PromptForm) -> Prompt:
         return _in_field(name, value, form)
     texts = {name: value for name, value in values.items() if isinstance(value, dict) or isinstance(value, str)
              and not value.strip().isdecimal() or as_messages(value)}  # fmt: skip
-    asked = {name: first_of(texts, [f"{name}.{other}" for other in _QUESTIONS] + [name])[1] for name in _QUESTIONS}
+    asked = {
+        name: first_of(texts, [f"{name}.{other}" for other in QUESTION_FIELDS] + [name])[1] for name in QUESTION_FIELDS
+    }
     if all(asked.values()) and len({str(each).strip() for each in asked.values()}) > 1:
         raise InputError(
             f"the prompt could be in two fields. Give {' or '.join(flag('prompt_field', n) for n in asked)}"

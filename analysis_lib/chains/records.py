@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import filterfalse
 from typing import Any
 
@@ -31,7 +32,7 @@ from analysis_lib.chains.nested_chains import Nested, ParallelLists, merged, nes
 from analysis_lib.chains.prompt_fields import Prompt, left_out, prompt_of, system_of, with_system
 from analysis_lib.chains.record_ids import Copies, Namer, SampleId, id_key, is_sample_id
 from analysis_lib.chains.replies import Message, as_messages
-from analysis_lib.chains.text_fields import chain_fields, flag, list_of, readings_of, wrong_type
+from analysis_lib.chains.text_fields import NOT_A_REPR, chain_fields, flag, list_of, readings_of, wrong_type
 from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.tables import Row, with_names
@@ -148,7 +149,7 @@ class _RowReader:
         texts = [record.text for _, records in self.sample for record in records if record.text]
         if place.inferred and texts and all(re.fullmatch(r"(?s)\['.* .*'\]", text) for text in texts):
             with _at(place.sample[0]):
-                raise wrong_type(spelled(place.steps), texts[0], "JSON, which json.dumps writes and str does not")
+                raise wrong_type(spelled(place.steps), texts[0], NOT_A_REPR)
 
     def _check_elsewhere(self, row: Row, values: dict[str, Any], steps: Sequence[str]) -> None:
         """Refuse a row that lacks the inferred field and has a chain in another, since it would be left out."""
@@ -278,8 +279,12 @@ class RecordFile:
         has_id = any(idx not in (None, "") for idx in ids) and any(record.text for record in records)
         return (key, ids, [(record.text, record.asked) for record in records]) if has_id else None, row.values
 
+    @cached_property
+    def _copies(self) -> Copies:
+        return Copies.among(map(self._identified, self.rows)) if self._ids_repeat else Copies()
+
     def __iter__(self) -> Iterator[Record]:
-        copies = Copies.among(map(self._identified, self.rows)) if self._ids_repeat else Copies()
+        copies = self._copies
         namer, tally = Namer(self.id_field, self._ids_repeat), Tally(len(copies.repeats))
         for number, row in enumerate(self.rows):
             if number in copies.repeats:

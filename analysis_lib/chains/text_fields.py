@@ -28,6 +28,9 @@ CHAIN_NAMES = (*SINGLE_NAMES, *_SEVERAL)
 _NO_CHAINS = ("prompt", "arguments", "history", "context", "examples", "tools", "filtered_resps", "request")
 
 # %% ../../nbs/chains/text_fields.ipynb #ad58848d
+NOT_A_REPR = "JSON, which json.dumps writes and str does not"
+
+
 def wrong_type(name: str, value: Any, expected: str) -> InputError:
     """The error for a field that is not what was `expected`."""
     shown = repr(value)
@@ -84,7 +87,7 @@ def chain_fields(name: str, value: Any) -> dict[str, Any]:
         return {"cot": "\n".join(map(step_text, steps)) or None, "steps": steps}
     is_repr = r"\[\s*'" if name in _SEVERAL else r"\[\s*\{'(role|content|from)':"
     if isinstance(value, str) and name != "cot" and re.match(is_repr, value):
-        raise wrong_type(name, value, "JSON, which json.dumps writes and str does not")
+        raise wrong_type(name, value, NOT_A_REPR)
     if value is not None and not isinstance(value, str):
         raise wrong_type(name, value, "text")
     return {"cot": value or None}

@@ -36,7 +36,6 @@ def sha256_input(path: Path) -> str:
         return sha256_file(path)
 
 
-def sha256_table(files: Sequence[Path]) -> str:
-    """One hash for a table in the user's `files`. For one file, it is that file's."""
-    digests = list(map(sha256_input, files))
+def sha256_table(digests: Sequence[str]) -> str:
+    """One hash for a table whose files have `digests`. For one file, it is that file's."""
     return digests[0] if len(digests) == 1 else sha256_value(digests)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from analysis_lib.chains.grouping import Grouper, Grouping
-from analysis_lib.chains.label_sources import OWN_SHAPES, LabelChoice, LabelShape, label_sources
+from analysis_lib.chains.label_sources import OWN_SHAPES, LabelChoice, LabelShape, label_sources, no_label_in
 from analysis_lib.chains.label_values import Mark
 from analysis_lib.chains.labels import Labeller, compiled_patterns, token_ranges
 from analysis_lib.chains.layouts import Fields
@@ -25,7 +25,7 @@ from analysis_lib.chains.padding import ends_in_padding, padding_around
 from analysis_lib.chains.reading_notes import label_notes
 from analysis_lib.chains.record_ids import id_key
 from analysis_lib.chains.records import Record, RecordFile
-from analysis_lib.core.errors import InputError, counted, did_you_mean, some
+from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
@@ -190,8 +190,7 @@ def _prompt_notes(store: RoutingStore, gathered: _Gathered) -> list[str]:
 
 def _require_labels(labeller: Labeller, label_field: str | None, gathered: _Gathered) -> list[str]:
     if label_field and not gathered.numbers.keys() - labeller.patterns.keys():
-        hint = did_you_mean(label_field, gathered.fields - {label_field})
-        raise InputError(f"label_field: no record has a label in {label_field!r}.{hint}")
+        raise no_label_in(label_field, gathered.fields)
     unmatched = sorted(labeller.patterns.keys() - gathered.numbers.keys())
     if unmatched and not gathered.numbers:
         raise InputError(f"patterns: nothing in the chains matches {some(map(repr, unmatched))}.")

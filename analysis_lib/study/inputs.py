@@ -44,7 +44,7 @@ def records_input(records: StrPath | None, **fields: str | None) -> Input:
     for parameter, name in fields.items():
         if name and name not in found | {REPLY_PART}:
             raise InputError(f"{parameter}: no record of {source} has {name!r}.{did_you_mean(name, names)}")
-    return Input(records and os.fspath(records), sha256_table(table.rows.files))
+    return Input(records and os.fspath(records), sha256_table(list(map(sha256_input, table.rows.files))))
 
 
 def recipe_input(recipe: StrPath | None, out: Path) -> Input:

@@ -85,8 +85,9 @@ class Sources:
         table = checked_copy(self.opened) if self.records is None else self.records
         if table:
             files = table_files(table)
-            inputs |= {relative_path(file, folder): sha256_input(file) for file in files}
-            identity["records"] = f"sha256:{sha256_table(files)}"
+            digests = list(map(sha256_input, files))
+            inputs |= {relative_path(file, folder): digest for file, digest in zip(files, digests, strict=True)}
+            identity["records"] = f"sha256:{sha256_table(digests)}"
         return identity, inputs
 
     @classmethod
