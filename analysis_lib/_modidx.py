@@ -3621,6 +3621,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'analysis_lib/runner/jobs.py')},
             'analysis_lib.runner.kernel': { 'analysis_lib.runner.kernel._Client': ( 'runner/kernel.html#_client',
                                                                                     'analysis_lib/runner/kernel.py'),
+                                            'analysis_lib.runner.kernel._Client._interrupt': ( 'runner/kernel.html#_client._interrupt',
+                                                                                               'analysis_lib/runner/kernel.py'),
                                             'analysis_lib.runner.kernel._Client._send': ( 'runner/kernel.html#_client._send',
                                                                                           'analysis_lib/runner/kernel.py'),
                                             'analysis_lib.runner.kernel._Client.execute_cell': ( 'runner/kernel.html#_client.execute_cell',

@@ -97,6 +97,15 @@ def test_a_signal_waits_for_a_slow_save_and_runs_no_more_cells(tmp_path, number)
     assert is_dead(int((tmp_path / "pid").read_text()))
 
 
+def test_a_waiting_cell_is_stopped_when_another_thread_gets_the_signal(tmp_path):
+    to_other_threads = "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])"
+    with started("run", notebook(tmp_path, to_other_threads, SLOW_TO_SAVE), "--seconds", 0, cwd=tmp_path) as process:
+        wait_for((tmp_path / "pid").exists)
+        process.terminate()
+        assert process.wait(30) == 128 + signal.SIGTERM
+    assert (tmp_path / "saved").exists()
+
+
 def test_a_later_second_signal_stops_at_once(tmp_path):
     with started("run", notebook(tmp_path, SLOW_TO_SAVE), "--seconds", 100, cwd=tmp_path) as process:
         wait_for((tmp_path / "pid").exists)

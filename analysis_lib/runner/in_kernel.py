@@ -36,4 +36,5 @@ def prepare_kernel() -> None:
     vars(import_module("tqdm.auto")).update(tqdm=text.tqdm, trange=text.trange)
     command = os.getppid()
     signal.signal(signal.SIGTERM, lambda number, frame: os.kill(command, number))
+    signal.signal(signal.SIGURG, lambda number, frame: None)  # ends a wait, so that a SIGINT before it is noticed
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))

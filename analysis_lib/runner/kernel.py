@@ -11,6 +11,7 @@ import re
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -72,9 +73,15 @@ class _Client(PapermillNotebookClient):
             with suppress(OSError):  # not print: the signal may have interrupted one
                 os.write(2, b"\nStopping: saving what can be resumed. Ctrl-C again stops at once.\n")
             if self._in_cell:
-                self._send(signal.SIGINT)
+                self._interrupt()
         elif number == signal.SIGINT and time.monotonic() - self._stopped_at > 2:
             self._send(signal.SIGKILL)
+
+    def _interrupt(self) -> None:
+        self._send(signal.SIGINT)
+        wake = threading.Timer(1, self._send, [signal.SIGURG])
+        wake.daemon = True
+        wake.start()
 
     def _send(self, number: int) -> None:
         pid = getattr(self.km.provisioner, "pid", None)
@@ -95,7 +102,7 @@ class _Client(PapermillNotebookClient):
         if message["msg_type"] == "execute_input":
             self._in_cell = True
             if self.stop_signal is not None:
-                self._send(signal.SIGINT)
+                self._interrupt()
         elif message["msg_type"] == "stream":
             with suppress(OSError):  # a closed pipe must not end hours of work
                 print("" if self.quiet else content["text"], end="", file=getattr(sys, content["name"]), flush=True)
