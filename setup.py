@@ -21,7 +21,9 @@ setup(
     python_requires=f">={settings['min_python']}",
     keywords=settings["keywords"].split(),
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "bench", "cluster")},
+    extras_require={
+        extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "bench", "cluster", "endpoint")
+    },
     entry_points={"console_scripts": settings["console_scripts"].split()},
     packages=[*find_packages(include=[package, f"{package}.*"]), *mapped],
     package_dir={package: package, **mapped},

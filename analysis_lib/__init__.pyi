@@ -9,6 +9,8 @@ if typing.TYPE_CHECKING:  # which has a checker read the modules before this fil
     from .corpus.audit import audit_crops as audit_crops
     from .corpus.tokenizing import tokenize_text as tokenize_text
     from .folds.build import build_folds as build_folds
+    from .generation.pipeline import generate as generate
+    from .labelling.pipeline import label as label
     from .models.loading import load_model_and_tokenizer as load_model_and_tokenizer
     from .routing.analysis import analyse_routing as analyse_routing
     from .routing.capture import capture as capture

@@ -15,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 QUIET = ["--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
 QUIET += ["--LabApp.extension_manager=readonly"]
 READY = {"routing": ".wb-expert", "crops": ".wb-totals", "training": ".wb-runs", "folds": ".wb-funnel"}
+READY["label"] = ".wb-review mark"
 
 
 @contextmanager

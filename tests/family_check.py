@@ -10,6 +10,9 @@ from helpers import ROOT
 from torch.overrides import TorchFunctionMode
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.decoding.loop import Writer
+from analysis_lib.models.decoding.replies import Request
+from analysis_lib.models.decoding.sampling import Sampling
 from analysis_lib.models.families import find_routers
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.routing.engine.batching import CaptureEngine
@@ -17,7 +20,7 @@ from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.steering import steer, steer_others
 
 MANUAL = ROOT / "nbs/guide/families.ipynb"
-HEADER = "| Family | Batches | A record too long for memory |\n|---|---|---|\n"
+HEADER = "| Family | Batches | A record too long for memory | Generates |\n|---|---|---|---|\n"
 
 
 class Spy(TorchFunctionMode):
@@ -113,7 +116,26 @@ def check_family(family, device="cpu"):
         (batch,) = CaptureEngine(model, batch_tokens=32, note=notes.append).route(sequences[1:2])
         assert_same_choices(batch[0]["topk_ids"], batch[0]["topk_gates"], expected[1])
         long_record = "token by token" if "one token at a time" in notes[-1] else "in pieces"
-    return f"| `{family}` | {engine.planner.layout} | {long_record} |"
+    return f"| `{family}` | {engine.planner.layout} | {long_record} | {check_writing(model)} |"
+
+
+@torch.no_grad()
+def check_writing(model):
+    """Assert that greedy replies, which join and leave a batch, are those of `generate`. Returns the way."""
+    long = tuple(range(40, 59))
+    requests = [Request(long, 6), Request(long[:3], 2), Request((*long[:2], 7, 8), 5), Request((*long, 9, 3), 2)]
+
+    def generated(request, stops):
+        ids = torch.tensor([request.prompt], device=model.device)
+        options = {"max_new_tokens": request.most, "do_sample": False, "eos_token_id": stops, "pad_token_id": 0}
+        found = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+        return (found[:-1], "stop") if found[-1] in stops else (found, "length")
+
+    stops, replies = [generated(Request(requests[2].prompt, 4), [1])[0][-1]], []
+    way = Writer(model, Sampling(), stops, batch_size=2).write(requests, replies.append)
+    found = [(each.token_ids, each.finish_reason) for each in sorted(replies, key=lambda each: each.number)]
+    assert found == [generated(request, stops) for request in requests]
+    return way
 
 
 @torch.no_grad()

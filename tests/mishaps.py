@@ -47,6 +47,8 @@ def parameters(whole):
         },
         "load_model": {"model": model},
         "capture": {"model": model, "records": chains, "shard_size": 3},
+        "generate": {"model": model, "samples": 2, "max_new_tokens": 6},
+        "label": {"records": chains, "reference": chains},
         "routing": {"store": whole / "capture", "holdout": 0.3},
         "steer": {"run": whole / "routing", "top": 1, "controls": 3, "max_tokens": 99, "new_tokens": 2},
         "folds": {},
@@ -90,7 +92,10 @@ def attempt(name, given, out, kill_at=0):
 def outputs(folder):
     manifests = [path.parent for path in folder.rglob("manifest.json") if path.parent.name != "tokens"]
     files = {f"{run.relative_to(folder)}/{n}": h for run in manifests for n, h in read_manifest(run).outputs.items()}
-    return {name: digest for name, digest in files.items() if not name.endswith(TIMED)}
+    skipped = (
+        (*TIMED, ".safetensors") if folder.name == "generate" else TIMED
+    )  # another batch may round a gate otherwise
+    return {name: digest for name, digest in files.items() if not name.endswith(skipped)}
 
 
 def kills(name, given, out, changes, draw):
@@ -111,7 +116,8 @@ def mount(folder, options):
 
 def main(mishap, folder, seed="0", *names):
     modules = [function.__module__ for function in declared_pipelines().values()] + [
-        "analysis_lib.routing.engine.capturing"
+        "analysis_lib.routing.engine.capturing",
+        "analysis_lib.generation.local",
     ]
     FORK.set_forkserver_preload([*modules, "transformers.models.olmoe.modeling_olmoe", "torch.utils.tensorboard"])
     whole, broken, struck = Path(folder).absolute() / "whole", Path(folder).absolute() / "broken", {}

@@ -66,8 +66,9 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("name", shipped_pipelines())
 def test_each_pipeline_runs_on_the_samples(program, folder, model_dir, name):
-    shorter = {  # the default models of capture and score are run elsewhere
+    shorter = {  # the default models of capture, generate and score are run elsewhere
         "capture": ["--model", model_dir],
+        "generate": ["--model", model_dir, "--max-new-tokens", 8],
         "steer": ["--controls", 3, "--max-tokens", 12, "--generations", 0, "--label", "restate"],
         "score": ["--model", model_dir],
         "study": ["--steps", 4, "--checkpoints", 2, "--model.n_layers", 1],

@@ -18,7 +18,7 @@ ROWS = [
     ["core"],
     ["folds", "corpus", "models", "chains"],
     ["training", "routing", "scoring"],
-    ["yamlbert", "study"],
+    ["yamlbert", "study", "generation", "labelling"],
     ["widgets"],
 ]
 MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/**/*.py") if path.stem != "__init__")

@@ -60,7 +60,8 @@ def as_texts(messages: list[Message]) -> list[Message]:
     return [_as_text(each, each is messages[-1] and each["role"] == "assistant") for each in messages]
 
 
-def _without_repeated_tag(prompt: str, following: str) -> str:
+def without_repeated_tag(prompt: str, following: str) -> str:
+    """`prompt` without a last tag that `following` begins with."""
     tag = re.match(r"\s*(<[^<>]+>)", following)
     return prompt.rstrip().removesuffix(tag[1]) if tag and prompt.rstrip().endswith(tag[1]) else prompt
 
@@ -74,7 +75,7 @@ def _cut_at_chain(template: Template, messages: list[Message], chain: str, befor
         rendered = _text_before(chain, whole[shared:])
         if rendered is not None:
             return whole[:shared] + rendered
-    return _without_repeated_tag(opening, before) + before
+    return without_repeated_tag(opening, before) + before
 
 # %% ../../nbs/chains/chat_prompts.ipynb #6c45d053
 def _opened(channel: Channel, messages: list[Message], chain: str) -> str:
@@ -100,7 +101,7 @@ def text_read_first(
         number, before, reasoning = held
         if channel and (reasoning is not None or channel.own_tag(start)):
             return _opened(channel, messages[:number], reasoning or start) + (reasoning or ""), True
-        return _without_repeated_tag(_cut_at_chain(template, messages[: number + 1], chain, before), start), False
+        return without_repeated_tag(_cut_at_chain(template, messages[: number + 1], chain, before), start), False
     tags = ""
     if last["role"] == "assistant":
         messages, tags = messages[:-1], "".join(reply_texts(last))
@@ -109,4 +110,4 @@ def text_read_first(
     if channel and (is_marked or not channel.is_off or parts_of(tags).is_marked or channel.own_tag(tags + start)):
         return _opened(channel, messages, start), True
     opening = (channel.template if channel else template).render(messages, reply=True)
-    return _without_repeated_tag(_without_repeated_tag(opening, tags) + tags, start), False
+    return without_repeated_tag(without_repeated_tag(opening, tags) + tags, start), False

@@ -8,20 +8,20 @@ __all__ = []
 # %% ../../nbs/chains/encoding.ipynb #33af6696
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, lru_cache
 from os.path import commonprefix
 from typing import Any, Literal
 
 from analysis_lib.chains.channels import BadMessages, Channel, Template, find_channel
-from analysis_lib.chains.chat_prompts import as_texts, text_read_first
+from analysis_lib.chains.chat_prompts import as_texts, text_read_first, without_repeated_tag
 from analysis_lib.chains.own_format import before_edits, channel_edits, edited
 from analysis_lib.chains.padding import Padding, unpadded
-from analysis_lib.chains.prompt_fields import with_system
+from analysis_lib.chains.prompt_fields import Prompt, with_system
 from analysis_lib.chains.record_ids import SampleId
 from analysis_lib.chains.records import Record, failure_of
-from analysis_lib.chains.replies import Parts, parts_of
+from analysis_lib.chains.replies import Message, Parts, parts_of, reply_texts
 from analysis_lib.chains.token_offsets import (
     Span,
     align,
@@ -167,15 +167,39 @@ class _Conversations:
         messages = record.messages or with_system([{"role": "user", "content": record.question}], record.system)
         template, channel = self.template_for(record)
         try:
-            messages = as_texts(messages)
-            messages = [self._guard.marked(each) if each["role"] in ("user", "tool") else each for each in messages]
-            read, is_inside = text_read_first(template, channel, messages, words, start, is_marked)
+            read, is_inside = text_read_first(template, channel, self._guarded(messages), words, start, is_marked)
         except BadMessages as error:
             raise Skip("bad_messages", str(error)) from None
         return self._guard.ids(_valid(read)), channel if is_inside else None
 
+    def _guarded(self, messages: list[Message]) -> list[Message]:
+        return [self._guard.marked(each) if each["role"] in ("user", "tool") else each for each in as_texts(messages)]
+
+    def opening(self, record: Record, prefill: str) -> list[int]:
+        """The prompt before a reply that is still to be written, and that starts with `prefill`."""
+        messages = record.messages or []
+        if not self._tokenizer.chat_template:
+            if [message["role"] for message in messages] not in (["user"], ["system", "user"]):
+                raise Skip("bad_messages", "the model has no chat template for a conversation")
+            question = "\n\n".join(reply_texts(message)[1] for message in messages)
+            return self.ids(replace(record, messages=None, question=question), "", "", False)[0]
+        try:
+            read = self.template_for(record)[0].render(self._guarded(messages), reply=True)
+        except BadMessages as error:
+            raise Skip("bad_messages", str(error)) from None
+        return self._guard.ids(_valid(without_repeated_tag(read, prefill)))
+
 # %% ../../nbs/chains/encoding.ipynb #ad4dae7f
 ReplyPart = Literal["both", "reasoning", "answer"]
+
+
+def _prefilled(record: Record, offsets: list[Span], lead: int) -> int:
+    """How many tokens of the chain were put in the model's mouth."""
+    start = record.values.get("written_from")
+    count = sum(end <= start - lead for _, end in offsets) if type(start) is int and start > 0 else 0
+    if count == len(offsets):
+        raise Skip("empty", "the model wrote nothing after the prefill")
+    return count
 
 
 def _kept_range(offsets: list[Span], parts: Parts, part: ReplyPart) -> Span:
@@ -220,12 +244,42 @@ class Encoder:
                 ids, offsets = tokenize_after_space(self.tokenizer, edited(text, edits)) or (ids, offsets)
             offsets = [before_edits(span, edits) for span in offsets] if edits else offsets
         first, stop = _kept_range(offsets, parts, self.reply_part)
+        first = max(first, min(stop - 1, _prefilled(record, offsets, len(lead))))
         prompt, ids, offsets = prompt + ids[:first], ids[first:stop], offsets[first:stop]
         kept = ids[: self.max_tokens]
         self._check_fit(prompt, kept)
         offsets = [(start + len(lead), end + len(lead)) for start, end in offsets[: len(kept)]]
         text, opening = lead + text if whole is None else whole, channel.opening if channel else None
         return Chain(record.idx, record.position, text, prompt, kept, offsets, len(ids) - len(kept), padding, opening)
+
+    def opening(self, asked: Prompt, prefill: str = "") -> tuple[list[int], list[int]]:
+        """The tokens of what is `asked`, for a model that is to reply, and those of the `prefill`. Raises `Skip`."""
+        if asked.token_ids:
+            prompt = asked.token_ids
+        elif asked.messages:
+            record = Record(0, 0, "", {}, messages=asked.messages, template_options=asked.options)
+            prompt = self._conversations.opening(record, prefill)
+        else:
+            prompt = _prompt_ids(self.tokenizer, _valid(asked.text or ""))
+        after_space = prefill and decode(self.tokenizer, prompt[-2:])[-1:].isspace()
+        spaced = tokenize_after_space(self.tokenizer, _valid(prefill)) if after_space else None
+        start, _ = spaced or tokenize(self.tokenizer, _valid(prefill))
+        _check_range(prompt + start, "the prompt's tokens", self.vocab_size)
+        if self.context_length is not None and len(prompt + start) >= self.context_length:
+            raise Skip(
+                "too_long", f"{len(prompt + start):,} tokens fill the model's context of {self.context_length:,}"
+            )
+        return prompt, start
+
+    def answering(self, asked: Prompt, start: str) -> list[int]:
+        """The tokens of the messages `asked`, and of the `start` of an answer with no reasoning before it."""
+        record = Record(0, 0, "", {}, messages=asked.messages)
+        channel = self._conversations.template_for(record)[1]
+        if channel is None:
+            return [token for ids in self.opening(asked, start) for token in ids]
+        ids = self._conversations.ids(record, "", "", True)[0] + tokenize(self.tokenizer, channel.closing + start)[0]
+        self._check_fit(ids, [])
+        return ids
 
     def _prompt(
         self, record: Record, text: str, ids: list[int], offsets: list[Span], parts: Parts

@@ -9,7 +9,7 @@ __all__ = []
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -222,6 +222,20 @@ class Labeller:
                 elif source.shape == "token_labels":
                     names += label_names(label_value(record, source.name))
         return names
+
+    def on_characters(self, record: Record, text: str) -> list[Mark]:
+        """The labels that `record` has on characters of its `text`."""
+        with _naming(record):
+            return [mark for marks in self._in_text(record, lambda: text).values() for mark in marks]
+
+    def cue_tokens(self, record: Record, routing: Tokenized) -> list[Mark]:
+        """The ranges of tokens from which rules, or patterns for whole sentences, made labels. Call `marks` first."""
+        sources = (source.name for source in self.sources if source.shape == "spans")
+        spans = (span for name in sources for span in read_spans(listed(value_at(record.values, name), name)))
+        cues = [(*cue, "") for span in spans for cue in span.cues]
+        for pattern in (each for each in self.patterns.values() if each.whole_sentences):
+            cues += replace(pattern, whole_sentences=False).marks(_text_of(routing))
+        return _on_tokens(cues, routing)
 
     def marks(self, record: Record, routing: Tokenized, was_cut: bool = False) -> dict[str, list[Mark]]:
         """The labels of `record` from each source, as ranges of the tokens in `routing`. A range may be empty."""

@@ -16,6 +16,7 @@ from analysis_lib.chains.field_paths import Steps, decoded, folded, is_blank, ma
 from analysis_lib.chains.keyed_files import KeyedRow, keyed_file
 from analysis_lib.chains.prompt_fields import PROMPT_NAMES, PromptForm
 from analysis_lib.chains.replies import as_messages, is_reply
+from analysis_lib.chains.reviews import require_review_applied
 from analysis_lib.chains.text_fields import (
     CHAIN_NAMES,
     SINGLE_NAMES,
@@ -57,6 +58,7 @@ class RowSource:
     """The rows of `source`, as often as they are asked for. `wanted` are further names that will be looked for."""
 
     def __init__(self, source: StrPath, fields: Fields, wanted: Sequence[str] = ()) -> None:
+        require_review_applied(source)
         self.name, self.files, self._header = str(source), table_files(source), fields.header
         named = [name for name in (fields.text_field, fields.prompt_field, fields.id_field) if name]
         self.columns = tuple(dict.fromkeys([*named, *OWN_NAMES, *wanted]))

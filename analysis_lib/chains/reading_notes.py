@@ -18,7 +18,8 @@ from analysis_lib.chains.text_fields import flag
 from analysis_lib.core.errors import counted, some
 
 # %% ../../nbs/chains/reading_notes.ipynb #457dce1d
-def _chains(records: RecordFile) -> str:
+def chains_note(records: RecordFile) -> str:
+    """Where the chains of `records` were found."""
     reader, tally, text = records.reader, records.tally, records.found["text"]
     if text == "cot" and tally.joined:
         text = "steps" if tally.joined == tally.records else "cot or steps"
@@ -51,7 +52,7 @@ def _prompts(records: RecordFile) -> str:
 # %% ../../nbs/chains/reading_notes.ipynb #e9558a11
 def reading_notes(records: RecordFile) -> list[str]:
     """How `records` were read, in sentences. They must have been read to the end."""
-    fields, tally, notes = records.fields, records.tally, [_chains(records), _prompts(records)]
+    fields, tally, notes = records.fields, records.tally, [chains_note(records), _prompts(records)]
     if tally.left_out and fields.with_prompt:
         notes.append(
             f"The prompts do not include {some(tally.left_out)}. If the model is to read that too, "
@@ -71,16 +72,23 @@ def reading_notes(records: RecordFile) -> list[str]:
     return notes
 
 # %% ../../nbs/chains/reading_notes.ipynb #288b4026
-def capture_notes(records: RecordFile, encoder: Encoder, channel: str | None) -> list[str]:
-    """`reading_notes`, and those on the template of `encoder`. `channel` is one that some chain was read in."""
-    template, notes = str(getattr(encoder.tokenizer, "chat_template", None) or ""), reading_notes(records)
-    if not template and records.fields.with_prompt and any("user" in form for _, form in records.tally.prompts):
+def template_notes(encoder: Encoder, asks: bool) -> list[str]:
+    """What to say of the chat template of `encoder`. `asks` says that some prompt is a user's message."""
+    template, notes = str(getattr(encoder.tokenizer, "chat_template", None) or ""), []
+    if asks and not template:
         notes.append("The model has no chat template, so a question is read as plain text and a line break.")
-    if channel is not None:
-        notes.append(f"Reasoning is read in the model's thinking channel, which {channel!r} opens.")
     unused = [name for name in encoder.template_options or {} if not re.search(rf"\b{re.escape(name)}\b", template)]
     if unused:
         notes.append(f"The model's chat template does not use the template_options {some(unused)}.")
+    return notes
+
+
+def capture_notes(records: RecordFile, encoder: Encoder, channel: str | None) -> list[str]:
+    """`reading_notes`, and those on the template of `encoder`. `channel` is one that some chain was read in."""
+    asks = records.fields.with_prompt and any("user" in form for _, form in records.tally.prompts)
+    notes = reading_notes(records) + template_notes(encoder, asks)
+    if channel is not None:
+        notes.append(f"Reasoning is read in the model's thinking channel, which {channel!r} opens.")
     if encoder.reply_part != "both":
         notes.append(f"Of each reply, only the {encoder.reply_part} is stored.")
     return notes

@@ -29,6 +29,7 @@ class LabelledSpan:
     end: int
     labels: list[str]
     text: str | None
+    cues: Sequence[tuple[int, int]] = ()  # the words that a rule took its label from
 
 
 def _as_object(item: Any) -> dict[str, Any] | None:
@@ -46,6 +47,11 @@ def looks_like_spans(value: Any) -> bool:
     return _as_object(first) is not None and (isinstance(first, dict) or isinstance(value[0][2], str | list))
 
 
+def _cues(span: dict[str, Any]) -> list[tuple[int, int]]:
+    cues = span["cues"] if isinstance(span.get("cues"), list) else []
+    return [(cue[0], cue[1]) for cue in cues if isinstance(cue, list) and list(map(type, cue)) == [int, int]]
+
+
 def read_spans(items: Sequence[Any]) -> Iterator[LabelledSpan]:
     """The spans in the list `items`."""
     for number, item in enumerate(items):
@@ -57,7 +63,7 @@ def read_spans(items: Sequence[Any]) -> Iterator[LabelledSpan]:
         has_own = "label" in span or "labels" in span
         labels = [span.get("label"), parsed(span.get("labels"))] if has_own else first_of(span, _LABELS)[1]
         text = first_of(span, _TEXTS)[1]
-        yield LabelledSpan(start, end, label_names(labels), text if isinstance(text, str) else None)
+        yield LabelledSpan(start, end, label_names(labels), text if isinstance(text, str) else None, _cues(span))
 
 # %% ../../nbs/chains/span_labels.ipynb #feca9ea1
 UNITS = {"characters": ("utf-32-le", 4), "UTF-16 units": ("utf-16-le", 2), "UTF-8 bytes": ("utf-8", 1)}

@@ -105,11 +105,11 @@ def check_format(path: Path, found: Format, expected: Format) -> None:
         )
 
 # %% ../../nbs/core/manifest.ipynb #a2af7f61
-def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
+def read_manifest(folder: StrPath, expected: Format | None = None, *others: Format) -> Manifest:
     """Read the `manifest.json` of the run folder `folder`.
 
-    With `expected`, the folder must be of that format or an older version of it. Any other, and a missing or damaged
-    manifest, raises `InputError`.
+    With `expected`, the folder must be of that format, or one of the `others`, or an older version. Any other, and a
+    missing or damaged manifest, raises `InputError`.
     """
     path = expanded(folder) / MANIFEST
     if not path.is_file():
@@ -117,7 +117,8 @@ def read_manifest(folder: StrPath, expected: Format | None = None) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
         if expected is not None and isinstance(stored, dict) and "format" in stored:
-            check_format(path, Format.model_validate(stored["format"]), expected)
+            found = Format.model_validate(stored["format"])
+            check_format(path, found, next((each for each in others if each.name == found.name), expected))
         return Manifest.model_validate(stored)
     except ValidationError as error:
         fault = error.errors()[0]

@@ -100,6 +100,10 @@ class _Folder:
         path = self.folder / name
         return name in self.manifest.outputs and path.is_file() and sha256_file(path) == self.manifest.outputs[name]
 
+    def is_edited(self, name: str) -> bool:
+        """Whether the output `name` is on disk, and is not as any run wrote it."""
+        return name in self.manifest.outputs and self._is_edited(name)
+
     def require_free(self, name: str) -> None:
         """Refuse to go on if writing `name` would replace a file that no run wrote."""
         if self._listed(name) is None and (self.folder / name).exists():

@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/models/devices.ipynb #685a3bfa
+from collections.abc import Callable
+
 import torch
 
 from analysis_lib.core.errors import InputError, did_you_mean
@@ -74,3 +76,20 @@ def _is_native(dtype: torch.dtype, device: torch.device) -> bool:
 def fastest_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """The fastest precision on `device` that holds weights of precision `stored` exactly."""
     return stored if _is_native(stored, device) else torch.float32
+
+# %% ../../nbs/models/devices.ipynb #943ad64b
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is an allocation that failed, on any device."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
+    said = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def holds(check: Callable[[], bool]) -> bool:
+    """Whether `check` runs, and says yes."""
+    try:
+        return check()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False

@@ -269,6 +269,11 @@ def find_routers(model: nn.Module) -> list[Router]:
     return routers
 
 # %% ../../nbs/models/families.ipynb #8a10f2dd
+def has_experts(model: nn.Module) -> bool:
+    """Whether `model` is a mixture of experts."""
+    return any(_router_of(0, block) for block in text_decoder(model).modules())
+
+
 def layer_numbers(model: nn.Module, router: Router) -> list[int]:
     """The layer number for each time that one forward pass reaches `router`."""
     config: Any = getattr(text_decoder(model), "config", None)

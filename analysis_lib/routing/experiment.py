@@ -25,6 +25,8 @@ from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, read_tables, write_table, write_tables
 from analysis_lib.core.runs import Run
+from analysis_lib.models.decoding.loop import Writer, stop_tokens
+from analysis_lib.models.decoding.sampling import Sampling
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.models.parameters import Device, Dtype
@@ -32,7 +34,7 @@ from analysis_lib.models.run_identity import require_same_arithmetic
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.causal.controls import control_orders, loss_changes, steering_findings
-from analysis_lib.routing.causal.held_out_loss import Trial, continuation, lead_in, make_trials, trial_losses
+from analysis_lib.routing.causal.held_out_loss import Trial, continuations, lead_in, make_trials, trial_losses
 from analysis_lib.routing.causal.targets import captured_model, choose_experts, choose_label, require_same_routing
 from analysis_lib.routing.engine.layout_checks import batching_holds
 from analysis_lib.routing.joining import label_routing
@@ -77,17 +79,17 @@ def _measure(run: Run, model: Any, trials: list[Trial], conditions: Conditions) 
 
 
 def _generate(run: Run, model: Any, tokenizer: Any, trials: list[Trial], conditions: Conditions) -> pl.DataFrame:
-    settings, rows = run.manifest.identity, []
+    settings, names = run.manifest.identity, ["idx", "lead_in", "plain", "specialists", "random"]
     chosen = [trial for trial in trials if trial.on_label.any()][: settings["generations"] if tokenizer else 0]
-    for trial in progress_bar("Generating", len(chosen), "chains", iterable=chosen, delay=3):
-        written = dict.fromkeys(_GENERATED)
-        for condition in written.keys() & conditions.keys():
+    written: dict[str, list] = {condition: [None] * len(chosen) for condition in _GENERATED}
+    if chosen:
+        writer = Writer(model, Sampling(vocabulary=len(tokenizer)), stop_tokens(model, tokenizer))
+        present = [condition for condition in written if condition in conditions]
+        for condition in progress_bar("Generating", len(present), "conditions", iterable=present, delay=3):
             with conditions[condition]():
-                written[condition] = continuation(model, tokenizer, lead_in(trial), settings["new_tokens"])
-        rows.append([trial.idx, decode(tokenizer, lead_in(trial)[-40:]), *written.values()])
-    return pl.DataFrame(
-        rows, schema=dict.fromkeys(["idx", "lead_in", "plain", "specialists", "random"], pl.String), orient="row"
-    )
+                written[condition] = continuations(writer, tokenizer, chosen, settings["new_tokens"])
+    starts = [trial.idx for trial in chosen], [decode(tokenizer, lead_in(trial)[-40:]) for trial in chosen]
+    return pl.DataFrame([*starts, *written.values()], schema=dict.fromkeys(names, pl.String), orient="col")
 
 # %% ../../nbs/routing/experiment.ipynb #de2b7dc5
 class SteerParameters(Parameters):
@@ -214,7 +216,7 @@ def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, exp
             choose_experts: "*",
             trial_losses: "*",
             loss_changes: "tables/*",
-            continuation: "tables/*",
+            continuations: "tables/*",
         },
     ),
 )

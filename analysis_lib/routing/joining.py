@@ -112,7 +112,7 @@ class _Gathered:
     negative_gates: bool = False
     has_chats: bool = False  # whether some prompt is for a chat template
 
-    def add(self, routing: RecordRouting, by_source: dict[str, list[Mark]], keep_text: bool) -> None:
+    def add(self, routing: RecordRouting, by_source: dict[str, list[Mark]], cues: list[Mark], keep_text: bool) -> None:
         marks = [mark for own in by_source.values() for mark in own]
         for source, own in by_source.items():
             self.sources |= {name: min(source, self.sources.get(name, source)) for _, _, name in own}
@@ -136,6 +136,7 @@ class _Gathered:
             _sentence_starts(routing),
             routing.offsets.int().numpy() if keep_text and routing.offsets is not None else None,
             routing.text if keep_text else None,
+            np.unique(np.concatenate([np.arange(*cue[:2]) for cue in cues])) if cues else None,
         )
 
     def in_order(self, store: RoutingStore, grouping: Grouping) -> tuple[list[str], list[LabelledRecord]]:
@@ -241,7 +242,8 @@ def _gather(
             continue
         routing = _routing_of(store, record, manifest is not None, loaded)
         was_cut = manifest is not None and len(routing.topk_ids) == manifest.identity["max_tokens"]
-        gathered.add(routing, labeller.marks(record, routing, was_cut), keep_text=manifest is None)
+        marks = labeller.marks(record, routing, was_cut)
+        gathered.add(routing, marks, labeller.cue_tokens(record, routing), keep_text=manifest is None)
         grouper.add(record, _chain_of(record, routing))
         if len(gathered.numbers) > MAX_LABELS:
             raise InputError(
@@ -252,7 +254,7 @@ def _gather(
     return gathered
 
 # %% ../../nbs/routing/joining.ipynb #87b840f4
-@method("token_labels", revision=2)
+@method("token_labels", revision=3)
 def label_routing(
     store: RoutingStore | StrPath,
     records: StrPath | None = None,
@@ -301,6 +303,9 @@ def label_routing(
     if store.infers_experts:  # the store gives its own warning
         notes.append(f"The shards do not say how many experts there are: taking {store.num_experts} experts a layer.")
     sizes, said = (store.layers, store.num_experts, store.top_k), label_notes(labeller.sources, label_field)
+    cues = sum(len(record.cues) for record in joined if record.cues is not None)
+    if cues:
+        said.append(f"Labels came from cue words. Those {counted(cues, 'token')} are left out of the evidence.")
     return LabelledRouting(
         store, *sizes, labels, joined, gathered.token_texts, said + notes, grouping.by, gathered.sources, said
     )

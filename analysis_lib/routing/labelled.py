@@ -31,6 +31,7 @@ class LabelledRecord:
     sentence_starts: np.ndarray | None = None  # the first token of each sentence, from 0 and rising
     offsets: np.ndarray | None = None
     text: str | None = None
+    cues: np.ndarray | None = None  # the numbers of the tokens that rules made its labels from
 
     def mask(self, labels: int) -> np.ndarray:
         """Which labels each token has, (token, label)."""
@@ -132,9 +133,14 @@ def ids_of(record: LabelledRecord) -> np.ndarray:
     return np.zeros(record.length, dtype=np.int32) if record.token_ids is None else record.token_ids
 
 
-def compared_tokens(mask: np.ndarray) -> np.ndarray:
-    """The tokens that labels are compared over: the labelled ones, or all where there is one label."""
-    return np.asarray(mask.any(axis=1)) if mask.shape[1] > 1 else np.ones(len(mask), dtype=bool)
+def without_cues(record: LabelledRecord) -> np.ndarray:
+    """Which tokens of `record` may be evidence: all but those that a rule made a label from."""
+    return ~np.isin(np.arange(record.length), () if record.cues is None else record.cues)
+
+
+def compared_tokens(record: LabelledRecord, mask: np.ndarray) -> np.ndarray:
+    """The tokens that labels are compared over: the labelled ones, or all where there is one label. Never a cue."""
+    return without_cues(record) & (mask.any(axis=1) if mask.shape[1] > 1 else True)
 
 
 def gates_of(routing: RecordRouting) -> np.ndarray:

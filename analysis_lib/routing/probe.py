@@ -15,7 +15,7 @@ from scipy import linalg
 
 from analysis_lib.core.intervals import MIN_GROUPS, Jackknife, ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
-from analysis_lib.routing.labelled import LabelledRouting, has_tokens, ids_of, passing
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, has_tokens, ids_of, passing
 from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.stats.designs import BETWEEN, TOKENS, as_compared, designs_of
 
@@ -33,6 +33,11 @@ def _unambiguous(spans: np.ndarray) -> np.ndarray:
     return spans[alone]
 
 
+def _evidence(record: LabelledRecord, first: int, stop: int) -> np.ndarray:
+    """The tokens of a span, but for its cues."""
+    return np.arange(first, stop) if record.cues is None else np.setdiff1d(np.arange(first, stop), record.cues)
+
+
 def _spans(labelled: LabelledRouting, labels: list[int], whole: bool, random: np.random.Generator) -> np.ndarray:
     """Rows of record number, first, stop and label."""
     found = [np.zeros((0, 4), dtype=np.int64)]
@@ -44,6 +49,7 @@ def _spans(labelled: LabelledRouting, labels: list[int], whole: bool, random: np
         length = np.quantile(spans[:, 2], 0.1, method="lower")
         spans = spans[spans[:, 2] >= length]
         spans[:, 2] = length
+    spans = spans[[len(_evidence(labelled.records[number], *span)) > 0 for number, *span, _ in spans.tolist()]]
     return spans[np.sort(random.permutation(len(spans))[:MAX_SPANS])]
 
 # %% ../../nbs/routing/probe.ipynb #750662f2
@@ -76,7 +82,7 @@ def _routing_features(labelled: LabelledRouting, spans: np.ndarray) -> np.ndarra
     records = passing([labelled.records[number] for number in by_record], "Reading spans")
     for record, own in zip(records, by_record.values(), strict=True):
         ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
-        bags += [_bag(ids[first:stop] + np.arange(layers)[:, None] * experts) for _, first, stop, _ in own]
+        bags += [_bag(ids[_evidence(record, *span[1:3])] + np.arange(layers)[:, None] * experts) for span in own]
     return _features(bags, power=1)
 
 # %% ../../nbs/routing/probe.ipynb #b25400d9
@@ -145,7 +151,8 @@ def _probe(labelled: LabelledRouting, spans: np.ndarray, random: np.random.Gener
     folds, majority = _folds(groups, labels, random), np.tile(labels == np.bincount(labels).argmax(), (_FOLDS, 1))
     hits = {"routing": nested_predictions(_routing_features(labelled, spans), labels, folds) == labels}
     if has_tokens(labelled):
-        bags = [_bag(ids_of(labelled.records[number])[first:stop]) for number, first, stop, _ in spans.tolist()]
+        places = [(labelled.records[number], first, stop) for number, first, stop, _ in spans.tolist()]
+        bags = [_bag(ids_of(place[0])[_evidence(*place)]) for place in places]
         by_words = nested_predictions(_features(bags, power=0.5), labels, folds) == labels
         hits["bag of tokens"] = max(majority, by_words, key=lambda own: own[folds, np.arange(len(folds))].sum())
     rows = []

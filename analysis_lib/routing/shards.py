@@ -60,6 +60,7 @@ class RecordRouting:
 
 # %% ../../nbs/routing/shards.ipynb #cb9c3b7f
 ROUTING_FORMAT = Format(name="routing_capture", version=2)
+GENERATION_FORMAT = Format(name="generation", version=1)  # which has the same shards, if its model has experts
 
 
 def shard_name(number: int) -> str:

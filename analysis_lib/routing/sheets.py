@@ -59,19 +59,20 @@ def _letters(text: str) -> str:
     return re.sub("[^a-z]", "", text.lower())
 
 
-def _span(row: Row, record: Record) -> dict:
+def sheet_span(row: dict, place: str, record: Record) -> dict:
+    """The span of `record` that the `row` at `place` of a sheet labels."""
     try:
-        start, end = (whole_number(row.values[name], name) for name in ("start", "end"))
+        start, end = (whole_number(row[name], name) for name in ("start", "end"))
     except InputError as error:
-        raise InputError(f"{row.place}: {error}.") from None
-    text, written = record.text or "", str(row.values.get("sentence") or "")
-    own = _letters(text[start:end]) if "sentence" in row.values else ""
+        raise InputError(f"{place}: {error}.") from None
+    text, written = record.text or "", str(row.get("sentence") or "")
+    own = _letters(text[start:end]) if "sentence" in row else ""
     if not 0 <= start <= end <= len(text) or (own and own != _letters(written)):
         raise InputError(
-            f"{row.place}: record {record.idx!r}, of {len(text):,} characters, has {text[start:end][:40]!r} from "
+            f"{place}: record {record.idx!r}, of {len(text):,} characters, has {text[start:end][:40]!r} from "
             f"{start:,} to {end:,}. Use the records that the sheet was made from, and change only its labels."
         )
-    names = [name for cell in label_names(row.values["label"]) for name in label_names(re.split("[;,]", cell))]
+    names = [name for cell in label_names(row["label"]) for name in label_names(re.split("[;,]", cell))]
     return {"start": start, "end": end, "labels": names}
 
 
@@ -95,7 +96,7 @@ def with_sheet_labels(records: Iterable[Record], sheet: StrPath) -> Iterator[Rec
         own = rows.pop(id_key(record.idx).strip(), None)
         if not own:
             continue
-        spans = [span for row in own if (span := _span(row, record))["labels"]]
+        spans = [span for row in own if (span := sheet_span(row.values, row.place, record))["labels"]]
         labelled |= bool(spans)
         kept = {name: value for name, value in record.values.items() if name not in OWN_SHAPES}
         yield replace(record, values=kept | {"spans": sorted(spans, key=lambda span: span["start"])})

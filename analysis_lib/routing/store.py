@@ -21,13 +21,22 @@ from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.keeping import kept_path
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
-from analysis_lib.routing.shards import ROUTING_FORMAT, RecordRouting, Shard, shard_names
+from analysis_lib.routing.shards import GENERATION_FORMAT, ROUTING_FORMAT, RecordRouting, Shard, shard_names
 from analysis_lib.routing.tensors import ALWAYS_RECORDED
 
 if TYPE_CHECKING:
     from analysis_lib.routing.pt_shards import PtShard
 
 # %% ../../nbs/routing/store.ipynb #ef13765d
+def _manifest(folder: Path) -> Manifest:
+    manifest = read_manifest(folder, ROUTING_FORMAT, GENERATION_FORMAT)
+    is_generated = manifest.format.name == GENERATION_FORMAT.name and manifest.status == "complete"
+    if is_generated and not shard_names(list(manifest.outputs)):
+        cause = "its chains are empty, or are from an endpoint or a model without experts"
+        raise InputError(f"{folder} has no routing: {cause}. Run capture with it as --records.")
+    return manifest
+
+
 def _captured_shards(folder: Path, manifest: Manifest) -> list[Shard]:
     if manifest.status != "complete":
         raise InputError(f"{folder} holds an unfinished capture. Run the same command again to finish it.")
@@ -88,7 +97,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
         self.path = expanded(path)
         self._shards: list[Shard] | list[PtShard]
         if _is_capture(self.path):
-            manifest = read_manifest(self.path, ROUTING_FORMAT)
+            manifest = _manifest(self.path)
             self._shards = _captured_shards(self.path, manifest)
             _require_shape(self.path, manifest.details)
             self.layers, self.top_k = manifest.details["layers"], manifest.details["top_k"]
@@ -153,7 +162,7 @@ class RoutingStore(Mapping[SampleId, RecordRouting]):
 # %% ../../nbs/routing/store.ipynb #ce64f651
 def capture_manifest(store: RoutingStore) -> Manifest | None:
     """The manifest of `store`, if it is a capture."""
-    return read_manifest(store.path, ROUTING_FORMAT) if _is_capture(store.path) else None
+    return _manifest(store.path) if _is_capture(store.path) else None
 
 
 def checked_copy(store: RoutingStore) -> Path | None:

@@ -41,6 +41,7 @@ usage: workbench COMMAND
                             one run for each combination in the grid, and a table that compares them
   verify DIR                hash a run's outputs and inputs again, against its manifest
   lab [NAME [DIR]]          open JupyterLab, on the explorer routing, crops or folds, of DIR or of the samples,
+  lab label [DIR]           or to review the labels of a label run,
   lab training [DIR ...]    or on the training runs in each DIR, or in reports;
                             further options, such as --no-browser, go to JupyterLab
 

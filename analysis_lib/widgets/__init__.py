@@ -9,4 +9,5 @@ __all__ = []
 from analysis_lib.widgets.crop_explorer import CropExplorer as CropExplorer
 from analysis_lib.widgets.explorer import RoutingExplorer as RoutingExplorer
 from analysis_lib.widgets.fold_explorer import FoldExplorer as FoldExplorer
+from analysis_lib.widgets.label_review import LabelReview as LabelReview
 from analysis_lib.widgets.training_explorer import TrainingExplorer as TrainingExplorer

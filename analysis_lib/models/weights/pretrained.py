@@ -230,3 +230,15 @@ def context_length(config: Any) -> int | None:
     if declared and rope.get("rope_type") == "yarn" and rope.get("factor"):
         return max(declared, int(rope["factor"] * rope.get("original_max_position_embeddings", declared)))
     return declared or None
+
+
+def rope_threshold(config: Any) -> int:
+    """The length past which the rotary frequencies follow the longest sequence of a call."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    thresholds = [2**62]
+    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
+        if rope.get("rope_type") == "longrope":
+            thresholds.append(rope["original_max_position_embeddings"])
+        elif rope.get("rope_type") == "dynamic":
+            thresholds.append(config.max_position_embeddings)
+    return min(thresholds)

@@ -21,9 +21,11 @@ from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.bucketing import padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.methods import method
+from analysis_lib.models.cpu.expert_loop import tuned_experts
+from analysis_lib.models.decoding.loop import Writer
+from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.weights.pretrained import context_length
 from analysis_lib.routing.captured_records import capture_encoder, read_copy
-from analysis_lib.routing.engine.expert_loop import tuned_experts
 from analysis_lib.routing.labelled import LabelledRouting, ids_of
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, stored_key
 
@@ -112,11 +114,9 @@ def lead_in(trial: Trial) -> list[int]:
     return trial.prompt_ids + trial.token_ids[: int(trial.on_label.argmax()) + 1]
 
 
-@method("continuation", revision=0)
-@torch.inference_mode()
-def continuation(model: Any, tokenizer: Any, start: list[int], new_tokens: int) -> str:
-    """The text of up to `new_tokens` greedy tokens after `start`."""
-    ids = torch.tensor([start], device=model.device)
-    options = {"do_sample": False, "num_beams": 1, "pad_token_id": tokenizer.pad_token_id or 0}
-    written = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, **options)
-    return decode(tokenizer, written[0, len(start) :].tolist())
+@method("continuation", revision=1)
+def continuations(writer: Writer, tokenizer: Any, trials: Sequence[Trial], new_tokens: int) -> list[str]:
+    """The text of up to `new_tokens` tokens after the lead-in of each of `trials`."""
+    replies: list[Reply] = []
+    writer.write([Request(tuple(lead_in(trial)), new_tokens) for trial in trials], replies.append)
+    return [decode(tokenizer, reply.token_ids) for reply in sorted(replies, key=lambda reply: reply.number)]

@@ -19,8 +19,10 @@ from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.core.system.memory import total_memory
+from analysis_lib.models.devices import is_out_of_memory
 from analysis_lib.models.families import text_decoder
-from analysis_lib.routing.engine.layout_checks import batching_holds, is_out_of_memory, pieces_hold
+from analysis_lib.models.weights.pretrained import rope_threshold
+from analysis_lib.routing.engine.layout_checks import batching_holds, pieces_hold
 from analysis_lib.routing.engine.layouts import cut, laid_out, run_pieces, token_slices
 from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs
 from analysis_lib.routing.engine.streaming import LayerStream
@@ -28,17 +30,6 @@ from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../../nbs/routing/engine/batching.ipynb #ce434121
 _NO_LIMIT = 2**62
-
-
-def _rope_threshold(config: Any) -> int:
-    parameters = getattr(config, "rope_parameters", None) or {}
-    thresholds = [_NO_LIMIT]
-    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
-        if rope.get("rope_type") == "longrope":
-            thresholds.append(rope["original_max_position_embeddings"])
-        elif rope.get("rope_type") == "dynamic":
-            thresholds.append(config.max_position_embeddings)
-    return min(thresholds)
 
 
 def _affordable_pairs(model: Any) -> int:
@@ -50,7 +41,7 @@ def _affordable_pairs(model: Any) -> int:
 
 # %% ../../../nbs/routing/engine/batching.ipynb #fee00f4c
 def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Callable[[str], None]) -> list[Tensor]:
-    if len(sequence) <= _rope_threshold(text_decoder(model).config):
+    if len(sequence) <= rope_threshold(text_decoder(model).config):
         if pieces_hold(model, size):
             return cut(sequence, size, size)
         if pieces_hold(model, size, token_by_token=True):
@@ -95,7 +86,7 @@ class BatchPlanner:
         self.wave_tokens = wave_tokens
         self.layout: str | None = None
         self._piece_tokens = longest or _NO_LIMIT
-        self._rope_threshold = _rope_threshold(text_decoder(model).config)
+        self._rope_threshold = rope_threshold(text_decoder(model).config)
         self._affordable_pairs = _affordable_pairs(model)
 
     def waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:

@@ -43,6 +43,9 @@ def _size(value: Any) -> Any:
 
 FirstStep = Annotated[int, Field(ge=0, le=1)]
 _EXTRAS = ", ".join(name for name in TENSORS if name not in ALWAYS_RECORDED)
+Recorded = Annotated[
+    Annotated[list[str], PlainValidator(_extras)] | None, Identity(f"What to store beside the ids and gates: {_EXTRAS}")
+]
 
 # %% ../../../nbs/routing/engine/capture_parameters.ipynb #e8dcb10c
 class CaptureParameters(Parameters):
@@ -56,10 +59,7 @@ class CaptureParameters(Parameters):
         ),
     ] = Field(default=None, kw_only=False)
     out: Out = Field(default="reports/capture", kw_only=False)
-    record: Annotated[
-        Annotated[list[str], PlainValidator(_extras)] | None,
-        Identity(f"What to store beside the ids and gates: {_EXTRAS}"),
-    ] = None
+    record: Recorded = None
     revision: Revision = None
     text_field: Annotated[
         str | None, Identity("The field that holds each chain, or a path such as '*.solution'; None infers it")

@@ -42,7 +42,8 @@ from analysis_lib.routing.shards import shard_name, shard_names
 from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #e1514e0c
-def _routing_shape(config: Any, record: list[str] | None) -> dict[str, Any]:
+def routing_shape(config: Any, record: list[str] | None) -> dict[str, Any]:
+    """What a manifest says of the routing of a model with `config`."""
     if config.model_type == "rwkv7":
         raise InputError("RWKV-7 has no experts to capture. Give a mixture-of-experts model.")
     recorder = Recorder(skeleton_of(config), recorded_tensors(record))
@@ -65,13 +66,15 @@ def _first_device(given: CaptureParameters, placement: Placement) -> str:
     return given.device
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #bd58e0aa
-def _encoder(run: Run, checkpoint: Checkpoint, config: Any) -> Encoder:
+def run_encoder(run: Run, checkpoint: Checkpoint, config: Any) -> Encoder:
+    """What turns the records of `run` into tokens."""
     text_config, tokenizer = config.get_text_config(), choose_tokenizer(checkpoint, config, spare_added=True)
     trained = getattr(text_config, "trained_context_length", None)
     return capture_encoder(run.manifest, tokenizer, text_config.vocab_size, context_length(text_config), trained)
 
 
-def _chains(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
+def chains_of(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
+    """Those of `records` that can be captured."""
     for record in records:
         with suppress(Skip):
             yield encoder.encode(record)
@@ -81,7 +84,7 @@ def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[in
     records = read_copy(run.folder / "records.jsonl", run.manifest)
     for number, group in by_shard(records, run.manifest.identity["shard_size"]):
         if number in survey.unfinished:
-            yield number, list(_chains(group, encoder))
+            yield number, list(chains_of(group, encoder))
 
 
 def _require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
@@ -99,7 +102,7 @@ def _discard_outdated(run: Run, records: RecordFile, encoder: Encoder) -> None:
     captured = read_copy(run.folder / "records.jsonl", run.manifest) if run.is_intact("records.jsonl") else records
     for number, group in by_shard(captured, run.manifest.identity["shard_size"]):
         stored = intact_shard(run, number)
-        if stored and set(stored.keys) - {chain.key for chain in _chains(group, encoder)}:
+        if stored and set(stored.keys) - {chain.key for chain in chains_of(group, encoder)}:
             run.discard(shard_name(number), f"{shard_name(number)} has padding, or a prompt that is now read otherwise")
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #a0d99b76
@@ -143,8 +146,8 @@ def fill_capture(run: Run, given: CaptureParameters) -> int:
     device = _first_device(given, placement)
     checkpoint = locate_for_run(run, given.model, given.revision)
     config = load_config(checkpoint)
-    run.manifest.details.update(_routing_shape(config, given.record))
-    encoder = _encoder(run, checkpoint, config)
+    run.manifest.details.update(routing_shape(config, given.record))
+    encoder = run_encoder(run, checkpoint, config)
     if run.outdated:
         _discard_outdated(run, records, encoder)
     survey = survey_records(run, records, encoder, given.shard_size)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analysis_lib.models.devices import holds
 from analysis_lib.models.families import find_routers, layer_numbers, text_decoder
 from analysis_lib.routing.engine.layouts import cut, run_alone, run_batch, run_pieces, token_slices
 from analysis_lib.routing.engine.recorder import Recorder, record_runs
@@ -61,22 +62,6 @@ def _probe(model: Any, length: int) -> Tensor:
     vocabulary = model.get_input_embeddings().num_embeddings
     return torch.randint(vocabulary // 8, vocabulary // 2, (length,), generator=torch.Generator().manual_seed(0))
 
-# %% ../../../nbs/routing/engine/layout_checks.ipynb #1f998bbc
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` is an allocation that failed, on any device."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
-    said = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
-    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def _holds(check: Callable[[], bool]) -> bool:
-    try:
-        return check()
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return False
-
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #4a214a69
 _PROBE_TOKENS = 48
 
@@ -105,7 +90,7 @@ def batching_holds(model: Any, layout: str, batch_tokens: int) -> bool:
         anywhere = _agree(batched[last], batched[first], 2e-5 if layout == "packed" else _tolerance(model, 2))
         return anywhere and _agree(batched[first], alone, _tolerance(model, 8))
 
-    return _holds(check)
+    return holds(check)
 
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #d84a83ae
 def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False) -> bool:
@@ -119,4 +104,4 @@ def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False) -> b
         joined = _router_inputs(model, partial(run_pieces, model, pieces), stop_early=False)  # to fill every cache
         return _agree(joined, whole, _tolerance(model, 8))
 
-    return _holds(check)
+    return holds(check)

@@ -20,8 +20,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from analysis_lib.models.cpu.expert_loop import switched, tuned_experts
 from analysis_lib.models.families import text_decoder
-from analysis_lib.routing.engine.expert_loop import switched, tuned_experts
 
 # %% ../../../nbs/routing/engine/layouts.ipynb #a769f471
 def run_alone(model: Any, sequences: Sequence[Tensor]) -> None:

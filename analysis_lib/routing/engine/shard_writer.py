@@ -25,8 +25,9 @@ from analysis_lib.routing.shards import RecordRouting, Shard, shard_bytes, shard
 CAPTURE_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors")  # whose versions can change a shard
 
 
-def _stored(chain: Chain, routed: Routed, num_experts: int) -> RecordRouting:
-    tensors = {name: tensor[len(chain.prompt_ids) :].clone() for name, tensor in routed.items()}
+def stored_routing(chain: Chain, routed: Routed, num_experts: int) -> RecordRouting:
+    """What a shard holds of `chain`, whose tokens are the last of `routed`."""
+    tensors = {name: tensor[-len(chain.token_ids) :].clone() for name, tensor in routed.items()}
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise InputError(
@@ -66,7 +67,7 @@ def fill(
     missing = [(filling, chain) for filling in fillings for chain in filling.missing]
     sequences, started = [torch.tensor(chain.prompt_ids + chain.token_ids) for _, chain in missing], time.perf_counter()
     for wave in engine.route(sequences, advance, [filling.number for filling, _ in missing]):
-        routed = {i: _stored(missing[i][1], tensors, details["num_experts"]) for i, tensors in wave.items()}
+        routed = {i: stored_routing(missing[i][1], tensors, details["num_experts"]) for i, tensors in wave.items()}
         details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
         details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in wave)
         details.update(layout=engine.planner.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])

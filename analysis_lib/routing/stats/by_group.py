@@ -24,7 +24,7 @@ def effect_by_group(labelled: LabelledRouting, label: str, layer: int, expert: i
     number, column, rows = labelled.labels.index(label), labelled.layers.index(layer), []
     for record in passing(labelled.records, "Counting"):
         mask = record.mask(len(labelled.labels))
-        on, off = mask[:, number], compared_tokens(mask) & ~mask[:, number]
+        on, off = compared_tokens(record, mask) & np.stack([mask[:, number], ~mask[:, number]])
         chosen = (labelled.store[record.idx].topk_ids[:, column].numpy() == expert).any(axis=1)
         rows.append((record.group, *(int(np.sum(tokens)) for tokens in (on, off, chosen & on, chosen & off))))
     counts = pl.DataFrame(rows, schema=["group", "tokens_on", "tokens_off", "on", "off"], orient="row")

@@ -48,9 +48,9 @@ class Sample:
     def __init__(self, labelled: LabelledRouting) -> None:
         self.labelled, self.blocks = labelled, _blocks_of(labelled)
         self.records = [record for block in self.blocks for record in block]
-        mask = np.concatenate([record.mask(len(labelled.labels)) for record in self.records])
-        self.compared = compared_tokens(mask)
-        self.mask = mask[self.compared]
+        masks = [record.mask(len(labelled.labels)) for record in self.records]
+        self.compared = np.concatenate(list(map(compared_tokens, self.records, masks)))
+        self.mask = np.concatenate(masks)[self.compared]
         self.record_numbers = self.joined([np.full(each.length, n) for n, each in enumerate(self.records)])
         self.groups = np.unique([record.group for record in self.records], return_inverse=True)[1]  # by record
         self.tokens = np.unique(self.joined([ids_of(record) for record in self.records]), return_inverse=True)[1]
@@ -64,7 +64,7 @@ class Sample:
         labelled, start = self.labelled, 0
         for record in passing(self.records, description):
             ids = checked_ids(labelled.store[record.idx], record.length, len(labelled.layers), labelled.num_experts)
-            ids = ids[compared_tokens(record.mask(len(labelled.labels)))]
+            ids = ids[compared_tokens(record, record.mask(len(labelled.labels)))]
             yield slice(start, start + len(ids)), ids
             start += len(ids)
 

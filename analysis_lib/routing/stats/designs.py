@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of, without_cues
 
 # %% ../../../nbs/routing/stats/designs.ipynb #cea845eb
 TOKENS, PAIRED, BETWEEN = "tokens", "paired", "between groups"
@@ -73,4 +73,5 @@ def token_strata(record: LabelledRecord, ends: np.ndarray | None) -> np.ndarray:
     if ends is None:
         return ids
     bands = np.searchsorted(ends, np.arange(record.length), side="right")
-    return np.where(bands < np.searchsorted(ends, compared_length(record), side="right"), bands << 32 | ids, -1)
+    counts = (bands < np.searchsorted(ends, compared_length(record), side="right")) & without_cues(record)
+    return np.where(counts, bands << 32 | ids, -1)

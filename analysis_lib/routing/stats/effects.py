@@ -49,7 +49,7 @@ class _Counter:
         tally = Tally.empty(token_table(len(strata), layers * experts), len(labelled.labels) + len(self.placebos))
         for record in records:
             mask, keys = record.mask(len(labelled.labels)), token_strata(record, self.ends)
-            compared = compared_tokens(mask)
+            compared = compared_tokens(record, mask)
             if compared.any():
                 ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
                 rows = np.where(compared & (keys >= 0), np.searchsorted(strata, keys), -1)
@@ -110,7 +110,7 @@ def _groups_with(labelled: LabelledRouting, placebos: list[Placebo]) -> np.ndarr
     for row, records in zip(present, labelled.groups.values(), strict=True):
         for record in records:
             mask = record.mask(len(labelled.labels))
-            compared = compared_tokens(mask)
+            compared = compared_tokens(record, mask)
             if compared.any():
                 row |= np.hstack([mask, placebo_mask(record, placebos, compared)])[compared].any(axis=0)
     return present.sum(axis=0)

@@ -14,7 +14,7 @@ import numpy as np
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife
 from analysis_lib.core.system.cluster import Cluster
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, ids_of, without_cues
 from analysis_lib.routing.stats.cluster_counts import Unit, by_group
 from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.stats.designs import band_ends, compared_length, token_strata
@@ -46,7 +46,7 @@ def _scored(name: str, on: np.ndarray, ids: list[np.ndarray], keys: list[np.ndar
 
 def _positions(record: LabelledRecord) -> np.ndarray:
     positions = np.arange(record.length)
-    return np.where(positions < compared_length(record), positions, -1)
+    return np.where((positions < compared_length(record)) & without_cues(record), positions, -1)
 
 
 def _score_groups(columns: np.ndarray, labelled: LabelledRouting, groups: list[Unit]) -> list[tuple[_Group, _Group]]:
