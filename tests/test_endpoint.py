@@ -114,7 +114,7 @@ def test_no_sentence_is_paid_for_twice(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_real_server_writes_what_the_loop_does(tmp_path):
-    asked = problems(tmp_path, ["What is 2 + 2? Answer in one word.", "Tell me a long story."])
+    asked = problems(tmp_path, ["What is the capital of France?", "Tell me a long story."])
     options = {"model": SMOL, "problems": asked, "temperature": 0, "max_new_tokens": 24}
     with transformers_serve(SMOL, tmp_path / "server.log") as url:
         generate(out=tmp_path / "served", endpoint=url, concurrency=1, **options)

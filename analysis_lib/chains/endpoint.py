@@ -94,7 +94,7 @@ class Endpoint:
         return endpoint
 
     def _said(self, error: BaseException) -> str:
-        said = f"{error} {error.__cause__ or ''}"
+        said = " ".join(f"{error} {getattr(error, 'body', None) or error.__cause__ or ''}".split())
         return first_line(Exception(said.replace(self._key, "[key]") if self._key else said))[:300]
 
     def _only_model(self) -> str:
