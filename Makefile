@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 # Named by what these files hold, and not by their times: nbdev rewrites pyproject.toml at every export.
 INSTALLED := .venv/.installed-$(firstword $(shell cat settings.ini setup.py pyproject.toml constraints.txt | cksum))
-STUDIES := nbs/guide/tutorial.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
+STUDIES := nbs/guide/tutorial.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/labelling.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
 EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
 .PHONY: help demo test test-slow lint export hooks docs bench lab
@@ -56,7 +56,7 @@ docs: $(INSTALLED) ## Build the site into _docs, and README.md from nbs/index.ip
 	.venv/bin/nbdev-readme
 	sed -E -i.bak 's#(\]\(|src=")(guide|benchmarks)/#\1nbs/\2/#g; s#data-fig-alt#alt#' README.md && rm README.md.bak
 
-bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA and a quiet machine
+bench: $(INSTALLED) ## Run the benchmarks and save their outputs; needs WORKBENCH_DATA, LLAMA_CPP and a quiet machine
 	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	KINETO_LOG_LEVEL=6 $(EXECUTE) $(filter-out %_cuda.ipynb,$(wildcard nbs/benchmarks/*.ipynb)) $(STUDIES)
 	if .venv/bin/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(EXECUTE) nbs/benchmarks/*_cuda.ipynb; fi

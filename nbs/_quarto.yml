@@ -19,6 +19,8 @@ website:
       - guide/tutorial.ipynb
       - section: How to
         contents:
+          - guide/generating.ipynb
+          - guide/labelling.ipynb
           - guide/records.ipynb
           - guide/capture.ipynb
           - guide/labels.ipynb
@@ -59,6 +61,8 @@ website:
           - { section: Pipelines, contents: pipelines/*.ipynb }
           - { section: Explorers, contents: explore/*.ipynb }
           - { section: Chains, contents: chains/*.ipynb }
+          - { section: Generation, contents: generation/*.ipynb }
+          - { section: Labelling, contents: labelling/*.ipynb }
           - section: Routing
             contents:
               - auto: routing/*.ipynb
@@ -75,6 +79,7 @@ website:
             contents:
               - auto: models/*.ipynb
               - { section: Weights, contents: models/weights/*.ipynb }
+              - { section: Decoding, contents: models/decoding/*.ipynb }
               - { section: RWKV-7, contents: models/rwkv/*.ipynb }
               - { section: CPU kernels, contents: models/cpu/*.ipynb }
           - { section: YAML-BERT, contents: yamlbert/*.ipynb }
