@@ -32,9 +32,10 @@ def test_faults_are_retried_or_skipped_and_tried_again_on_resume(tmp_path, model
             "torn": (200, b'{"choi', {"Content-Length": 99}),
         }
         always = {"cut": completion("It is 4 or", "length"), "mute": completion("It is 4", tokens=9)}
+        always["hidden"] = completion("", "length")
         return (first if tries == 1 else {}).get(text) or always.get(text) or completion("It is 4.")
 
-    names = ["limited", "slow", "empty", "filtered", "html", "torn", "cut", "mute"]
+    names = ["limited", "slow", "empty", "filtered", "html", "torn", "cut", "mute", "hidden"]
     with scripted(reply) as server:
         options = {"endpoint": server.url, "timeout": 1.5, "retries": 1, "max_new_tokens": 9, "out": tmp_path / "run"}
         generate(problems=problems(tmp_path, names), **options)
@@ -43,7 +44,7 @@ def test_faults_are_retried_or_skipped_and_tried_again_on_resume(tmp_path, model
             "slow/0": "unavailable",
             "empty/0": "empty",
             "filtered/0": "unusable_reply",
-            "html/0": "unusable_reply",
+            "html/0": "unavailable",
         }
         first, second = (each["at"] for each in server.seen if each["text"] == "limited")
         assert second - first >= 2
@@ -52,9 +53,16 @@ def test_faults_are_retried_or_skipped_and_tried_again_on_resume(tmp_path, model
         report = generate(problems=tmp_path / "problems.jsonl", **options)
         assert sorted(f"{each['text']}/0" for each in server.seen[-4:]) == sorted(skips) and not server.seen[-5]["text"]
     grades = {each["problem_id"]: each["is_correct"] for each in read_jsonl(tmp_path / "run/records.jsonl")}
-    assert grades == dict.fromkeys(names[:6], True) | {"cut": None, "mute": None}
-    assert (report["accuracy"], report["cut_off"], report["skipped"], report["model"]) == (1, 0.25, {}, "scripted")
+    assert grades == dict.fromkeys(names[:6], True) | dict.fromkeys(names[6:])
+    assert (report["accuracy"], report["cut_off"], report["skipped"], report["model"]) == (1, 1 / 3, {}, "scripted")
     assert capture(model_dir, tmp_path / "run", tmp_path / "capture")["prompted_records"] == 8
+
+
+def test_problems_that_share_an_id_are_counted_apart(tmp_path):
+    rows = [{"id": idx, "question": text, "answer": 4} for idx, text in zip("aab", ["4.", "5.", "So 4."], strict=True)]
+    with scripted(lambda text, tries: completion(text)) as server:
+        report = generate(problems=write_jsonl(tmp_path / "p.jsonl", rows), out=tmp_path / "run", endpoint=server.url)
+    assert (report["problems"], report["accuracy"]) == (3, 2 / 3) and "pass@" not in str(report["figures"])
 
 
 def test_concurrency_is_bounded_and_each_sample_has_its_seed(tmp_path):
@@ -89,7 +97,7 @@ def test_no_sentence_is_paid_for_twice(tmp_path, monkeypatch):
     def reply(text, tries):
         word = json.loads(text.splitlines()[-2].removeprefix("Sentence to label: ")).split()[0]
         if word == "Fail" and tries == 1:
-            return 500, {}, {}
+            return 200, {"error": "overloaded"}, {}
         return completion(
             {"Plan": '```json\n{"label": "planning"}\n```', "Ramble": "Planning?"}.get(word, '{"label":"other"}')
         )

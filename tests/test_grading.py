@@ -39,6 +39,26 @@ def checker():
         ("**Final Answer:**\n\n\\[\n2.5 \\times 10^{3}\n\\]", "2.5e3", "2.5"),
         ("<answer>3/4</answer>", "0.75", "3"),
         ("The answer is 12. That took 3 steps.", "12", "3"),
+        ("Let me work out the answer:\n1. 16-3-4 = 9 eggs\n2. 9*2 = 18\nSo she makes $18.", "18", "1"),
+        ("Answer: First, 16-7=9 eggs. Then 9*2 = 18. She makes $18.", "18", "9"),
+        ("Answer: 18\nShe sells 9 eggs.", "18", "9"),
+        ("The answer is **18** (9 eggs at $2 each).", "18", "2"),
+        ("The answer is 18, not 20.", "18", "20"),
+        ("The answer is 2 1/2 hours.", "2.5", "0.5"),
+        ("**Answer:** 18 ✅", "18", "8"),
+        ("The answer is 1.5 million.", "1500000", "1.5"),
+        (r"\boxed{7 \text{ billion}}", "7e9", "7 million"),
+        (r"\boxed{6.6\times10^{-34}}", "6.6e-34", r"1.6\times10^{-19}"),
+        (r"\boxed{0.0000001}", "10^{-7}", "0.0000004"),
+        (r"\boxed{b \cdot a}", "ab", "-ab"),
+        (r"\boxed{52_9}", "52_{9}", "52_8"),
+        (r"So $\boxed 5$.", "5", "6"),
+        (r"$x=\boxed{1}$ or $x=\boxed{2}$", "1, 2", "2"),
+        ("The argument is invalid.", "invalid", "valid"),
+        ("Yes, it is plausible. No rule forbids it.", "yes", "no"),
+        ("The answer is No, because that is not true.", "No", "Yes"),
+        (r"\boxed{\mathbf{B}}", "B", "A"),
+        ("The answer is C) A and B.", "C", "B"),
         ("A good guess is hard. The answer is (B).", "B", "A"),
         ("The correct answer is B. Paris", "(B)", "C"),
         (r"\boxed{\text{(D)}}", "D", "A"),
@@ -55,6 +75,12 @@ def test_a_reply_is_right_for_its_answer_alone(checker, reply, right, wrong):
 def test_the_reference_does_not_choose_among_a_replys_numbers(checker):
     assert [grade(checker, "It is 3, 4 or 5.", reference).is_correct for reference in "34"] == [False, False]
     assert grade(checker, "The answer is A or B.", "A").is_correct is False
+
+
+def test_a_letter_outranks_an_option_that_is_only_mentioned(checker):
+    for reply in ("B. London\n\nParis is in France.", "The correct choice is (B). Rome is not.", "It must be London."):
+        assert grade(checker, reply, "B", options=["Paris", "London", "Rome"]).is_correct
+    assert grade(checker, "The answer is (K) triangle", "(K)", "Which?\n(J) kite\n(K) triangle").is_correct
 
 
 def test_grading_has_a_time_limit_and_goes_on(checker):
@@ -93,6 +119,8 @@ def read(tmp_path, rows, answer_field=None):
         {"question": "Which?", "options": ["A. red", "B. blue"], "answer": "blue"},
         {"question": "Which?", "options": {"A": "red", "B": "blue"}, "gold": "(b)"},
         {"question": "Which?", "choices": {"text": ["red", "blue"], "label": ["A", "B"]}, "answerKey": "B"},
+        {"question": {"stem": "Which?", "choices": [{"text": "red"}, {"text": "blue"}]}, "answerKey": "B"},
+        {"messages": [{"role": "user", "content": "Which?"}], "option1": "red", "option2": "blue", "answer": "2"},
         {"Question": "Which?", "A": "red", "B": "blue", "Answer": "B"},
         {"prompt": "Which?", "choices": ["red", "blue"], "target": "B", "answer": "A"},
     ],
@@ -101,6 +129,11 @@ def test_options_are_shown_and_the_answer_is_a_letter(tmp_path, row):
     (problem,) = read(tmp_path, [row])
     assert problem.asked.messages == [{"role": "user", "content": "Which?\n\nA. red\nB. blue"}]
     assert problem.reference == "B"
+
+
+def test_a_passage_comes_before_its_question(tmp_path):
+    found = read(tmp_path, [{"Body": f"Al has {n}.", "Question": "How many?", "Answer": 1} for n in (1, 2)])
+    assert [each.asked.words for each in found] == ["Al has 1.\n\nHow many?", "Al has 2.\n\nHow many?"]
 
 
 def test_a_spreadsheet_gives_the_same_problems(tmp_path):

@@ -32,7 +32,8 @@ from analysis_lib.widgets import LabelReview
     "sentences",
     [
         ["It is 3.14159.", "Then 0.5 * 2 = 1.", "Is 5! = 120?"],
-        ["Solve for x.", "Add it to side A.", "Then Dr. Ito has 3 in.", "So, e.g. The Nile."],
+        ["Solve for x.", "Add it to side A.", "Then Dr. Ito has 3 in.", "So, e.g. the Nile."],
+        ["She pays 5$/day.", "Wait, type ``` there.", "It is 6$/day."],
         ["He has $5.", "She has $7.", "So $12."],
         [r"Take \(a = 1. B = 2\) now.", "$$\nx = 1. \\\\\nY = 2.\n$$", "\\begin{align}\na &= 1.\n\nB\n\\end{align}"],
         ["Call `a.b(). C` first.", "```python\nx = 1.\n\nprint(x). Y\n```", "Done."],

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/chains/endpoint.ipynb #fcdcc61d
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -64,7 +65,7 @@ def _answer_in(response: Any, most: int | None) -> Answer:
     tokens = (response.get("usage") or {}).get("completion_tokens")
     if ending not in ("stop", "length", "eos", "eos_token"):
         return Answer(f"the reply ended with {ending!r}", "unusable_reply")
-    if not (reasoning + content).strip():
+    if not (reasoning + content).strip() and ending != "length":  # hidden reasoning may have used every token
         return Answer(f"the reply is empty, and ended with {ending!r}", "empty")
     if reasoning:
         content = f"<think>\n{reasoning.strip()}" + (f"\n</think>\n\n{content.lstrip()}" if content else "")
@@ -81,6 +82,8 @@ class Endpoint:
         except ImportError:
             raise InputError("endpoint needs the openai client: pip install 'analysis-lib[endpoint]'") from None
         self.url, self._openai, self._key = url, openai, _key_for(url, key_variable)
+        if not re.fullmatch(r"[!-~]*", self._key):  # the client's error would show it
+            raise InputError("The key has a space, a line break or a character that no key has. Set it again.")
         self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", timeout=timeout, max_retries=retries)
         self.model, self.is_openai = model or self._only_model(), urlsplit(url).hostname == "api.openai.com"
 
@@ -122,7 +125,7 @@ class Endpoint:
         except self._openai.APIConnectionError as error:
             return Answer(self._said(error), "unavailable")
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            return Answer(f"the reply is no chat completion: {self._said(error)}", "unusable_reply")
+            return Answer(f"the reply is no chat completion: {self._said(error)}", "unavailable")
 
 
 _NOT_FOUND = "Check the model's name, and that the address ends as the server says, usually in /v1"

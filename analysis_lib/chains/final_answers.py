@@ -8,6 +8,8 @@ __all__ = []
 # %% ../../nbs/chains/final_answers.ipynb #f6bd24b0
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from string import ascii_uppercase
 
 from analysis_lib.chains.replies import parts_of
 from analysis_lib.core.tokenization.sentences import sentence_spans
@@ -27,6 +29,7 @@ def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
 
 def _boxed(text: str) -> str | None:
     """The last box, with those that are listed just before it."""
+    text = re.sub(r"\\boxed +([^\s{$]+?)(?=\.?(?:[\s$]|\Z))", r"\\boxed{\1}", text)
     boxes = list(_boxes(text))
     first = len(boxes) - 1
     while first > 0 and re.fullmatch(_BETWEEN_BOXES, text[boxes[first - 1][1] : boxes[first][0]]):
@@ -34,22 +37,33 @@ def _boxed(text: str) -> str | None:
     return ", ".join(dict.fromkeys(box[2] for box in boxes[first:])) or None
 
 
-_BETWEEN_BOXES = r"(?:[ $,]|\\[()]){0,9}(?:,|and|or)(?:[ $]|\\[()]){0,9}\\boxed\s*\{"
-_LEADS = r"\banswer[*_ ]{0,4}(?:(?:is|would be|will be)\b[*_ ]{0,4}:?|:)|\bfinal answer[*_ ]{0,4}$|^A:"
-_MARKS = [
-    re.compile(r"<answer>\s*((?:(?!<answer>).)+?)</answer>", re.DOTALL),
-    re.compile(r"#### ?(\S[^\n]*)\s*\Z"),
-    re.compile(rf"(?:{_LEADS})(?=(?:\*\*)?\s*((?:\\\[|\$\$)\s*[^\n]+|\S[^\n]*))", re.IGNORECASE | re.MULTILINE),
-]
+_BETWEEN_BOXES = r"(?:[ $,]|\\[()]){0,9}(?:,|and|or)(?:[ $]|\\[()]|[a-z] ?=){0,9}\\boxed\s*\{"
+_TAGGED = [re.compile(r"<answer>\s*((?:(?!<answer>).)+?)</answer>", re.DOTALL), re.compile(r"#### ?(\S[^\n]*)\s*\Z")]
+_LEAD = re.compile(
+    r"(?P<firm>\b(?:answer|correct (?:choice|option))[*_ ]{0,4}(?:is|would be|will be)\b[*_ ]{0,4}:?"
+    r"|\bfinal answer[*_ ]{0,4}(?::|$))|\banswer[*_ ]{0,4}:|^A:",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+def _after_lead(text: str) -> str | None:
+    for lead in list(_LEAD.finditer(text))[::-1]:
+        rest = re.sub(r"\A(?:\*\*)?\s*(?:(?:\\\[|\$\$)\s*)?", "", text[lead.end() :]).strip()
+        phrase = rest[: sentence_spans(rest[:2000])[0][1]] if rest else ""
+        is_bare = len(phrase.split()) <= 4 and not re.search(r"=|^\d+\. ", rest.partition("\n")[0])
+        if phrase and (lead["firm"] or is_bare or not re.search(r"\w", rest[len(phrase) :])):
+            return phrase
+    return None
 
 
 def marked_answer(text: str) -> str | None:
     """What `text` puts in a box, in <answer> tags, after ####, or after words such as "the answer is"."""
-    found = ((pattern.findall(text) or [""])[-1].strip() for pattern in _MARKS)
-    return _boxed(text) or next(filter(None, found), None)
+    tagged = ((pattern.findall(text) or [""])[-1].strip() for pattern in _TAGGED)
+    return _boxed(text) or next(filter(None, tagged), None) or _after_lead(text)
 
 # %% ../../nbs/chains/final_answers.ipynb #1d251777
 _FORMULA = r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$(.+?)\$\$|\$(?![\s$])([^$\n]+)(?<!\s)\$(?!\d)"
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _NUMBER = (
     r"(?:(?<![\w)])[-−])?\\?[$€£]?(?<![\w.^])(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
 )
@@ -75,13 +89,24 @@ def _values(text: str) -> list[tuple[int, str]]:
     return [(found.start(), _tidy(found[found.lastindex or 0])) for found in _VALUE.finditer(text)]
 
 
-def value_in(phrase: str, problem: str = "") -> str | None:
+def _spelt_out(phrase: str) -> str:
+    """`phrase` without emoji, and with "1.5 million" and "2 1/2" each as one number."""
+    phrase = re.sub(r"[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]", "", phrase).replace("\xa0", " ")
+    large = rf"(\d+(?:\.\d+)?) ?(?:\\text\{{ ?)?({'|'.join(_POWERS)})\b\}}?"
+    phrase = re.sub(large, lambda found: f"{Decimal(found[1]).scaleb(_POWERS[found[2]]):f}", phrase)
+    mixed = r"(?<![\d./])(\d{1,9}) (\d{1,9})/(\d{1,9})\b"
+    return re.sub(mixed, lambda found: f"{int(found[1]) * int(found[3]) + int(found[2])}/{found[3]}", phrase)
+
+
+def value_in(phrase: str, problem: str = "", is_marked: bool = False) -> str | None:
     """The formula or number that `phrase` gives as its result."""
-    if not has_words(phrase):
+    if not has_words(phrase := _spelt_out(phrase)):
         return _tidy(phrase) or None
     bold = [part for part in re.findall(r"\*\*(.+?)\*\*", phrase) if _values(part)]
     phrase = bold[-1] if bold else phrase
     values, given = _values(phrase), {value for _, value in _values(problem)}
+    if is_marked and values and not has_words(phrase[: values[0][0]]) and "=" not in phrase.partition("(")[0]:
+        return values[0][1]
     results = [value for start, value in values if phrase[:start].rstrip(" *").endswith(("=", ">>"))]
     everything = [value for _, value in values]
     return next(reversed(results or [value for value in everything if value not in given] or everything), None)
@@ -89,24 +114,27 @@ def value_in(phrase: str, problem: str = "") -> str | None:
 # %% ../../nbs/chains/final_answers.ipynb #a38c3084
 def plain_text(text: str) -> str:
     """`text` without case, articles, punctuation and markup."""
-    text = re.sub(r"\\(?:text\w*|mathrm)\b", "", text).casefold()
+    text = re.sub(r"\\(?:text|math)\w*\b", "", text).casefold()
     words = re.findall(r"(?:(?<!\w)-(?=\d))?[^\W_]+(?:[.,'’/][^\W_]+)*[+#]*", text)
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words) or text.strip()
 
 
-def letter_in(phrase: str, options: Sequence[str] = ()) -> str | None:
-    """The letter that `phrase` chooses, by itself or by the text of one of `options`."""
-    letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"[: len(options) or 10]
-    alone = plain_text(phrase).upper()
-    if len(alone) == 1 and alone in letters:
-        return alone
-    one = f"([{letters}])"
+def letter_in(phrase: str, count: int) -> str | None:
+    """The one of the first `count` letters that `phrase` chooses."""
+    one = f"([A-{ascii_uppercase[count - 1]}])"
+    alone = re.fullmatch(one, plain_text(phrase).upper()) or re.match(rf"[*(]*{one}[).:*](?!\w|\W*or\b)", phrase)
+    if alone:
+        return alone[1]
     set_off = rf"(?<![\w(])\(?{one}(?:[):]|\.(?!\w)|\*\*|\s*$)|\b(?:[Oo]ption|[Cc]hoice|is|or) {one}\b|^{one}(?:,| or)"
-    found = {"".join(groups) for groups in re.findall(rf"{set_off}|^((?![AI])[{letters}])\b", phrase)}
-    if not found:
-        said = f" {plain_text(phrase)} "
-        found = {letter for letter, text in zip(letters, options, strict=False) if f" {plain_text(text)} " in said}
+    found = {"".join(groups) for groups in re.findall(rf"{set_off}|^(?![AI]){one}\b", phrase)}
     return found.pop() if len(found) == 1 else None
+
+
+def quoted_option(phrase: str, options: Sequence[str]) -> str | None:
+    """The letter of the one of `options` whose text is in `phrase`."""
+    pairs = zip(ascii_uppercase, options, strict=False)
+    found = [letter for letter, text in pairs if f" {plain_text(text)} " in f" {plain_text(phrase)} "]
+    return found[0] if len(found) == 1 else None
 
 # %% ../../nbs/chains/final_answers.ipynb #80702b58
 def closing_phrases(reply: str) -> tuple[list[str], list[str]]:
@@ -114,6 +142,4 @@ def closing_phrases(reply: str) -> tuple[list[str], list[str]]:
     answer = reply[slice(*parts_of(reply).answer)]
     text = re.sub(r"<\|[^<>\s]+\|>", "", answer if answer.strip() else reply)
     marked, sentences = marked_answer(text), [text[start:end] for start, end in sentence_spans(text)]
-    if marked and not _boxed(text):
-        marked = marked[: sentence_spans(marked)[0][1]]
     return [marked] if marked else [], [each for each in sentences if re.search(r"\w", each)][:-4:-1]

@@ -7,12 +7,13 @@ __all__ = []
 
 # %% ../../nbs/chains/grading.ipynb #ff0f2687
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from analysis_lib.chains.final_answers import closing_phrases, has_words, letter_in, plain_text, value_in
+from analysis_lib.chains.final_answers import closing_phrases, has_words, letter_in, plain_text, quoted_option, value_in
 from analysis_lib.chains.math_checker import MathChecker
+from analysis_lib.chains.replies import parts_of
 from analysis_lib.core.methods import method
 
 # %% ../../nbs/chains/grading.ipynb #14694af9
@@ -20,24 +21,39 @@ _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 
 
 def _kind(reference: str, options: Sequence[str]) -> str:
-    if re.fullmatch(r"\(?[A-Z]\)?" if options else r"\(?[A-J]\)?|\([a-j]\)", reference):
+    if re.fullmatch(r"\(?[A-Z]\)?" if options else r"[A-J]|\([A-Za-j]\)", reference):
         return "letter"
     if plain_text(reference) in _TRUTHS:
         return "truth"
     has_unit = re.fullmatch(r"-?[$€£]?[\d.,/]+( [a-z]+){1,2}", reference)
-    is_word = re.fullmatch(r"\\text\w*\{[^{}\d]*\}|[^\W\d]{2,}|\d+([-:/])\d+\1\d+|\d+:\d\d", reference)
+    is_word = re.fullmatch(r"\\text\w*\{[^{}\d]*\}|[A-Z][a-z]|\d+([-:/])\d+\1\d+|\d+:\d\d", reference)
     return "value" if has_unit or not (is_word or has_words(reference)) else "text"
 
 
 def _truth_in(phrase: str) -> str | None:
+    found = re.match(r"\W*(yes|no|true|false)\b(?! \w)", phrase, re.IGNORECASE)
     words = plain_text(phrase).split() or [""]
-    found = [word for word in (words[0], words[-1]) if word in _TRUTHS]
-    return found[0] if len({_TRUTHS[word] for word in found}) == 1 and words[-2:-1] != ["not"] else None
+    return found[1].lower() if found else words[-1] if words[-1] in _TRUTHS and words[-2:-1] != ["not"] else None
 
 
-def _text_in(phrase: str) -> str:
+def _text_in(phrase: str, is_marked: bool) -> str:
     bold = re.findall(r"\*\*(.+?)\*\*", phrase)
-    return (bold[-1] if bold else phrase).strip(" *.")
+    return (bold[-1] if bold else phrase if is_marked else re.split(r" (?:is|are) ", phrase)[-1]).strip(" *.")
+
+
+def _readings(reply: str, kind: str, problem: str, options: Sequence[str]) -> Iterator[tuple[str | None, str]]:
+    """What `reply` may answer, the surest first, and whether that was marked."""
+    marked, sentences = closing_phrases(reply)
+    opening = (reply[slice(*parts_of(reply).answer)] or reply).strip().split("\n")[0].split(". ")[:1]
+    count = len(options) or max([10, *(ord(each) - 64 for each in re.findall(r"(?m)^\(?([A-Z])\) ", problem))])
+    for phrases, how in ((marked, "marked"), (sentences, "unmarked")):
+        if kind in ("letter", "truth"):
+            phrases = phrases if how == "marked" else phrases + opening
+            yield from ((letter_in(each, count) if kind == "letter" else _truth_in(each), how) for each in phrases)
+            yield from ((quoted_option(each, options), how) for each in phrases if kind == "letter")
+        else:
+            find = partial(value_in, problem=problem) if kind == "value" else _text_in
+            yield from ((find(each, is_marked=how == "marked"), how) for each in phrases)
 
 # %% ../../nbs/chains/grading.ipynb #d8f2710a
 @dataclass(frozen=True)
@@ -62,17 +78,8 @@ def grade(
     if finish_reason != "stop":
         return Grade(None, None, "cut off")
     kind = _kind(reference, options) if reference else "letter" if options else "value"
-    finders: dict[str, Callable[[str], str | None]] = {
-        "letter": partial(letter_in, options=options),
-        "truth": _truth_in,
-        "value": partial(value_in, problem=problem),
-        "text": _text_in,
-    }
-    marked, sentences = closing_phrases(reply)
-    opening = [reply.strip().split("\n")[0].split(". ")[0]] if kind in ("letter", "truth") else []
-    tried = [(phrase, "marked") for phrase in marked] + [(phrase, "unmarked") for phrase in sentences + opening]
-    found = ((finders[kind](phrase), how) for phrase, how in tried)
-    answer, how = next((pair for pair in found if pair[0]), (None, "no answer"))
+    readings = _readings(reply, kind, problem, options)
+    answer, how = next((pair for pair in readings if pair[0]), (None, "no answer"))
     if not reference or answer is None:
         return Grade(answer, False, how) if reference else Grade(answer, None, "no reference")
     if kind == "value":

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/chains/math_checker.ipynb #ca9cbfb7
 import json
 import logging
+import math
 import re
 import resource
 import signal
@@ -20,6 +21,14 @@ from analysis_lib.core.errors import RunFailed
 
 # %% ../../nbs/chains/math_checker.ipynb #04776f91
 SECONDS = 5
+
+
+def _tiny_and_unlike(reference: list, answer: list) -> bool:
+    """math-verify rounds to six places, at which all tiny numbers are equal."""
+    with suppress(TypeError, ValueError, OverflowError, IndexError):
+        first, second = float(reference[0]), float(answer[0])
+        return max(abs(first), abs(second)) < 1e-3 and not math.isclose(first, second, rel_tol=1e-3)
+    return False
 
 
 def serve() -> None:
@@ -42,7 +51,9 @@ def serve() -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, SECONDS)
-        print(bool(math_verify.verify(*map(parsed, json.loads(line)), timeout_seconds=None)), flush=True)
+        reference, answer = map(parsed, json.loads(line))
+        equal = math_verify.verify(reference, answer, timeout_seconds=None) and not _tiny_and_unlike(reference, answer)
+        print(bool(equal), flush=True)
 
 
 class MathChecker:
@@ -61,6 +72,9 @@ class MathChecker:
         """Whether `answer` is `reference`, or None if that took too long to tell."""
         if reference == answer:
             return True
+        bases = [re.fullmatch(r"\w+_\{?(\d+)\}?", each) for each in (reference, answer)]
+        if bases[0] and bases[1] and bases[0][1] != bases[1][1]:  # math-verify drops a numeral's base
+            return False
         if self._child is None:
             self._start()
         print(json.dumps([reference, answer]), file=self._child.stdin, flush=True)

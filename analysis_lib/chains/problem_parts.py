@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/chains/problem_parts.ipynb #f2626367
 import re
 from collections.abc import Sequence
+from itertools import product, takewhile
 from string import ascii_uppercase
 from typing import Any
 
@@ -18,15 +19,19 @@ from analysis_lib.chains.record_ids import id_key
 from analysis_lib.core.errors import InputError
 
 # %% ../../nbs/chains/problem_parts.ipynb #70b0d909
+_PREFIXES = ("", "option_", "option", "choice_", "choice", "op")
+
+
 def options_of(values: dict[str, Any]) -> list[str]:
     """The options of the row `values`, in order."""
-    found = parsed(first_of(values, ("choices", "options"))[1])
+    found = parsed(first_of(values, ("choices", "options", "question.choices"))[1])
     if isinstance(found, dict):
         found = decoded(found.get("text", [found[key] for key in sorted(found)]))
-    for prefix in ("", "option_", "choice_") if is_blank(found) else ():
-        cells = [value_at(values, prefix + letter) for letter in "abcdefghij"]
-        count = next((n for n, cell in enumerate(cells) if is_blank(cell)), len(cells))
-        found = found or cells[:count]
+    if isinstance(found, list):
+        found = [each.get("text", each) if isinstance(each, dict) else each for each in found]
+    for prefix, marks in product(_PREFIXES, ("abcdefghij", "0123456789", "123456789")) if is_blank(found) else ():
+        cells = list(takewhile(lambda cell: not is_blank(cell), (value_at(values, prefix + mark) for mark in marks)))
+        found = found or (cells if prefix or marks.isalpha() else [])
     is_plain = isinstance(found, list) and not any(isinstance(each, dict | list) for each in found)
     if not is_plain or not 2 <= len(found) <= len(ascii_uppercase):
         return []
@@ -52,7 +57,8 @@ def reference_in(value: Any) -> str | None:
     if is_blank(value) or isinstance(value, list | dict):
         return None
     text = id_key(value).strip()
-    is_bare = "\n" not in text and len(text.split()) <= 12
+    is_prose = len(text.split()) > 12 and re.search(r"[.!?]( |$)", text)
+    is_bare = "\n" not in text and not is_prose and not re.match(r"\d+ or \d", text)
     return marked_answer(text) or (text if is_bare else None) or None
 
 # %% ../../nbs/chains/problem_parts.ipynb #302cd311

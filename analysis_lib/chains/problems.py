@@ -18,6 +18,7 @@ from analysis_lib.chains.layouts import ID_NAMES, Fields, RowSource
 from analysis_lib.chains.problem_parts import REFERENCE_NAMES, as_letters, listed_options, options_of, reference_in
 from analysis_lib.chains.prompt_fields import Prompt, left_out, prompt_of, system_of, with_system
 from analysis_lib.chains.record_ids import SampleId, id_key, is_sample_id
+from analysis_lib.chains.replies import reply_texts
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
@@ -40,25 +41,27 @@ class Problem:
         return sha256_value([self.asked.messages, self.asked.text, self.asked.token_ids])
 
 
+_PASSAGES = ("context", "passage", "body", "story")
 _TEMPLATED = re.compile(r"<[|｜][^<>\s]+[|｜]>|\[INST\]|<start_of_turn>|<s>")
 
 
 def _asked(values: dict[str, Any], fields: Fields) -> Prompt:
     asked = prompt_of(values, fields.prompt_field, fields.prompt_form)
-    if asked.messages:
-        turns = [n for n, message in enumerate(asked.messages) if message["role"] != "assistant"]
-        messages = with_system(asked.messages[: max(turns, default=-1) + 1], system_of(values))
-        return Prompt(asked.source, messages=messages, options=asked.options) if turns else Prompt()
     if asked.text and fields.prompt_form == "auto" and not asked.token_ids and not _TEMPLATED.search(asked.text):
         asked = prompt_of(values, fields.prompt_field, "message")
-    if not asked.question:
+    if not asked.messages and not asked.question:
         return asked
-    lacking, options = left_out(values, asked), options_of(values)
-    parts = [values[n] for n in lacking if folded(n) in ("context", "passage") and isinstance(values[n], str)]
-    parts.append(asked.question)
-    if options and not all(re.search(rf"\b[A-Z][.):]\s*{re.escape(each)}", asked.question) for each in options):
+    messages = asked.messages or [{"role": "user", "content": asked.question}]
+    last = max((n for n, message in enumerate(messages) if message["role"] != "assistant"), default=None)
+    if last is None:
+        return Prompt()
+    text, options = reply_texts(messages[last])[1], options_of(values)
+    passages = [value for name, value in values.items() if folded(name) in _PASSAGES and isinstance(value, str)]
+    parts = [*(each for each in passages if " ".join(each.split()) not in " ".join(asked.words.split())), text]
+    if options and not all(re.search(rf"\b[A-Z][.):]\s*{re.escape(each)}", text) for each in options):
         parts.append(listed_options(options))
-    messages = with_system([{"role": "user", "content": "\n\n".join(parts)}], asked.system)
+    question = messages[last] | ({"content": "\n\n".join(parts)} if len(parts) > 1 else {})
+    messages = with_system([*messages[:last], question], system_of(values))
     return Prompt(asked.source, messages=messages, options=asked.options)
 
 # %% ../../nbs/chains/problems.ipynb #bfe2b9ac
@@ -104,9 +107,12 @@ def _distinct(problems: Sequence[Problem], rows: Sequence[Row]) -> list[Problem]
 
 def _notes(rows: Sequence[Row], read: list[Problem], problems: list[Problem], answers: str | None) -> list[str]:
     asked = dict.fromkeys(f"{each.asked.source}, read {each.asked.form}" for each in problems)
-    notes = [f"{counted(len(problems), 'problem')} in {', or '.join(asked)}."]
+    notes = [f"The file has {counted(len(problems), 'problem')}, in the field {', or '.join(asked)}."]
     if len(read) > len(problems):
         notes.append(f"Asked once, as they repeat an earlier problem: {counted(len(read) - len(problems), 'row')}.")
+    again = [each.name for each in problems if each.name != id_key(each.problem_id)]
+    if again:
+        notes.append(f"Different problems share an id ({some(again, 3)}). Intervals take those as one group.")
     if any(each.options for each in problems):
         notes.append("Options are listed by letter after the question.")
     lacking = {name for row, each in zip(rows, read, strict=True) for name in left_out(row.values, each.asked)}

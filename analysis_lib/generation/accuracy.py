@@ -6,10 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/generation/accuracy.ipynb #fb8d08fb
+from collections.abc import Iterator
 from math import comb
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from analysis_lib.core.bounded_intervals import share_interval
@@ -20,31 +20,40 @@ def pass_at(k: int, graded: int, right: int) -> float:
     return 1 - comb(graded - right, k) / comb(graded, k)
 
 
-def _row(condition: str | None, figure: str, shares: list[float]) -> tuple[Any, ...]:
-    interval = share_interval(np.array(shares), np.ones(len(shares))) if shares else None
-    return condition, figure, np.mean(shares) if shares else None, *(interval or (None, None)), len(shares)
+def _row(condition: str | None, figure: str, problems: pl.DataFrame, share: pl.Expr) -> tuple[Any, ...]:
+    groups = problems.group_by("problem_id", maintain_order=True).agg(share.sum().alias("sum"), pl.len())
+    sums, counts = (groups[name].to_numpy().astype(float) for name in ("sum", "len"))
+    if problems.is_empty():
+        return condition, figure, None, None, None, 0
+    return condition, figure, sums.sum() / counts.sum(), *(share_interval(sums, counts) or (None, None)), len(problems)
+
+
+def _rows(condition: str | None, problems: pl.DataFrame) -> Iterator[tuple[Any, ...]]:
+    gradable, graded, right = map(pl.col, ("gradable", "graded", "right"))
+    answered = problems.filter(gradable > 0)
+    if len(answered):
+        yield _row(condition, "accuracy", answered.filter(graded > 0), right / graded)
+    if len(answered.filter(graded < gradable)):
+        yield _row(condition, "at least", answered, right / gradable)
+        yield _row(condition, "at most", answered, 1 - (graded - right) / gradable)
+    most = max(problems["graded"])
+    for k in sorted({most, *(2**power for power in range(most.bit_length()))} - {0, 1}):
+        enough = answered.filter(graded >= k)
+        chances = pl.Series([pass_at(k, *counts) for counts in enough.select(graded, right).rows()])
+        yield _row(condition, f"pass@{k}", enough.with_columns(chance=chances), pl.col("chance"))
+    yield _row(condition, "cut off", problems, pl.col("cut") / pl.col("samples"))
 
 
 def accuracy_table(records: pl.DataFrame) -> pl.DataFrame:
     """A row for each `condition` and `figure`: its `estimate`, a 95% interval, and the `problems` that it is over."""
-    counts = records.group_by("condition", "problem_id", maintain_order=True).agg(
+    counts = records.group_by("condition", "problem_id", "problem_hash", maintain_order=True).agg(
         samples=pl.len(),
         cut=(pl.col("finish_reason") == "length").sum(),
         gradable=pl.col("reference").count(),
         graded=pl.col("is_correct").count(),
         right=pl.col("is_correct").sum(),
     )
-    rows = []
-    for (condition,), own in counts.group_by("condition", maintain_order=True):
-        graded = own.filter(pl.col("gradable") > 0).select("gradable", "graded", "right").rows()
-        figures = {"accuracy": [right / count for _, count, right in graded if count]} if graded else {}
-        if any(count < gradable for gradable, count, _ in graded):
-            figures["at least"] = [right / gradable for gradable, _, right in graded]
-            figures["at most"] = [1 - (count - right) / gradable for gradable, count, right in graded]
-        most = max((count for _, count, _ in graded), default=0)
-        for k in sorted({most, *(2**power for power in range(most.bit_length()))} - {0, 1}):
-            figures[f"pass@{k}"] = [pass_at(k, count, right) for _, count, right in graded if count >= k]
-        figures["cut off"] = (own["cut"] / own["samples"]).to_list()
-        rows += [_row(condition, figure, shares) for figure, shares in figures.items()]
+    conditions = counts.group_by("condition", maintain_order=True)
+    rows = [row for (condition,), problems in conditions for row in _rows(condition, problems)]
     numbers = dict.fromkeys(["estimate", "ci_low", "ci_high"], pl.Float64) | {"problems": pl.Int64}
     return pl.DataFrame(rows, schema={"condition": pl.String, "figure": pl.String} | numbers, orient="row")

@@ -23,7 +23,9 @@ from analysis_lib.generation.accuracy import accuracy_table
 from analysis_lib.generation.samples import stored_records
 
 # %% ../../nbs/generation/findings.ipynb #9a1a312d
-_COLUMNS = dict.fromkeys(["condition", "problem_id", "finish_reason", "reference", "grading"], pl.String)
+_COLUMNS = dict.fromkeys(
+    ["condition", "problem_id", "problem_hash", "finish_reason", "reference", "grading"], pl.String
+)
 
 
 def graded_frame(records: Iterable[dict[str, Any]]) -> pl.DataFrame:
@@ -55,7 +57,7 @@ def generation_report(run: Run) -> dict[str, Any]:
         "status": "complete",
         **{name: manifest.details.get(name) for name in ("model", "way", "tokens_per_second", "reading_notes")},
         **{name: manifest.identity.get(name) for name in ("revision", "dtype", "device", "max_new_tokens")},
-        "problems": frame["problem_id"].n_unique(),
+        "problems": frame["problem_hash"].n_unique(),
         "samples": len(frame),
         "routed_samples": manifest.details.get("records"),
         "accuracy": whole.get("accuracy"),
@@ -126,7 +128,7 @@ def _findings(report: dict[str, Any]) -> list[str]:
 def plot_lengths(frame: pl.DataFrame, limit: int) -> Figure:
     """Draw how many tokens the replies in `frame` have, by outcome, and the `limit` at which they were cut off."""
     frame = frame.drop_nulls("tokens")
-    title = f"The median reply has {frame['tokens'].median()!s} tokens".replace(".0 ", " ")
+    title = f"The median reply has {frame.select(pl.median('tokens')).item() or 0:,.0f} tokens"
     figure, axes = new_figure(frame, title if len(frame) else "The server did not count tokens")
     outcome = pl.col("is_correct")
     kinds = {"Right": outcome, "Wrong": ~outcome, "Not graded": outcome.is_null()}

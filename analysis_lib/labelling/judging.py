@@ -32,16 +32,17 @@ class _ServedJudge:
         def ask(job: tuple[str, str]) -> Answer:
             options: Any = {} if self._endpoint.is_openai else {"temperature": 0}  # its reasoning models refuse one
             messages = [{"role": "user", "content": job[1]}]
-            return self._endpoint.ask(messages, 2048, response_format=questions.response_format(), **options)
+            return self._endpoint.ask(messages, 4096, response_format=questions.response_format(), **options)
 
         def take(job: tuple[str, str], answer: Answer) -> None:
             if answer.failure in ("unavailable", "refused"):
                 self.failure = answer
             else:
                 label = None if answer.failure else questions.label_in(answer.text)
+                why = "the reply was cut off" if answer.finish_reason == "length" else "the reply named no label"
                 keep(
                     job[0],
-                    {"label": label} if label else {"unusable": "the reply named no label", "reply": answer.text},
+                    {"label": label} if label else {"unusable": why, "reply": answer.text},
                 )
 
         ask_all(asked, ask, take, self._concurrency)
