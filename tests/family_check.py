@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, suppress
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import nbformat
@@ -123,18 +124,32 @@ def check_family(family, device="cpu"):
 def check_writing(model):
     """Assert that greedy replies, which join and leave a batch, are those of `generate`. Returns the way."""
     long = tuple(range(40, 59))
-    requests = [Request(long, 6), Request(long[:3], 2), Request((*long[:2], 7, 8), 5), Request((*long, 9, 3), 2)]
+    requests = [Request(long[:3], 2), Request(long, 6), Request((*long[:2], 7, 8), 5), Request((*long, 9, 3), 2)]
+
+    requests, seen, expected = [replace(each, key=key) for key, each in enumerate(requests)], {}, {}
+
+    class Watched(Sampling):  # a random model may repeat one token whatever it has read, so the logits count too
+        def choose(self, logits, keys, steps):
+            seen.update(zip(zip(keys, steps, strict=True), logits.clone(), strict=True))
+            return super().choose(logits, keys, steps)
 
     def generated(request, stops):
         ids = torch.tensor([request.prompt], device=model.device)
         options = {"max_new_tokens": request.most, "do_sample": False, "eos_token_id": stops, "pad_token_id": 0}
-        found = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+        options |= {"return_dict_in_generate": True, "output_logits": True}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        expected.update({(request.key, step): logits[0] for step, logits in enumerate(output.logits)})
+        found = output.sequences[0, ids.shape[1] :].tolist()
         return (found[:-1], "stop") if found[-1] in stops else (found, "length")
 
-    stops, replies = [generated(Request(requests[2].prompt, 4), [1])[0][-1]], []
-    way = Writer(model, Sampling(), stops, batch_size=2).write(requests, replies.append)
+    # The token that ends the third reply must not cut the longest short, or no row would outlive another.
+    longest, third = (generated(replace(request, most=6), [1])[0] for request in requests[1:3])
+    stops, replies = [next((token for token in third[3::-1] if token not in longest), 1)], []
+    way = Writer(model, Watched(), stops, batch_size=2).write(requests, replies.append)
     found = [(each.token_ids, each.finish_reason) for each in sorted(replies, key=lambda each: each.number)]
+    expected.clear()
     assert found == [generated(request, stops) for request in requests]
+    assert max((seen[at] - logits).norm() / logits.norm() for at, logits in expected.items()) < 2e-3
     return way
 
 

@@ -34,6 +34,7 @@ def checker():
         ("#### 1. Set up\nThere are 12 in all.", "12", "1"),
         ("It costs $5 and then $10, so he pays $15.", "15", "5"),
         ("So it takes **96 minutes** for 200 GB.", "96", "200"),
+        ("So 4.", "4", "5"),
         ("It falls to -7 degrees.", "-7", "7"),
         ("There are 41 left. I hope that helps!", "41 apples", "14"),
         ("**Final Answer:**\n\n\\[\n2.5 \\times 10^{3}\n\\]", "2.5e3", "2.5"),

@@ -73,7 +73,8 @@ _VALUE = re.compile(f"{_FORMULA}|({_NUMBER})", re.DOTALL)
 def has_words(text: str) -> bool:
     """Whether `text` has prose in it, and not only mathematics."""
     bare = re.sub(r"\\(?:text\w*|mathrm|mbox|operatorname|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+", " ", text)
-    return bool(re.search(r"\b(?!(?:sin|cos|tan|log|exp|sqrt)\b)(?:[^\W\d]{3,}|is|of|or|cm|km|kg)\b", bare))
+    short = "so|it|is|of|or|we|he|to|in|at|up|cm|km|kg"
+    return bool(re.search(rf"\b(?!(?:sin|cos|tan|log|exp|sqrt)\b)(?:[^\W\d]{{3,}}|(?i:{short}))\b", bare))
 
 
 def _tidy(value: str) -> str:
