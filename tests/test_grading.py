@@ -35,6 +35,16 @@ def checker():
         ("It costs $5 and then $10, so he pays $15.", "15", "5"),
         ("So it takes **96 minutes** for 200 GB.", "96", "200"),
         ("So 4.", "4", "5"),
+        ("The answer is １８.", "18", "8"),
+        ("The answer is 18.", "１８", "１"),
+        ("It falls to –7 degrees.", "7-", "7"),
+        ("It takes 2½ hours.", "2.5", "2"),
+        ("The answer is 0.5.", "½", "1"),
+        ("The answer is 2³.", "8", "23"),
+        ("The area is 12 m² in all.", "12", "2"),
+        (r"\boxed{1\,234}", "1 234", "234"),
+        ("So he pays 1\u202f234 euros.", "1234", "234"),
+        ("The answer is 100000.", "1,00,000", "100"),
         ("It falls to -7 degrees.", "-7", "7"),
         ("There are 41 left. I hope that helps!", "41 apples", "14"),
         ("**Final Answer:**\n\n\\[\n2.5 \\times 10^{3}\n\\]", "2.5e3", "2.5"),
@@ -148,6 +158,47 @@ def test_a_spreadsheet_gives_the_same_problems(tmp_path):
         for each in (read(tmp_path, rows), read_problems(tmp_path / "sheet.csv", Fields())[0])
     ]
     assert found[0] == found[1] and [each[2] for each in found[0]] == ["0", "18"]
+
+
+def references_of(tmp_path, cells):
+    with (tmp_path / "sheet.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(
+            [["question", "answer"], *((f"Q{n}?", c) for n, c in enumerate(cells))]
+        )
+    return [each.reference for each in read_problems(tmp_path / "sheet.csv", Fields())[0]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "wanted"),
+    [
+        (["2,5", "1.234,5", "70.000", "1,234", "Paris, Rome"], ["2.5", "1234.5", "70000", "1.234", "Paris, Rome"]),
+        (["18,00", "-2,50 €"], ["18.00", "-2.50 €"]),
+        (["0,125", "3"], ["0.125", "3"]),
+        (["1.234.567", "1.234"], ["1234567", "1234"]),
+        (["1,8E+01", "2,5"], ["1.8E+01", "2.5"]),
+        (["1,234", "2,000", "18"], None),
+        (["3.142", "0.5"], None),
+        (["2,5", "1,0", "(1,2)", r"\sqrt2"], None),
+        (['="18"', "#N/A", "#DIV/0!", "NA", "Na"], ["18", None, None, None, "Na"]),
+    ],
+)
+def test_a_column_of_references_is_read_in_its_own_notation(tmp_path, cells, wanted):
+    assert references_of(tmp_path, cells) == (wanted or cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["18", "2,5"], "2.5, or as 2, 5"),
+        (["18", "1,0"], "1.0, or as 1, 0"),
+        (["2.5", "2,05"], "2.05, or as"),
+        (["18", "70.000"], "70000 or as 70.0000"),
+        (["18", "(3)"], "-3 or as 3"),
+    ],
+)
+def test_a_reference_that_could_be_two_values_is_refused(tmp_path, cells, message):
+    with pytest.raises(InputError, match=f"line 3: .* two ways. Write it as {message}"):
+        references_of(tmp_path, cells)
 
 
 def test_a_stored_reply_is_not_shown_to_the_model_or_taken_for_the_truth(tmp_path):

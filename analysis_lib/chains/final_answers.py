@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/chains/final_answers.ipynb #f6bd24b0
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from string import ascii_uppercase
@@ -65,7 +66,8 @@ def marked_answer(text: str) -> str | None:
 _FORMULA = r"\\\((.+?)\\\)|\\\[(.+?)\\\]|\$\$(.+?)\$\$|\$(?![\s$])([^$\n]+)(?<!\s)\$(?!\d)"
 _POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _NUMBER = (
-    r"(?:(?<![\w)])[-−])?\\?[$€£]?(?<![\w.^])(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
+    r"(?:(?<![\w)])[-−])?\\?[$€£]?(?<![\w.^])(?<!\^\{)"
+    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+|[eE][-+]?\d+)?"
 )
 _VALUE = re.compile(f"{_FORMULA}|({_NUMBER})", re.DOTALL)
 
@@ -80,9 +82,9 @@ def has_words(text: str) -> bool:
 def _tidy(value: str) -> str:
     value = re.sub(r"\\?[$€£]|\*\*(?!\w)|(?<!\w)\*\*|\\[()\[\]]", "", value).replace("−", "-").strip().rstrip(".")
     value = re.sub(r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}", value)
-    return (
-        re.sub(r",|\{,\}|,\\!", "", value) if re.fullmatch(r"-?\d{1,3}((,|\{,\}|,\\!)\d{3})+(\.\d+)?", value) else value
-    )
+    value = re.sub(r"^([\d.,]+)-$", r"-\1", value)
+    is_grouped = re.fullmatch(r"-?(\d{1,3}((,|\{,\}|,\\!| )\d{3})+|(?=.*,0)\d\d?(,\d\d)+,\d{3})(\.\d+)?", value)
+    return re.sub(r"[^-\d.]", "", value) if is_grouped else value
 
 
 def _values(text: str) -> list[tuple[int, str]]:
@@ -91,7 +93,13 @@ def _values(text: str) -> list[tuple[int, str]]:
 
 
 def _spelt_out(phrase: str) -> str:
-    """`phrase` without emoji, and with "1.5 million" and "2 1/2" each as one number."""
+    """`phrase` in plain characters, without emoji, and with "1.5 million" and "2 1/2" each as one number."""
+    phrase = re.sub(r"(?<=\d)(?:[\xa0\u2009\u202f]|\\,)(?=\d{3}(?!\d))", "", phrase)
+    for pattern, form in (("[⁻⁰¹²³⁴-⁹]+", "^{%s}"), ("[¼-¾⅐-⅞]", " %s"), ("[！-～]+", "%s")):
+        pieces = re.split(f"({pattern})", phrase)
+        pieces[1::2] = [form % unicodedata.normalize("NFKC", each) for each in pieces[1::2]]
+        phrase = "".join(pieces)
+    phrase = re.sub(r"(?<![\w)])–(?=\d)", "-", phrase).replace("⁄", "/")
     phrase = re.sub(r"[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]", "", phrase).replace("\xa0", " ")
     large = rf"(\d+(?:\.\d+)?) ?(?:\\text\{{ ?)?({'|'.join(_POWERS)})\b\}}?"
     phrase = re.sub(large, lambda found: f"{Decimal(found[1]).scaleb(_POWERS[found[2]]):f}", phrase)

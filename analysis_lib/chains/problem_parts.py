@@ -48,6 +48,7 @@ def listed_options(options: Sequence[str]) -> str:
 REFERENCE_NAMES = ("reference", "reference_answer", "ground_truth", "reward_model.ground_truth", "gold", "gold_answer",
                    "gt_answer", "correct_answer", "expected_answer", "answerkey", "answer_key", "target",
                    "final_answer", "answer", "solution")  # fmt: skip
+_MISSING = r"#?N/A|n/a|NA|NaN|nan|#[A-Z/0]+[!?]|-"
 
 
 def reference_in(value: Any) -> str | None:
@@ -56,7 +57,9 @@ def reference_in(value: Any) -> str | None:
         value = value[0]
     if is_blank(value) or isinstance(value, list | dict):
         return None
-    text = id_key(value).strip()
+    text = re.sub(r'^="(.*)"$', r"\1", id_key(value).strip())
+    if re.fullmatch(_MISSING, text):
+        return None
     is_prose = len(text.split()) > 12 and re.search(r"[.!?]( |$)", text)
     is_bare = "\n" not in text and not is_prose and not re.match(r"\d+ or \d", text)
     return marked_answer(text) or (text if is_bare else None) or None

@@ -13,12 +13,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from analysis_lib.chains.field_paths import folded, is_blank, value_at
+from analysis_lib.chains.final_answers import marked_answer
 from analysis_lib.chains.grouping import PROBLEM_FIELDS
 from analysis_lib.chains.layouts import ID_NAMES, Fields, RowSource
 from analysis_lib.chains.problem_parts import REFERENCE_NAMES, as_letters, listed_options, options_of, reference_in
 from analysis_lib.chains.prompt_fields import Prompt, left_out, prompt_of, system_of, with_system
 from analysis_lib.chains.record_ids import SampleId, id_key, is_sample_id
 from analysis_lib.chains.replies import reply_texts
+from analysis_lib.chains.typed_references import with_points
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
@@ -76,6 +78,17 @@ def _references(rows: Sequence[Row], answer_field: str | None) -> tuple[str | No
         hint = did_you_mean(answer_field, rows[0].values.keys() - {answer_field})
         raise InputError(f"answer_field: no problem has a bare or marked answer in {answer_field!r}.{hint}")
     return None, [None] * len(rows)
+
+
+def _with_points(problems: list[Problem], rows: Sequence[Row], answers: str | None) -> list[Problem]:
+    cells = [value_at(row.values, answers) if answers else None for row in rows]
+    typed = {
+        n: each.reference
+        for n, (each, cell) in enumerate(zip(problems, cells, strict=True))
+        if each.reference and not each.options and isinstance(cell, str) and not marked_answer(cell)
+    }
+    read = dict(zip(typed, with_points(list(typed.values()), [rows[n].place for n in typed]), strict=True))
+    return [replace(each, reference=read.get(n, each.reference)) for n, each in enumerate(problems)]
 
 
 def _with_letters(problems: list[Problem], source: str) -> list[Problem]:
@@ -152,7 +165,7 @@ def read_problems(source: StrPath, fields: Fields, answer_field: str | None = No
         own: Any = value_at(row.values, id_name) if id_name else None
         own = own if is_sample_id(own) and own != "" else f"row {number}" if id_name else number
         read.append(Problem(own, id_key(own), asked, reference, options_of(row.values) if asked.messages else ()))
-    problems = _distinct(_with_letters(read, str(source)), rows)
+    problems = _distinct(_with_letters(_with_points(read, rows, answers), str(source)), rows)
     notes = _notes(rows, read, problems, answers) + ([f"Ids are from {id_name}."] if id_name else [])
     blank = len(everything) - len(rows)
     return problems, notes + ([f"Left out, as they have no problem: {counted(blank, 'row')}."] if blank else [])
