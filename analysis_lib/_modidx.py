@@ -3056,6 +3056,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'analysis_lib/routing/causal/controls.py')},
             'analysis_lib.routing.causal.held_out_loss': { 'analysis_lib.routing.causal.held_out_loss.Trial': ( 'routing/causal/held_out_loss.html#trial',
                                                                                                                 'analysis_lib/routing/causal/held_out_loss.py'),
+                                                           'analysis_lib.routing.causal.held_out_loss.Trial.scored': ( 'routing/causal/held_out_loss.html#trial.scored',
+                                                                                                                       'analysis_lib/routing/causal/held_out_loss.py'),
                                                            'analysis_lib.routing.causal.held_out_loss._next_token_losses': ( 'routing/causal/held_out_loss.html#_next_token_losses',
                                                                                                                              'analysis_lib/routing/causal/held_out_loss.py'),
                                                            'analysis_lib.routing.causal.held_out_loss._prompts': ( 'routing/causal/held_out_loss.html#_prompts',

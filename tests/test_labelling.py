@@ -12,6 +12,7 @@ from helpers import ROOT, read_jsonl, samples, snapshot, wait_for, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from analysis_lib.chains.records import read_records
 from analysis_lib.core.errors import InputError
@@ -22,6 +23,7 @@ from analysis_lib.labelling.pipeline import label
 from analysis_lib.labelling.questions import Questions
 from analysis_lib.labelling.sentences import chain_sentences
 from analysis_lib.models.tiny import tiny_model
+from analysis_lib.routing.causal.held_out_loss import make_trials, trial_losses
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.results import analysis_of
 from analysis_lib.runner.verifying import verify_run
@@ -160,6 +162,20 @@ def test_the_routing_of_cue_words_changes_no_evidence(captured, tmp_path, by):
     naive = replace(labelled, store=store, records=[replace(record, cues=None) for record in labelled.records])
     largest = [pl.DataFrame(evidence(each)[0])["risk_difference"].to_numpy() for each in (naive, labelled)]
     assert not np.allclose(*largest, equal_nan=True)
+
+
+def test_steering_counts_no_loss_at_a_cue_or_for_one(captured, model_dir):
+    labelled = label_routing(captured, patterns={"sum": "sentence:="})
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(model_dir), AutoTokenizer.from_pretrained(model_dir)
+    trial = next(each for each in make_trials(labelled, "sum", tokenizer, model.config, 2048) if each.on_label.any())
+    (row,) = trial_losses(model, [trial], batched=False, advance=int).to_dicts()
+
+    ids = trial.token_ids
+    chances = model(torch.tensor([trial.prompt_ids + ids])).logits[0, -len(ids) :].log_softmax(-1)
+    free = [n for n in range(len(ids) - 1) if "=" not in tokenizer.decode(ids[n : n + 2])]
+    for side, wanted in (("label", True), ("rest", False)):
+        losses = [-chances[n, ids[n + 1]].item() for n in free if trial.on_label[n] == wanted]
+        assert (row[f"{side}_tokens"], row[f"{side}_loss"]) == (len(losses), pytest.approx(sum(losses), rel=1e-4))
 
 
 def test_a_review_is_kept_applied_and_never_passed_over(tmp_path):

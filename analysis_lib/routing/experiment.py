@@ -189,7 +189,7 @@ def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, exp
         return
     tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
     trials = make_trials(held_out, settings["label"], tokenizer, config.get_text_config(), settings["max_tokens"])
-    if not any(trial.on_label[:-1].any() for trial in trials):
+    if not any(trial.scored()[0].any() for trial in trials):
         raise InputError(
             f"No held-out token has the label {settings['label']!r}. Raise max_tokens, or the run's holdout."
         )

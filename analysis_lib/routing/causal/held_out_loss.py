@@ -32,13 +32,19 @@ from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_c
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #b0f2425d
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """A held-out chain after its prompt, and which of its tokens have the label."""
+    """A held-out chain after its prompt, which of its tokens have the label, and the numbers of its cue tokens."""
 
     idx: str
     group: str
     prompt_ids: list[int]
     token_ids: list[int]
     on_label: np.ndarray
+    cues: np.ndarray | None = None
+
+    def scored(self) -> np.ndarray:
+        """For each token but the last, whether the loss after it is on the label, and whether it is on the rest."""
+        is_cue = np.isin(np.arange(len(self.token_ids)), () if self.cues is None else self.cues)
+        return np.stack([self.on_label[:-1], ~self.on_label[:-1]]) & ~is_cue[:-1] & ~is_cue[1:]
 
 
 def _prompts(labelled: LabelledRouting, tokenizer: Any, config: Any) -> dict[str, list[int]]:
@@ -74,7 +80,7 @@ def make_trials(labelled: LabelledRouting, label: str, tokenizer: Any, config: A
                 f"Record {record.idx!r} has tokens outside this model's vocabulary. Give the captured model."
             )
         on_label = record.mask(len(labelled.labels))[:max_tokens, column]
-        trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), on_label))
+        trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), on_label, record.cues))
     return trials
 
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #d4d5e710
@@ -99,10 +105,10 @@ def trial_losses(model: Any, trials: Sequence[Trial], batched: bool, advance: Ca
             logits = model(input_ids=padded.to(model.device), use_cache=False).logits
         for index, own in zip(batch, logits, strict=True):
             trial = trials[index]
-            losses, on = _next_token_losses(own, trial), trial.on_label[:-1]
+            losses, (on, rest) = _next_token_losses(own, trial), trial.scored()
             if not np.isfinite(losses).all():
                 raise InputError(f"The loss on record {trial.idx!r} is not finite. Use a milder factor, or float32.")
-            rows[index] = trial.idx, trial.group, on.sum(), (~on).sum(), losses[on].sum(), losses[~on].sum()
+            rows[index] = trial.idx, trial.group, on.sum(), rest.sum(), losses[on].sum(), losses[rest].sum()
             advance(len(sequences[index]))
     schema = dict.fromkeys(["idx", "group"], pl.String) | dict.fromkeys(["label_tokens", "rest_tokens"], pl.Int64)
     losses_schema = dict.fromkeys(["label_loss", "rest_loss"], pl.Float64)
