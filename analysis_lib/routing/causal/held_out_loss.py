@@ -26,25 +26,24 @@ from analysis_lib.models.decoding.loop import Writer
 from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.weights.pretrained import context_length
 from analysis_lib.routing.captured_records import capture_encoder, read_copy
-from analysis_lib.routing.labelled import LabelledRouting, ids_of
+from analysis_lib.routing.labelled import LabelledRouting, ids_of, without_cues
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy, stored_key
 
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #b0f2425d
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """A held-out chain after its prompt, which of its tokens have the label, and the numbers of its cue tokens."""
+    """A held-out chain after its prompt, which of its tokens have the label, and which are no cue of a rule."""
 
     idx: str
     group: str
     prompt_ids: list[int]
     token_ids: list[int]
     on_label: np.ndarray
-    cues: np.ndarray | None = None
+    not_cue: np.ndarray
 
     def scored(self) -> np.ndarray:
         """For each token but the last, whether the loss after it is on the label, and whether it is on the rest."""
-        is_cue = np.isin(np.arange(len(self.token_ids)), () if self.cues is None else self.cues)
-        return np.stack([self.on_label[:-1], ~self.on_label[:-1]]) & ~is_cue[:-1] & ~is_cue[1:]
+        return np.stack([self.on_label[:-1], ~self.on_label[:-1]]) & self.not_cue[:-1] & self.not_cue[1:]
 
 
 def _prompts(labelled: LabelledRouting, tokenizer: Any, config: Any) -> dict[str, list[int]]:
@@ -80,7 +79,8 @@ def make_trials(labelled: LabelledRouting, label: str, tokenizer: Any, config: A
                 f"Record {record.idx!r} has tokens outside this model's vocabulary. Give the captured model."
             )
         on_label = record.mask(len(labelled.labels))[:max_tokens, column]
-        trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), on_label, record.cues))
+        not_cue = without_cues(record)[:max_tokens]
+        trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), on_label, not_cue))
     return trials
 
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #d4d5e710
