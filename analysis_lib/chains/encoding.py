@@ -213,8 +213,8 @@ def _kept_range(offsets: list[Span], parts: Parts, part: ReplyPart) -> Span:
 
 # %% ../../nbs/chains/encoding.ipynb #4980bc41
 @dataclass(frozen=True)
-class Encoder:
-    """Encodes records for one model. With no `tokenizer`, only records of token ids can be encoded."""
+class _PromptEncoder:
+    """The settings of an encoder, and what the model reads before a chain."""
 
     tokenizer: Any | None
     vocab_size: int
@@ -224,6 +224,42 @@ class Encoder:
     trained_length: int | None = None  # where the model says that it never saw a longer text
     template_options: dict[str, Any] | None = None
     reply_part: ReplyPart = "both"
+
+    def _prompt(
+        self, record: Record, text: str, ids: list[int], offsets: list[Span], parts: Parts
+    ) -> tuple[list[int], Channel | None, bool]:
+        """The prompt's tokens, the channel if the chain is to be read in it, and whether the prompt opens that."""
+        prompt = []
+        if record.prompt_token_ids:
+            _check_range(record.prompt_token_ids, "prompt_token_ids", self.vocab_size)
+            prompt = _stored_prompt(record, self.tokenizer, record.prompt_token_ids)
+        elif record.messages or record.question:
+            start, stop = special_ends(_tokenizer_for(record, self.tokenizer), ids)
+            end = offsets[stop - 1][1] if record.reasoning_end is None else parts.reasoning[1]
+            words = text[offsets[start - 1][1] if start else 0 : end]
+            opening = decode(self.tokenizer, ids[:start]) + words
+            return *self._conversations.ids(record, words, opening, parts.is_marked), True
+        elif record.prompt:
+            prompt = _prompt_ids(_tokenizer_for(record, self.tokenizer), _valid(record.prompt))
+        # After a raw prompt a text is read as it is, but a reply that came in two fields has to be put together.
+        channel = None if record.reasoning_end is None else self._conversations.template_for(record)[1]
+        is_open = bool(channel and decode(self.tokenizer, prompt[-40:]).rstrip().endswith(channel.opening.strip()))
+        return prompt, channel, is_open
+
+    def _check_fit(self, prompt: list[int], kept: list[int]) -> None:
+        _check_range(kept, "the text's tokens", self.vocab_size)
+        if self.context_length is not None and len(prompt) + len(kept) > self.context_length:
+            sizes = f"{len(prompt):,} prompt and {len(kept):,} chain tokens"
+            raise Skip("too_long", f"{sizes} are more than the model's context of {self.context_length:,}")
+
+    @cached_property
+    def _conversations(self) -> _Conversations:
+        return _Conversations(self.tokenizer, self.day, self.template_options or {})
+
+# %% ../../nbs/chains/encoding.ipynb #fa89f747
+@dataclass(frozen=True)
+class Encoder(_PromptEncoder):
+    """Encodes records for one model. With no `tokenizer`, only records of token ids can be encoded."""
 
     @method("model_format", revision=1)
     def encode(self, record: Record) -> Chain:
@@ -281,37 +317,6 @@ class Encoder:
         self._check_fit(ids, [])
         return ids
 
-    def _prompt(
-        self, record: Record, text: str, ids: list[int], offsets: list[Span], parts: Parts
-    ) -> tuple[list[int], Channel | None, bool]:
-        """The prompt's tokens, the channel if the chain is to be read in it, and whether the prompt opens that."""
-        prompt = []
-        if record.prompt_token_ids:
-            _check_range(record.prompt_token_ids, "prompt_token_ids", self.vocab_size)
-            prompt = _stored_prompt(record, self.tokenizer, record.prompt_token_ids)
-        elif record.messages or record.question:
-            start, stop = special_ends(_tokenizer_for(record, self.tokenizer), ids)
-            end = offsets[stop - 1][1] if record.reasoning_end is None else parts.reasoning[1]
-            words = text[offsets[start - 1][1] if start else 0 : end]
-            opening = decode(self.tokenizer, ids[:start]) + words
-            return *self._conversations.ids(record, words, opening, parts.is_marked), True
-        elif record.prompt:
-            prompt = _prompt_ids(_tokenizer_for(record, self.tokenizer), _valid(record.prompt))
-        # After a raw prompt a text is read as it is, but a reply that came in two fields has to be put together.
-        channel = None if record.reasoning_end is None else self._conversations.template_for(record)[1]
-        is_open = bool(channel and decode(self.tokenizer, prompt[-40:]).rstrip().endswith(channel.opening.strip()))
-        return prompt, channel, is_open
-
-    def _check_fit(self, prompt: list[int], kept: list[int]) -> None:
-        _check_range(kept, "the text's tokens", self.vocab_size)
-        if self.context_length is not None and len(prompt) + len(kept) > self.context_length:
-            sizes = f"{len(prompt):,} prompt and {len(kept):,} chain tokens"
-            raise Skip("too_long", f"{sizes} are more than the model's context of {self.context_length:,}")
-
     @cached_property
     def _padding(self) -> Padding:
         return Padding(self.tokenizer)
-
-    @cached_property
-    def _conversations(self) -> _Conversations:
-        return _Conversations(self.tokenizer, self.day, self.template_options or {})

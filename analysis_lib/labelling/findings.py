@@ -37,7 +37,7 @@ def label_shares(tally: Tally, groups: dict[str, str], behaviours: Sequence[Beha
         )
     return rows
 
-
+# %% ../../nbs/labelling/findings.ipynb #da8ec9fe
 def with_interval(row: dict[str, Any], name: str) -> str:
     """The figure `name` of a row of the agreement table."""
     if row[name] is None:
@@ -62,7 +62,7 @@ def agreement_findings(rows: list[dict[str, Any]], tally: Tally, behaviours: Seq
     others = sorted({name for each in tally.compared for name in each.reference if name.casefold() not in known})
     return found + ([f"The reference's {some(others, 9)} count as none of the behaviours."] if others else [])
 
-
+# %% ../../nbs/labelling/findings.ipynb #5b3508f6
 def label_findings(report: dict[str, Any], tally: Tally) -> list[str]:
     """What `report` says of the labels, in sentences."""
     sizes = [counted(report[f"{noun}s"], noun) for noun in ("sentence", "record", "problem")]
