@@ -8,11 +8,14 @@ if typing.TYPE_CHECKING:  # which has a checker read the modules before this fil
     from .core.plots import save_figure as save_figure
     from .corpus.audit import audit_crops as audit_crops
     from .corpus.tokenizing import tokenize_text as tokenize_text
+    from .discovery.pipeline import discover as discover
     from .folds.build import build_folds as build_folds
     from .generation.pipeline import generate as generate
     from .labelling.pipeline import label as label
     from .models.loading import load_model_and_tokenizer as load_model_and_tokenizer
     from .routing.analysis import analyse_routing as analyse_routing
+    from .routing.attributing import attribute as attribute
+    from .routing.attribution import attribute_experts as attribute_experts
     from .routing.capture import capture as capture
     from .routing.experiment import steer_specialists as steer_specialists
     from .routing.hooks import RoutingCapture as RoutingCapture
@@ -25,6 +28,7 @@ if typing.TYPE_CHECKING:  # which has a checker read the modules before this fil
     from .routing.store import RoutingStore as RoutingStore
     from .scoring.inspection import inspect_model as inspect_model
     from .scoring.score import score_folds as score_folds
+    from .steering.views import plot_dose_response as plot_dose_response
     from .study.pipeline import run_study as run_study
     from .training.gpt import train_gpt as train_gpt
     from .yamlbert.suggesting import suggest as suggest

@@ -16,9 +16,12 @@ from analysis_lib.models.decoding.replies import Request
 from analysis_lib.models.decoding.sampling import Sampling
 from analysis_lib.models.families import find_routers
 from analysis_lib.models.tiny import moe_families, tiny_model
+from analysis_lib.routing.attribution import attribute_experts
+from analysis_lib.routing.causal.settings import Setting
+from analysis_lib.routing.causal.steerer import Steerer
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.hooks import RoutingCapture
-from analysis_lib.routing.steering import steer, steer_others
+from analysis_lib.routing.steering import steer
 
 MANUAL = ROOT / "nbs/guide/families.ipynb"
 HEADER = "| Family | Batches | A record too long for memory | Generates |\n|---|---|---|---|\n"
@@ -226,7 +229,7 @@ def check_control(family):
     def gap():
         with steer(model, factors):
             own = model(tokens).logits
-        with steer_others(model, factors, {router.layer: range(router.num_experts)}):
+        with Steerer(model, [Setting(factors, orders={router.layer: range(router.num_experts)})]).hooks():
             return (model(tokens).logits - own).norm()
 
     unlike = gap()
@@ -238,6 +241,64 @@ def check_control(family):
             by_expert[:] = by_expert[0].clone()
     if family not in ("llama4", "longcat_flash"):  # gates that scale the input, and experts that have no weights
         assert gap() <= 1e-3 * unlike
+
+
+@torch.no_grad()
+def check_forcing(family, device="cpu"):
+    """Assert that the family's own router takes a forced expert always and a banned one never, in one row alone."""
+    model, sequence = tiny_model(family).to(device), torch.arange(20, 80)
+    tokens, plain = sequence[None].to(device), own_choices(family, model, sequence)
+    layer = 3 if family == "inkling2_loop" else max(plain)
+    ids, gates = plain[layer]
+    counts = ids[ids < 8].bincount()
+    expert = int(torch.where(counts > 0, (counts - 30).abs(), 99).argmin())
+    had, sums = (ids == expert).any(dim=1), gates.float().sum(dim=1)
+    assert had.any() and not had.all()
+    for mode in ("force", "ban"):
+        with steer(model, [(layer, expert)], mode=mode), RoutingCapture(model) as capture:
+            logits = model(tokens).logits[0]
+        found = capture.stop()[layer]
+        new_ids, new_gates = found["topk_ids"].long(), found["topk_gates"].float()
+        assert ((new_ids == expert).sum(dim=1) == (mode == "force")).all() and (new_gates[new_ids < 8] > 0).all()
+        same = had if mode == "force" else ~had
+        assert_same_choices(new_ids[same, None], new_gates[same, None], {layer: (ids[same], gates[same].float())})
+        assert ((new_ids[:, :, None] == ids[:, None]).sum(dim=(1, 2))[~same] == ids.shape[1] - 1).all()
+        if sums.std() < 1e-4:  # the family normalises
+            torch.testing.assert_close(new_gates.sum(dim=1), sums, atol=5e-3, rtol=0)
+        assert (logits - model(tokens).logits[0])[~same].abs().amax(dim=1).median() > 1e-5
+
+        if family != "doge":  # its own output for a token changes with the rest of the batch
+            with steer(model, [None, [(layer, expert)]], mode=mode):
+                both = model(tokens.expand(2, -1)).logits
+            torch.testing.assert_close(both, torch.stack([model(tokens).logits[0], logits]), atol=2e-3, rtol=0)
+
+
+def check_attribution(family, device="cpu"):
+    """Assert that in each layer the gradient along a random direction is the slope that steering shows."""
+    model, tokens = tiny_model(family).to(device), torch.arange(20, 44, device=device).view(2, -1)
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randn(2, 12, 512, generator=generator).to(device)
+
+    def target(logits):
+        return (logits.double().log_softmax(dim=-1) * weights).sum()
+
+    @torch.no_grad()
+    def steered(layer, changes):
+        factors = {(layer, expert): 1 + change for expert, change in enumerate(changes.tolist())}
+        with steer(model, factors), RoutingCapture(model) as capture:
+            value = target(model(tokens).logits).item()
+        return value, torch.cat([each["topk_ids"].sort().values for each in capture.stop().values()])
+
+    effects, layers = attribute_experts(model, tokens, target), list(own_choices(family, model, tokens[0].cpu()))
+    assert len(effects) == len(layers) and all(weight.grad is None for weight in model.parameters())
+    size = 2e-4 if family == "phimoe" else 2e-3  # its gates jump where two scores come near one another
+    for layer, gradient in zip(layers, effects, strict=True):
+        for _ in range(20):  # a step that changes a later router's choice is no slope
+            direction = torch.randn(len(gradient), generator=generator)
+            (above, chosen), (below, others) = (steered(layer, step * direction) for step in (size, -size))
+            if chosen.equal(others):
+                break
+        assert abs((above - below) / (2 * size) - gradient @ direction) < 0.03 * gradient.norm(), layer
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from family_check import check_extras, check_family, check_steering
+from family_check import check_attribution, check_extras, check_family, check_forcing, check_steering
 from helpers import write_jsonl
 from rwkv_models import peer_logits, random_weights, write_layouts
 from trainings import MOE, assert_same_run, config_of, run_until, small_store
@@ -30,6 +30,8 @@ def test_every_family_is_captured_and_steered(subtests):
         with subtests.test(family):
             check_family(family, "cuda")
             check_steering(family, "cuda")
+            check_forcing(family, "cuda")
+            check_attribution(family, "cuda")
             check_extras(family, "cuda")
 
 

@@ -4,9 +4,11 @@ import torch
 from family_check import (
     MANUAL,
     assert_same_choices,
+    check_attribution,
     check_control,
     check_extras,
     check_family,
+    check_forcing,
     check_padding,
     check_steering,
     manual_table,
@@ -50,6 +52,16 @@ def test_a_row_of_a_padded_batch_is_captured_as_it_is_alone(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_steering_an_expert_is_editing_its_weights(family):
     check_steering(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_forced_expert_is_always_chosen_and_a_banned_one_never(family):
+    check_forcing(family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attribution_is_the_slope_of_steering(family):
+    check_attribution(family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -19,6 +19,8 @@ ROWS = [
     ["folds", "corpus", "models", "chains"],
     ["training", "routing", "scoring"],
     ["yamlbert", "study", "generation", "labelling"],
+    ["steering"],
+    ["discovery"],
     ["widgets"],
 ]
 MODULES = sorted(path for path in (ROOT / "analysis_lib").glob("*/**/*.py") if path.stem != "__init__")
@@ -28,8 +30,13 @@ def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts)
 
 
+def row_name(module):
+    """The `steer` pipeline is built on `generate` and `label`, and has its public name in `routing`."""
+    return "steering" if f"{module}.".startswith("analysis_lib.routing.experiment.") else module.split(".")[1]
+
+
 def package_of(path):
-    return path.relative_to(ROOT).parts[1]
+    return row_name(module_name(path))
 
 
 def packages_imported_by(path):
@@ -40,7 +47,7 @@ def packages_imported_by(path):
         elif isinstance(node, ast.ImportFrom):
             base = module_name(path).split(".")[: -node.level] if node.level else []
             names += [".".join([*base, *filter(None, [node.module]), alias.name]) for alias in node.names]
-    return {name.split(".")[1] for name in names if name.startswith("analysis_lib.")} - {"__version__"}
+    return {row_name(name) for name in names if name.startswith("analysis_lib.")} - {"__version__"}
 
 
 def test_imports_point_only_towards_core():

@@ -67,7 +67,8 @@ def _asked(values: dict[str, Any], fields: Fields) -> Prompt:
     return Prompt(asked.source, messages=messages, options=asked.options)
 
 # %% ../../nbs/chains/problems.ipynb #bfe2b9ac
-def _references(rows: Sequence[Row], answer_field: str | None) -> tuple[str | None, list[str | None]]:
+def references_in(rows: Sequence[Any], answer_field: str | None) -> tuple[str | None, list[str | None]]:
+    """The field that has the true answers of `rows`, which may be records too, and each one's answer."""
     graded = any("finish_reason" in row.values or "is_correct" in row.values for row in rows)
     usual = [name for name in REFERENCE_NAMES if not graded or name not in ("final_answer", "answer", "solution")]
     for name in [answer_field] if answer_field else usual:
@@ -160,7 +161,7 @@ def read_problems(source: StrPath, fields: Fields, answer_field: str | None = No
     id_name = next((n for n in id_names if any(not is_blank(value_at(row.values, n)) for row in rows)), None)
     if fields.id_field and not id_name:
         raise InputError(f"id_field: no row of {source} has {fields.id_field!r}.")
-    (answers, references), read = _references(rows, answer_field), []
+    (answers, references), read = references_in(rows, answer_field), []
     for number, (row, asked, reference) in enumerate(zip(rows, prompts, references, strict=True)):
         own: Any = value_at(row.values, id_name) if id_name else None
         own = own if is_sample_id(own) and own != "" else f"row {number}" if id_name else number

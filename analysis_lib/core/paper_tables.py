@@ -20,7 +20,7 @@ from analysis_lib.core.tables import write_csv
 
 # %% ../../nbs/core/paper_tables.ipynb #ccbb9e08
 _ESTIMATES = {
-    "": {"risk_difference", "length_difference", "loss_change", "accuracy", "value", "hit"},
+    "": {"risk_difference", "length_difference", "loss_change", "accuracy", "value", "hit", "effect", "change"},
     "within_token": {"within_token_difference"},
     "in_context": {"in_context_difference"},
 }
@@ -122,6 +122,11 @@ def _lines(frame: pl.DataFrame, digits: int, latex: bool) -> list[str]:
         r"\end{tabular}",
     ]
 
+# %% ../../nbs/core/paper_tables.ipynb #ee311e58
+def table_bytes(frame: pl.DataFrame, digits: int = 3, latex: bool = True) -> bytes:
+    """`frame` as a booktabs table, or as Markdown."""
+    return ("\n".join(_lines(frame, digits, latex)) + "\n").encode()
+
 # %% ../../nbs/core/paper_tables.ipynb #2faf7acd
 def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
     """Write the polars `frame` to `path`, as its suffix says: `.csv`, `.md`, or `.tex` for a LaTeX booktabs table.
@@ -144,4 +149,4 @@ def save_table(frame: pl.DataFrame, path: StrPath, *, digits: int = 3) -> None:
     if suffix == ".csv":
         write_csv(frame, target)
     else:
-        save_bytes(target, ("\n".join(_lines(frame, digits, suffix == ".tex")) + "\n").encode(), "table")
+        save_bytes(target, table_bytes(frame, digits, suffix == ".tex"), "table")

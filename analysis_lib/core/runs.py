@@ -145,6 +145,11 @@ class _Outputs(_Folder):
         with atomic_path(self.folder / name) as temporary:
             temporary.write_bytes(data)
 
+    def update(self, name: str, data: bytes) -> None:
+        """The same, unless the output already holds `data`."""
+        if self.manifest.outputs.get(name) != hashlib.sha256(data).hexdigest() or not self.is_intact(name):
+            self.write(name, data)
+
     def adopt(self, name: str, temporary: Path, digest: str | None = None) -> None:
         """Make the finished scratch file `temporary` the output `name`, unless that is what it already holds."""
         digest = digest or sha256_file(temporary)

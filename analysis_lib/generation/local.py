@@ -8,13 +8,19 @@ __all__ = []
 # %% ../../nbs/generation/local.ipynb #60926f82
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from analysis_lib.chains.encoding import Skip
+import torch
+
+from analysis_lib.chains.encoding import Chain, Skip
 from analysis_lib.chains.reading_notes import template_notes
+from analysis_lib.chains.records import Record
 from analysis_lib.chains.token_offsets import decode
-from analysis_lib.core.errors import InputError
+from analysis_lib.core.errors import InputError, counted
+from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.manifest import library_versions
 from analysis_lib.core.progress import progress_bar
@@ -30,13 +36,27 @@ from analysis_lib.models.families import has_experts
 from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.weights.pretrained import skeleton_of
+from analysis_lib.routing.causal.settings import Setting, read_setting, setting_bytes
+from analysis_lib.routing.causal.steerer import Steerer, require_experts
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.capturing import routing_shape, run_encoder
-from analysis_lib.routing.engine.recorder import Recorder, record_runs
+from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES
 from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../nbs/generation/local.ipynb #e9a2005c
+def _steering(run: Run, given: GenerateParameters, config: Any) -> Setting | None:
+    setting = read_setting(given.steering, run.manifest.details["model"]) if given.steering else None
+    run.require_identity({"steering": setting and f"sha256:{sha256_value(setting_bytes(setting, None).decode())}"})
+    if setting:
+        require_experts(skeleton_of(config), [setting])
+        steered = f"{counted(len(setting.factors), 'expert')}, with mode {setting.mode} and where {setting.where}"
+        run.manifest.details["reading_notes"].append(
+            f"The model is steered: {steered}. Its routing is stored as steered."
+        )
+    return setting
+
+
 class _Model:
     def __init__(self, run: Run, given: GenerateParameters) -> None:
         self._run, self._given = run, given
@@ -51,6 +71,7 @@ class _Model:
         if self._encoder.tokenizer is None:
             raise InputError(f"{given.local_model()} has no tokenizer. Save one into its folder.")
         run.manifest.details["reading_notes"] += template_notes(self._encoder, asks=True)
+        self._setting = _steering(run, given, config)
 
     @cached_property
     def _model(self) -> Any:
@@ -61,7 +82,59 @@ class _Model:
         """Write the shards, if the model has experts."""
         if self._routes:
             engine = cache(lambda: CaptureEngine(self._model, note=self._run.log.say, record=self._given.record))
-            write_shards(self._run, journal, self._encoder, engine)
+            write_shards(self._run, journal, self._encoder, engine, self._steered if self._setting else None)
+
+    def _steered(self, chain: Chain, record: Record) -> Routed:
+        """The routing of a `chain` that was not watched as it was written, under the same steering."""
+        assert self._setting is not None
+        model, ids = self._model, torch.tensor([chain.prompt_ids + chain.token_ids])
+        steerer = Steerer(model, [self._setting], self._encoder.tokenizer)
+        steerer.announce(
+            [1], [len(record.prompt_token_ids or ()) + len(record.token_ids or ()) - record.values["tokens"]]
+        )
+        with steerer.hooks():
+            recorder = Recorder(model, recorded_tensors(self._given.record))
+            return record_runs(recorder, [lambda: model(ids.to(model.device), use_cache=False)], stop_early=True)[0]
+
+# %% ../../nbs/generation/local.ipynb #92d57e3a
+@dataclass(frozen=True)
+class Opened:
+    """A sample, the tokens of its `prompt`, and those of the prefill with which its reply is to `start`."""
+
+    sample: Sample
+    prompt: list[int]
+    start: list[int]
+
+    def request(self, most: int, context_length: int | None) -> Request:
+        room = (context_length or 2**62) - len(self.prompt + self.start)
+        return Request(tuple(self.prompt + self.start), min(most, room), self.sample.key)
+
+    def record(self, reply: Reply, tokenizer: Any) -> dict[str, Any]:
+        ids = self.start + reply.token_ids
+        written: dict[str, Any] = {"prompt_token_ids": self.prompt, "token_ids": ids, "cot": decode(tokenizer, ids)}
+        written |= {"written_from": len(decode(tokenizer, self.start))} if self.start else {}
+        return self.sample.record(**written, tokens=len(reply.token_ids), finish_reason=reply.finish_reason)
+
+
+def write_samples(
+    writer: Writer,
+    opened: Sequence[Opened],
+    requests: Sequence[Request],
+    tokenizer: Any,
+    journal: Journal,
+    **options: Any,
+) -> float:
+    """Add the reply to each of `requests` to `journal` as it ends. Returns the tokens written in a second."""
+
+    def finished(reply: Reply) -> None:
+        own = opened[reply.number]
+        journal.add(own.sample.idx, {"record": own.record(reply, tokenizer), "routing": packed(reply.seen)})
+        bar.total -= reply.request.most - len(reply.token_ids)
+
+    with progress_bar("Generating", sum(request.most for request in requests), "tokens") as bar:
+        started = time.perf_counter()
+        writer.write(requests, finished, advance=bar.update, **options)
+        return bar.n / (time.perf_counter() - started)
 
 # %% ../../nbs/generation/local.ipynb #d9a9cc4c
 _SLOWER = {"batches": "in fixed batches", "alone": "one sample at a time"}
@@ -75,7 +148,7 @@ class Local(_Model):
         skips, opened = {}, []
         for sample in samples:
             try:
-                opened.append((sample, *self._encoder.opening(sample.asked, sample.prefill)))
+                opened.append(Opened(sample, *self._encoder.opening(sample.asked, sample.prefill)))
             except Skip as skip:
                 skips[sample.idx] = skip.reason, skip.detail
         if opened:
@@ -83,23 +156,15 @@ class Local(_Model):
             self._write(opened, journal)
         return skips
 
-    def _request(self, sample: Sample, prompt: list[int], start: list[int]) -> Request:
-        room = (self._encoder.context_length or 2**62) - len(prompt + start)
-        return Request(tuple(prompt + start), min(self._given.max_new_tokens, room), sample.key)
-
-    def _entry(self, reply: Reply, sample: Sample, prompt: list[int], start: list[int]) -> dict[str, Any]:
-        ids, tokenizer = start + reply.token_ids, self._encoder.tokenizer
-        written: dict[str, Any] = {"prompt_token_ids": prompt, "token_ids": ids, "cot": decode(tokenizer, ids)}
-        written |= {"written_from": len(decode(tokenizer, start))} if start else {}
-        record = sample.record(**written, tokens=len(reply.token_ids), finish_reason=reply.finish_reason)
-        return {"record": record, "routing": packed(reply.seen)}
-
-    def _write(self, opened: list[tuple[Sample, list[int], list[int]]], journal: Journal) -> None:
+    def _write(self, opened: list[Opened], journal: Journal) -> None:
         given, model, details = self._given, self._model, self._run.manifest.details
         tokenizer: Any = self._encoder.tokenizer
         sampling = Sampling(given.temperature, given.top_p, len(tokenizer))
         writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size)
-        requests, options = [self._request(*each) for each in opened], dict[str, Any]()
+        requests = [each.request(given.max_new_tokens, self._encoder.context_length) for each in opened]
+        options, steerer = dict[str, Any](), Steerer(model, [self._setting], tokenizer) if self._setting else None
+        if steerer:
+            requests, options["announce"] = [steerer.under(1, request) for request in requests], steerer.announce
         details["way"] = way = writer.way(max(len(each.prompt) + each.most for each in requests))
         if way in _SLOWER:
             self._run.log.say(f"This model's cache cannot be shared, so transformers' generate writes {_SLOWER[way]}.")
@@ -107,11 +172,5 @@ class Local(_Model):
             recorder = Recorder(model, recorded_tensors(given.record))
             options["observe"] = lambda step: record_runs(recorder, [step], stop_early=False)[0]
 
-        def finished(reply: Reply) -> None:
-            journal.add(opened[reply.number][0].idx, self._entry(reply, *opened[reply.number]))
-            bar.total -= reply.request.most - len(reply.token_ids)
-
-        with progress_bar("Generating", sum(request.most for request in requests), "tokens") as bar:
-            started = time.perf_counter()
-            writer.write(requests, finished, advance=bar.update, **options)
-            details["tokens_per_second"] = bar.n / (time.perf_counter() - started)
+        with steerer.hooks() if steerer else nullcontext():
+            details["tokens_per_second"] = write_samples(writer, opened, requests, tokenizer, journal, **options)

@@ -46,6 +46,7 @@ class GenerateParameters(Parameters):
     ] = Field(default=None, kw_only=False)
     out: Out = Field(default="reports/generate", kw_only=False)
     limit: Annotated[PositiveInt | None, Extendable("Ask only the first so many problems")] = None
+    only: Annotated[list[str] | None, Extendable("Of those, ask only the ones with these ids")] = None
     samples: Annotated[PositiveInt, Extendable("Replies to each problem, under each condition")] = 1
     max_new_tokens: Annotated[PositiveInt, Identity("Cut a reply off after this many tokens")] = 1024
     temperature: Annotated[float, Field(ge=0), Identity("0 always takes the likeliest token")] = 0.6
@@ -70,6 +71,7 @@ class GenerateParameters(Parameters):
     ] = "auto"
     id_field: Annotated[str | None, Resolved("The field or path of each problem's id; None infers it")] = None
     header: Annotated[bool, Resolved("Whether a CSV or a sheet has a header")] = True
+    steering: Annotated[Place | None, Resolved("Write under this steering.json, as a steer run saves it")] = None
     record: Recorded = None
     revision: Revision = None
     device: Device = "auto"
@@ -90,6 +92,8 @@ class GenerateParameters(Parameters):
         if self.endpoint and (self.record or any(each.get("prefill") for each in self.settings().values())):
             cause = "servers differ in whether they go on from a prefill, and give no routing"
             raise InputError(f"prefill and record need a model on this machine: {cause}. Leave them out.")
+        if self.endpoint and self.steering:
+            raise InputError("steering needs a model on this machine: a server's experts cannot be reached.")
         return self
 
     def settings(self) -> dict[str | None, dict[str, Any]]:
@@ -112,4 +116,4 @@ class GenerateParameters(Parameters):
         kept = {name: value for name, value in self if not isinstance(self.kinds()[name], Operational)}
         problems = self.problems if is_hub_address(self.source()) else relative_path(self.source(), folder)
         model = self.model and str(self.model) if self.endpoint else recorded_name(self.local_model(), folder)
-        return kept | {"model": model, "problems": problems}
+        return kept | {"model": model, "problems": problems, "steering": recorded_name(self.steering, folder)}

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load, save
 
 from analysis_lib.chains.encoding import Chain, Encoder
+from analysis_lib.chains.records import Record
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
@@ -46,17 +47,26 @@ def _journalled(chain: Chain, entry: dict[str, Any]) -> Routed | None:
     return {name: tensor[: len(read) - unseen] for name, tensor in routed.items()}
 
 # %% ../../nbs/generation/recording.ipynb #542650d1
-def write_shards(run: Run, journal: Journal, encoder: Encoder, engine: Callable[[], CaptureEngine]) -> None:
-    """Give `run` the routing of all its records."""
+def write_shards(
+    run: Run,
+    journal: Journal,
+    encoder: Encoder,
+    engine: Callable[[], CaptureEngine],
+    steered: Callable[[Chain, Record], Routed] | None = None,
+) -> None:
+    """Give `run` the routing of all its records. What the journal lacks comes from `steered`, or else the `engine`."""
     details, records, numbers = run.manifest.details, 0, set[int]()
     with progress_bar("Capturing", None, "tokens", delay=3) as bar:
         for number, group in by_shard(
             read_copy(run.folder / RECORDS, run.manifest), run.manifest.identity["shard_size"]
         ):
-            chains, stored = list(chains_of(group, encoder)), intact_shard(run, number)
+            own = {record.idx: record for record in group}
+            chains, stored = list(chains_of(own.values(), encoder)), intact_shard(run, number)
             filling = Filling(number, chains, stored)
             for chain in filling.missing:
                 routed = _journalled(chain, journal.get(str(chain.idx), {}))
+                if steered and not routed:
+                    routed = steered(chain, own[chain.idx])
                 if routed:
                     filling.done[chain.key] = stored_routing(chain, routed, details["num_experts"])
             filling.missing = [chain for chain in chains if chain.key not in filling.done]

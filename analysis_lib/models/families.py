@@ -6,20 +6,24 @@
 __all__ = []
 
 # %% ../../nbs/models/families.ipynb #280d5132
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.forced_choice import ForcedChoice, ForcedGridChoice, preferred
 
 # %% ../../nbs/models/families.ipynb #8c47739b
 Choice = tuple[Tensor, Tensor]  # ids and gates, each (token, slot)
 OnChoice = Callable[[Tensor, Tensor, Tensor], None]  # takes hidden states (token, width), ids and gates
 Factors = Callable[[Tensor, Tensor], Tensor]  # from ids and gates to what each gate is multiplied by
+Preferences = Callable[[int], Tensor]  # from a count of tokens to (token, expert): 1 forces, and -1 bans
 
 
 def _ids_and_gates(layer: int, arguments: list[Any]) -> Choice:
@@ -42,6 +46,8 @@ def _times(gates: Tensor, factors: Tensor) -> Tensor:
 # %% ../../nbs/models/families.ipynb #c7763a8b
 class Router:
     """The place where the `block` of layer number `layer` chooses experts."""
+
+    forcing = ForcedChoice
 
     def __init__(self, layer: int, block: Any) -> None:
         self.layer, self.block = layer, block
@@ -79,6 +85,19 @@ class Router:
 
         return self.block.experts.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
+    def change_choice(self, preferences: Preferences) -> AbstractContextManager:
+        """Force and ban experts at each choice."""
+        forward = self.block.forward
+
+        def forced(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+            with self.forcing(preferences(hidden_states.shape[:-1].numel())) as mode:
+                output = forward(hidden_states, *args, **kwargs)
+            if not mode.was_used:
+                raise InputError(f"Layer {self.layer} does not choose its experts by score. They can only be scaled.")
+            return output
+
+        return patch.object(self.block, "forward", forced)
+
     def expert_outputs(self, hidden: Tensor, ids: Tensor) -> Tensor:
         """What expert `ids[row]` makes of `hidden[row]` before its gate, (row, width). `ids` is sorted."""
         return self.block.experts.forward(hidden, ids[:, None], hidden.new_ones(len(ids), 1)).reshape(len(ids), -1)
@@ -92,6 +111,19 @@ class _Gemma4(Router):
     @property
     def scorer(self) -> Any:
         return self.block.router.proj
+
+# %% ../../nbs/models/families.ipynb #58db468d
+class _Phimoe(Router):
+    def change_choice(self, preferences: Preferences) -> AbstractContextManager:
+        choose = vars(inspect.getmodule(self.scorer))["sparsemixer"]
+
+        def hook(router: Any, args: tuple, output: tuple) -> tuple:
+            logits = output[0]
+            ids = preferred(logits, preferences(len(logits)).to(logits.device), router.top_k)
+            displaced = (logits >= logits.gather(1, ids).amin(dim=1, keepdim=True)).scatter(1, ids, False)
+            return logits, *choose(logits.masked_fill(displaced, -torch.inf), router.router_jitter_noise, False)
+
+        return self.scorer.register_forward_hook(hook)
 
 # %% ../../nbs/models/families.ipynb #ff9c533c
 class _Hidden(Router):
@@ -162,6 +194,8 @@ class _JetMoe(_Hidden):
 
 # %% ../../nbs/models/families.ipynb #4ea63895
 class _Doge(_Hidden):
+    forcing = ForcedGridChoice
+
     @property
     def num_experts(self) -> int:
         return self.block.num_keys**2
@@ -229,6 +263,7 @@ class _Zaya(_Hidden):
 # %% ../../nbs/models/families.ipynb #53052710
 _BY_BLOCK: dict[str, type[Router] | None] = {
     "Gemma4TextDecoderLayer": _Gemma4,
+    "PhimoeSparseMoeBlock": _Phimoe,
     "Llama4TextMoe": _Llama4,
     "JetMoeMoE": _JetMoe,
     "JetMoeAttention": None,

@@ -25,12 +25,13 @@ MEASURES = {
     "risk_difference": "Risk difference",
     "within_token_difference": "Within-token difference",
     "npmi": "Normalised PMI",
+    "effect": "Effect on the target",
     "rate": "Share of tokens",
     "gate_share": "Share of gate mass",
     "mean_gate": "Mean gate",
     "persistence": "Persistence",
 }
-_SIGNED = ("risk_difference", "within_token_difference", "npmi")
+_SIGNED = ("risk_difference", "within_token_difference", "npmi", "effect")
 
 
 @dataclass(frozen=True)

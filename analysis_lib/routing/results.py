@@ -17,7 +17,7 @@ import polars as pl
 
 from analysis_lib.core.errors import some
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.manifest import Format, read_manifest
+from analysis_lib.core.manifest import MANIFEST, Format, read_manifest
 from analysis_lib.core.methods import older_methods, revisions_of
 from analysis_lib.core.run_tables import read_tables
 from analysis_lib.routing.joining import label_routing
@@ -26,6 +26,7 @@ from analysis_lib.routing.overlap import routing_overlap
 from analysis_lib.routing.probe import probe_labels
 from analysis_lib.routing.specialists import find_specialists
 from analysis_lib.routing.stats.inputs import rejoin
+from analysis_lib.routing.stats.onsets import onset_rates
 from analysis_lib.routing.usage import expert_usage
 
 # %% ../../nbs/routing/results.ipynb #a0d3496a
@@ -33,7 +34,7 @@ from analysis_lib.routing.usage import expert_usage
 class RoutingAnalysis:
     """The `tables` of an analysis by name, and a `summary` of its data. Get one from `read_analysis`.
 
-    `tables` are polars frames: those of `Usage` and `Specialisation`, `probe`, and `overlap` if stores were compared.
+    `tables` are polars frames: those of `Usage` and `Specialisation`, `onsets`, `probe`, and any `overlap`.
     `summary` has the counts of `records`, `tokens` and `groups`, the `labels`, and the groups that were `held_out`.
     """
 
@@ -58,6 +59,7 @@ class Statistic:
 STATISTICS = {
     "usage": Statistic(expert_usage, ("scheduler",)),
     "specialists": Statistic(find_specialists, ("min_effect", "scheduler")),
+    "onsets": Statistic(onset_rates),
     "probe": Statistic(probe_labels, ("seed",)),
 }
 ANALYSIS_METHODS: list[Any] = [label_routing, routing_overlap, *(each.method for each in STATISTICS.values())]
@@ -105,6 +107,13 @@ def read_analysis(run: StrPath) -> RoutingAnalysis:
     )
 
 # %% ../../nbs/routing/results.ipynb #3142d4d3
+def is_analysis(source: StrPath, format: Format = ANALYSIS_FORMAT) -> bool:
+    """Whether `source` is a `routing` run, or one of another `format`, and not a store."""
+    folder = expanded(source)
+    is_run = (folder / MANIFEST).exists() and not any(folder.glob("shard_*.pt"))
+    return is_run and read_manifest(folder).format.name == format.name
+
+
 def verify_analysis(folder: Path) -> list[str]:
     """The faults of the analysis in `folder` that hashes cannot show."""
     analysis = read_analysis(folder)

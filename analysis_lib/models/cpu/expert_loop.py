@@ -20,31 +20,33 @@ from analysis_lib.models.cpu.numba_jit import kernel_threads
 from analysis_lib.models.families import text_decoder
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #4730d829
-def _project(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
+def project(experts: Any, name: str, expert: int, rows: Tensor) -> Tensor:
     weight = getattr(experts, name)[expert]
     bias = getattr(experts, f"{name}_bias")[expert] if experts.has_bias else None
     return nn.functional.linear(rows, weight.T if experts.is_transposed else weight, bias)
 
 
-def _one_expert_at_a_time(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-    order = ids.flatten().argsort(stable=True)
-    counts = ids.flatten().bincount().tolist()
-    shares = zip((order // ids.shape[-1]).split(counts), gates.flatten()[order, None].split(counts), strict=True)
+def shares_of(ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each chosen expert, its places in the flattened `ids`, and their tokens, perhaps followed by some to drop."""
+    for expert, choices in enumerate(ids.flatten().argsort(stable=True).split(ids.flatten().bincount().tolist())):
+        tokens = choices // ids.shape[-1]
+        if len(tokens):
+            # oneDNN compiles and keeps a kernel for each number of rows, so that is rounded up.
+            yield expert, choices, torch.cat([tokens, tokens[: -len(tokens) % 32]]) if len(tokens) > 32 else tokens
+
+
+def one_expert_at_a_time(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     output = torch.zeros_like(hidden, dtype=torch.float32)  # (token, width)
-    for expert, (tokens, weights) in enumerate(shares):
-        if len(tokens) == 0:
-            continue
-        # oneDNN compiles and keeps a kernel for each number of rows, so round that up and drop the extra ones.
-        rounded = torch.cat([tokens, tokens[: -len(tokens) % 32]]) if len(tokens) > 32 else tokens
-        rows = hidden.index_select(0, rounded)
+    for expert, choices, rounded in shares_of(ids):
+        tokens, rows = rounded[: len(choices)], hidden.index_select(0, rounded)
         if experts.has_gate:
-            rows = experts._apply_gate(_project(experts, "gate_up_proj", expert, rows))
+            rows = experts._apply_gate(project(experts, "gate_up_proj", expert, rows))
         else:
-            rows = experts.act_fn(_project(experts, "up_proj", expert, rows))
-        rows = _project(experts, "down_proj", expert, rows)[: len(tokens)]
+            rows = experts.act_fn(project(experts, "up_proj", expert, rows))
+        rows = project(experts, "down_proj", expert, rows)[: len(tokens)]
         if experts.has_post_expert_norm:
             rows = experts._apply_post_expert_norm(rows, torch.full_like(tokens, expert))
-        output.index_add_(0, tokens, rows.float().mul_(weights))
+        output.index_add_(0, tokens, rows.float().mul_(gates.flatten()[choices, None]))
     return output.to(hidden.dtype)
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #0f2db203
@@ -68,7 +70,7 @@ def grouped(rows: Tensor, weight: Tensor, starts: Tensor) -> Tensor:
 def _all_at_once(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
     count = len(experts.down_proj)
     if not _suits_kernel(experts) or ids.numel() > _MOST_ROWS * count or ids.max() >= count:
-        return _one_expert_at_a_time(experts, hidden, ids, gates)
+        return one_expert_at_a_time(experts, hidden, ids, gates)
     chosen, order = ids.flatten().sort(stable=True)
     starts, tokens = torch.searchsorted(chosen, torch.arange(count + 1)), order // ids.shape[-1]
     rows = experts._apply_gate(grouped(hidden.index_select(0, tokens), experts.gate_up_proj, starts))
@@ -97,7 +99,7 @@ def tuned_experts(model: Any, writing: bool = False) -> Iterator[None]:
     For inference only.
     """
     if model.device.type == "cpu":
-        ExpertsInterface.register("workbench_cpu", _one_expert_at_a_time)
+        ExpertsInterface.register("workbench_cpu", one_expert_at_a_time)
         ExpertsInterface.register("workbench_cpu_writing", _all_at_once)
         name = "workbench_cpu_writing" if writing else "workbench_cpu"
         with switched(model, "_experts_implementation", name), fast_products():

@@ -41,7 +41,12 @@ def _driven(model: Any, prompts: Sequence[Sequence[int]], steps: int, choose: Ch
         model.generate(ids.clamp(min=0), **options)
 
 
-def generate_batch(model: Any, replies: Sequence[Reply], extend: Callable[[list[Reply], Tensor], None]) -> None:
+def generate_batch(
+    model: Any,
+    replies: Sequence[Reply],
+    extend: Callable[[list[Reply], Tensor], None],
+    announce: Callable[[list[int]], object] = len,
+) -> None:
     """Call `extend` with the unfinished `replies` and their logits, until there are none."""
 
     def choose(logits: Tensor) -> list[int] | None:
@@ -49,8 +54,10 @@ def generate_batch(model: Any, replies: Sequence[Reply], extend: Callable[[list[
         extend([replies[row] for row in rows], logits[rows])
         if all(reply.finish_reason for reply in replies):
             return None
+        announce([reply.request.setting for reply in replies])
         return [(reply.token_ids or reply.request.prompt)[-1] for reply in replies]
 
+    announce([reply.request.prompt_setting for reply in replies])
     steps = 1 + max(reply.request.most for reply in replies)
     _driven(model, [reply.request.prompt for reply in replies], steps, choose)
 

@@ -26,6 +26,7 @@ from analysis_lib.models.weights.pretrained import rope_threshold
 # %% ../../../nbs/models/decoding/loop.ipynb #14086bd3
 Observer = Callable[[Callable[[], object]], dict[str, Tensor]]
 Listener = Callable[[Reply], object]
+Announcer = Callable[[list[int]], object]  # hears the setting of each row, before a pass
 
 
 def stop_tokens(model: Any, tokenizer: Any | None) -> frozenset[int]:
@@ -65,6 +66,7 @@ class Writer:
         finished: Listener,
         observe: Observer = _unobserved,
         advance: Callable[[int], object] = int,
+        announce: Announcer = len,
     ) -> str:
         """Call `finished` with each reply as it ends, and `advance` with counts of new tokens. Returns the `way`.
 
@@ -83,10 +85,10 @@ class Writer:
         waiting, way = deque(Reply(number, request) for number, request in enumerate(requests)), self.way(longest)
         with reusing_memory(), tuned_for_writing(self.model):
             if way == "continuous":
-                self._continuously(waiting, self._affordable(longest, len(waiting)), extend, observe)
+                self._continuously(waiting, self._affordable(longest, len(waiting)), extend, observe, announce)
             while waiting:
                 size = min(len(waiting), self.batch_size, 16 if way == "batches" else 1)
-                generate_batch(self.model, [waiting.popleft() for _ in range(size)], extend)
+                generate_batch(self.model, [waiting.popleft() for _ in range(size)], extend, announce)
         return way
 
     def _affordable(self, longest: int, wanted: int) -> int:
@@ -94,15 +96,23 @@ class Writer:
         return max(1, min(wanted, self.batch_size, int(0.7 * _free_bytes(self.model.device)) // max(1, row_bytes)))
 
     def _continuously(
-        self, waiting: deque[Reply], size: int, extend: Callable[[list[Reply], Tensor], None], observe: Observer
+        self,
+        waiting: deque[Reply],
+        size: int,
+        extend: Callable[[list[Reply], Tensor], None],
+        observe: Observer,
+        announce: Announcer,
     ) -> None:
-        rows, active, logits, prompt = rows_for(self.model, size), list[Reply](), list[Tensor](), None
+        rows, active, logits, latest = rows_for(self.model, size), list[Reply](), list[Tensor](), Request((), 0)
         while waiting or active:
             while waiting and len(active) < size:
                 active.append(waiting.popleft())
-                if active[-1].request.prompt != prompt:
-                    prompt = active[-1].request.prompt
-                    first = rows.read(prompt)
+                before, latest = latest, active[-1].request
+                if latest.prompt_setting != before.prompt_setting:
+                    rows.forget()
+                if (latest.prompt, latest.prompt_setting) != (before.prompt, before.prompt_setting):
+                    announce([latest.prompt_setting])
+                    first = rows.read(latest.prompt)
                 rows.join()
                 logits.append(first)
             extend(active, torch.cat(logits))
@@ -112,6 +122,7 @@ class Writer:
                 active[row] = active[-1]
                 active.pop()
             if active:
+                announce([reply.request.setting for reply in active])
                 seen = observe(lambda: logits.append(rows.step([reply.token_ids[-1] for reply in active])))
                 for row, reply in enumerate(active):
                     reply.seen.append({name: tensor[row] for name, tensor in seen.items()})

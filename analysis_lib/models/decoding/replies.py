@@ -14,11 +14,17 @@ from torch import Tensor
 # %% ../../../nbs/models/decoding/replies.ipynb #dc7cce0e
 @dataclass(frozen=True)
 class Request:
-    """One sample: up to `most` tokens after `prompt`, with the randomness of the 64-bit `key`."""
+    """One sample: up to `most` tokens after `prompt`, with the randomness of the 64-bit `key`.
+
+    Where rows are steered, it is written under the steering with the number `setting`, and its prompt is read under
+    `prompt_setting`.
+    """
 
     prompt: tuple[int, ...]
     most: int
     key: int = 0
+    setting: int = 0
+    prompt_setting: int = 0
 
 
 @dataclass

@@ -48,6 +48,10 @@ class AttentionRows:
         self._read = prompt
         return [self._forward(self._prompt, ids) for ids in torch.tensor([prompt[shared:]]).split(_PIECE_TOKENS, 1)][-1]
 
+    def forget(self) -> None:
+        """Share nothing of the latest prompt with the next."""
+        self._read = ()
+
     def join(self) -> None:
         """Add a row that has read the latest prompt."""
         self._cache.join(self._prompt)
@@ -83,6 +87,9 @@ class StateRows:
         logits, self._prompt = self._forward(self._prompt if shared else None, torch.tensor([prompt[shared:]]))
         self._read = tuple(prompt)
         return logits
+
+    def forget(self) -> None:
+        self._read = ()
 
     def join(self) -> None:
         states = [vars(state).values() for state in (self._state, self._prompt) if state is not None]

@@ -108,10 +108,13 @@ class HollowModel:
         Faults(failed, shape=[key for key, *_ in report.mismatched_keys]).refuse(self._where, "config.json")
         return settings, report
 
-    def start(self, device: torch.device) -> None:
-        """Read all that the decoder needs but the layers' weights, and put it on `device`."""
+    def start(self, device: torch.device, with_head: bool = False) -> None:
+        """Read all that the decoder needs but the layers' weights, and put it on `device`. Logits need the head too."""
         self._plan.check_copies()
-        settings, report = self._read(self._once, torch.device("cpu"))
+        head = self.model.get_output_embeddings()
+        prefix = next((f"{name}." for name, module in self.model.named_modules() if module is head), "no head")
+        more = [each for each in self._routes if each.targets[0].startswith(prefix) and each not in self._once]
+        settings, report = self._read(self._once + more if with_head else self._once, torch.device("cpu"))
         report.missing_keys -= {key for route in self._routes for key in route.targets}
         stored = {
             each.targets[0]: self.model.get_buffer(each.targets[0]).clone()
@@ -127,6 +130,7 @@ class HollowModel:
     def fill(self, number: int, device: torch.device) -> None:
         """Read the weights of the `number`th layer onto `device`."""
         self._read(self._by_layer[number], device)
+        self.layers[number].requires_grad_(False)  # or a graph would keep them in memory
 
     def empty(self, number: int, device: torch.device) -> None:
         """Free what `fill` read."""

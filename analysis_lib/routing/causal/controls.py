@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/causal/controls.ipynb #f66f7ec5
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,16 @@ import polars as pl
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.intervals import MIN_GROUPS, ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
+from analysis_lib.routing.causal.settings import Cell, Setting, action_words
 from analysis_lib.routing.report.analysis_findings import with_interval
 
 # %% ../../../nbs/routing/causal/controls.ipynb #c89e7eff
-Cell = tuple[int, int]  # layer and expert
-
-
 def draw_control(load: pl.DataFrame, specialists: Sequence[Cell], random: np.random.Generator) -> list[Cell]:
-    """Other experts like `specialists` in layer and in `rate`."""
+    """Other experts like `specialists` in layer and in `gate_share`, or in `rate` for a store without gates."""
+    column = "rate" if load["gate_share"].is_null().all() else "gate_share"
     drawn: list[Cell] = []
     for layer, expert in specialists:
-        rates = load.filter(layer=layer).sort("expert")["rate"].to_numpy()
+        rates = load.filter(layer=layer).sort("expert")[column].to_numpy()
         nearest = np.argsort(np.abs(rates - rates[expert]), kind="stable").tolist()
         free = [other for other in nearest if (layer, other) not in (*specialists, *drawn)]
         if not free:
@@ -45,6 +45,15 @@ def control_orders(
         first = [expert for its_layer, expert in drawn if its_layer == layer]
         orders[layer] = list(dict.fromkeys([*first, *random.permutation(experts).tolist()]))
     return orders
+
+
+def control_of(setting: Setting, drawn: Sequence[Cell], experts: int, seed: Sequence[int]) -> Setting:
+    """A control for `setting`, from the experts `drawn` for it, in layers of that many `experts`."""
+    if setting.mode != "scale":
+        return replace(setting, factors=dict(zip(drawn, setting.factors.values(), strict=True)))
+    return replace(
+        setting, orders=control_orders(drawn, sorted({layer for layer, _ in setting.factors}), experts, seed)
+    )
 
 # %% ../../../nbs/routing/causal/controls.ipynb #32811dfb
 _TOKENS = {"label": (1.0, 0.0), "rest": (0.0, 1.0), "difference": (1.0, -1.0)}
@@ -86,6 +95,29 @@ def _change(row: Mapping[str, Any]) -> str:
     return with_interval(row, "loss_change", digits=4)
 
 
+BY_WORDS = {
+    "attribution": ", which was done by attribution",
+    "risk_difference": ", which was done by risk difference",
+    "within_token": ", which was done by within-token difference",
+    "npmi": ", which was done by nPMI",
+    "experts": ", as far as is known: they were given by name",
+}
+CONTROL_WORDS = {
+    "scale": "make the same change of gate, at the same tokens, to other experts chosen there",
+    "force": "force other experts of the same layers and like gate mass",
+    "ban": "ban other experts of the same layers and like gate mass",
+}
+
+
+def _damage(rows: Mapping[tuple[str, str], Mapping[str, Any]]) -> str:
+    rise = rows["specialists", "rest"]["loss_change"]
+    rise = rows["specialists", "label"]["loss_change"] if rise is None else rise
+    unmeasured = "Accuracy was not measured: give problems, and the model writes and is graded."
+    if rise < 0.05:
+        return unmeasured
+    return f"This damages the model: its perplexity on the other tokens rises by {np.expm1(min(rise, 20)):.0%}. {unmeasured}"
+
+
 def _verdict(on_label: Mapping[str, Any], difference: Mapping[str, Any]) -> str:
     if on_label["n_groups"] < MIN_GROUPS:
         groups = counted(on_label["n_groups"], "held-out group")
@@ -103,36 +135,36 @@ def _verdict(on_label: Mapping[str, Any], difference: Mapping[str, Any]) -> str:
     return f"{claim}: {size}. {scope}."
 
 # %% ../../../nbs/routing/causal/controls.ipynb #079e3a71
-_NO_CONTROL = (
+NO_CONTROL = (
     "This model chooses one expert a token, so there is no other to give the same change to. With no control, nothing "
     "shows whether these experts matter more than others would."
 )
 
 
 def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame, experts: pl.DataFrame) -> list[str]:
-    """A steering run in plain sentences."""
+    """The `changes` at one factor in plain sentences."""
     rows = {(row["condition"], row["tokens"]): row for row in changes.iter_rows(named=True)}
     cells = experts.filter(condition="specialists").select("layer", "expert").rows()
     named = some((f"layer {layer} expert {expert}" for layer, expert in cells), 5)
-    action = "Ablating" if summary["factor"] == 0 else f"Multiplying by {summary['factor']:g} the gates of"
+    action = action_words(summary["mode"], summary["factor"], counted(len(cells), "expert"))
     effect = (
-        f"{action} the top {counted(summary['top'], 'expert')} for “{summary['label']}” in {summary['model']} "
+        f"{action} for “{summary['label']}” in {summary['model']} "
         f"({named}) changes the loss by {_change(rows['specialists', 'label'])} nats a token on the label's "
         f"{counted(summary['label_tokens'], 'token')}, from {summary['label_loss']:.3f}"
     )
     if summary["rest_tokens"]:
         effect += f", and by {_change(rows['specialists', 'rest'])} on the other {summary['rest_tokens']:,}"
-    basis = (
-        f"This rests on {counted(summary['records'], 'record')} in {counted(summary['groups'], 'group')} that had no "
-        "part in choosing the experts. Intervals are 95%."
-    )
     if not summary["controls"]:
-        return [_NO_CONTROL, f"{effect}.", basis, *summary["notes"]]
-    control = (
-        f"{summary['controls']} controls make the same change of gate, at the same tokens, to other experts chosen "
-        f"there. That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
-    )
+        return [NO_CONTROL, f"{effect}.", _damage(rows)]
+    control = f"{summary['controls']} controls {CONTROL_WORDS[summary['mode']]}. That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
     if summary["rest_tokens"]:
         control += f", and by {_change(rows['random', 'rest'])} on the rest"
     verdict = _verdict(rows["excess", "label"], rows["excess", "difference"])
-    return [verdict, f"{effect}.", f"{control}.", basis, *summary["notes"]]
+    return [verdict, f"{effect}.", f"{control}.", _damage(rows)]
+
+
+def basis_words(summary: Mapping[str, Any]) -> str:
+    return (
+        f"This rests on {counted(summary['records'], 'record')} in {counted(summary['groups'], 'group')} that had no "
+        f"part in choosing the experts{BY_WORDS[summary['by']]}. Intervals are 95%."
+    )

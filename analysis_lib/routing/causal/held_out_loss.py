@@ -22,7 +22,7 @@ from analysis_lib.core.bucketing import padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.methods import method
 from analysis_lib.models.cpu.expert_loop import tuned_experts
-from analysis_lib.models.decoding.loop import Writer
+from analysis_lib.models.decoding.loop import Announcer, Writer
 from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.weights.pretrained import context_length
 from analysis_lib.routing.captured_records import capture_encoder, read_copy
@@ -69,16 +69,20 @@ def _prompts(labelled: LabelledRouting, tokenizer: Any, config: Any) -> dict[str
     return prompts
 
 
-def make_trials(labelled: LabelledRouting, label: str, tokenizer: Any, config: Any, max_tokens: int) -> list[Trial]:
+def make_trials(
+    labelled: LabelledRouting, label: str | None, tokenizer: Any, config: Any, max_tokens: int
+) -> list[Trial]:
     """A trial for each record of `labelled`, of its first `max_tokens` tokens. `config` is the text model's."""
-    prompts, column, trials = _prompts(labelled, tokenizer, config), labelled.labels.index(label), []
+    prompts, trials = _prompts(labelled, tokenizer, config), []
     for record in labelled.records:
         key, ids = id_key(record.idx), ids_of(record)[:max_tokens]
         if not 0 <= ids.min() <= ids.max() < config.vocab_size:
             raise InputError(
                 f"Record {record.idx!r} has tokens outside this model's vocabulary. Give the captured model."
             )
-        on_label = record.mask(len(labelled.labels))[:max_tokens, column]
+        on_label = record.mask(len(labelled.labels))[:max_tokens, [name == label for name in labelled.labels]].any(
+            axis=1
+        )
         not_cue = without_cues(record)[:max_tokens]
         trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), on_label, not_cue))
     return trials
@@ -96,11 +100,21 @@ def _next_token_losses(logits: torch.Tensor, trial: Trial) -> np.ndarray:
 
 @method("held_out_loss", revision=1)
 @torch.inference_mode()
-def trial_losses(model: Any, trials: Sequence[Trial], batched: bool, advance: Callable[[int], Any]) -> pl.DataFrame:
-    """For each trial, the count of tokens and their summed loss in nats, on the label and on the rest."""
+def trial_losses(
+    model: Any,
+    trials: Sequence[Trial],
+    batched: bool,
+    advance: Callable[[int], Any],
+    announce: Callable[[list[int]], Any] = len,
+) -> pl.DataFrame:
+    """For each trial, the count of tokens and their summed loss in nats, on the label and on the rest.
+
+    `announce` hears the length of each row's prompt before a pass.
+    """
     sequences, rows = [torch.tensor(trial.prompt_ids + trial.token_ids) for trial in trials], {}
     for batch in padded_batches(list(map(len, sequences)), _BATCH_TOKENS if batched else 1):
         padded = torch.nn.utils.rnn.pad_sequence([sequences[index] for index in batch], batch_first=True)
+        announce([len(trials[index].prompt_ids) for index in batch])
         with tuned_experts(model) if batched else nullcontext():
             logits = model(input_ids=padded.to(model.device), use_cache=False).logits
         for index, own in zip(batch, logits, strict=True):
@@ -121,8 +135,8 @@ def lead_in(trial: Trial) -> list[int]:
 
 
 @method("continuation", revision=1)
-def continuations(writer: Writer, tokenizer: Any, trials: Sequence[Trial], new_tokens: int) -> list[str]:
-    """The text of up to `new_tokens` tokens after the lead-in of each of `trials`."""
+def continuations(writer: Writer, tokenizer: Any, requests: Sequence[Request], announce: Announcer = len) -> list[str]:
+    """The text of the reply to each of `requests`."""
     replies: list[Reply] = []
-    writer.write([Request(tuple(lead_in(trial)), new_tokens) for trial in trials], replies.append)
+    writer.write(requests, replies.append, announce=announce)
     return [decode(tokenizer, reply.token_ids) for reply in sorted(replies, key=lambda reply: reply.number)]

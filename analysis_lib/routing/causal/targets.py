@@ -20,6 +20,7 @@ from analysis_lib.core.runs import Run
 from analysis_lib.models.run_identity import locate_for_run, require_same_model
 from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.routing.causal.controls import draw_control
+from analysis_lib.routing.causal.settings import Cell
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.labelled import LabelledRouting, ids_of
 from analysis_lib.routing.overlap import shared_slots
@@ -27,7 +28,7 @@ from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import strongest_first
 from analysis_lib.routing.store import RoutingStore, capture_manifest
 
-# %% ../../../nbs/routing/causal/targets.ipynb #366208dc
+# %% ../../../nbs/routing/causal/targets.ipynb #3d62a229
 def choose_label(analysis: RoutingAnalysis, label: str | None) -> str:
     """`label`, which the analysis must have, or its strongest."""
     known = analysis.summary["labels"]
@@ -41,25 +42,57 @@ def choose_label(analysis: RoutingAnalysis, label: str | None) -> str:
     return ranked["label"][0] if label is None else label
 
 
-@method("steered_experts", revision=1)
-def choose_experts(analysis: RoutingAnalysis, label: str, top: int, controls: int, seed: int) -> pl.DataFrame:
-    """A row for each expert of the `condition` "specialists", and of "random 1" and so on."""
-    rows, load = analysis.tables["specialists"].filter(label=label), analysis.tables["load"]
-    cells = rows.filter(pl.col("risk_difference") > 0).head(top).select("layer", "expert").rows()
-    if len(cells) < top:
-        raise InputError(
-            f"{label!r} has a positive effect on {counted(len(cells), 'expert')}, and top is {top}. Lower it."
-        )
-    random = np.random.default_rng(seed)
-    sets = {"specialists": cells} | {f"random {n + 1}": draw_control(rows, cells, random) for n in range(controls)}
+def top_experts(rows: pl.DataFrame, column: str, top: int) -> list[Cell]:
+    """The `top` experts among one label's `rows` by `column`, which must be positive for them."""
+    ranked = rows.filter(pl.col(column).fill_nan(None) > 0).sort(column, descending=True, maintain_order=True)
+    if len(ranked) < top:
+        raise InputError(f"{column} is positive for {counted(len(ranked), 'expert')}, and top is {top}. Lower it.")
+    return ranked.head(top).select("layer", "expert").rows()
+
+
+@method("steered_experts", revision=2)
+def expert_table(
+    analysis: RoutingAnalysis, label: str | None, cells: list[Cell], controls: int, seed: int
+) -> pl.DataFrame:
+    """A row for each expert of the `condition` "specialists", which are `cells`, and of "random 1" and so on."""
+    load, random = analysis.tables["load"], np.random.default_rng(seed)
+    known = set(load.select("layer", "expert").rows())
+    for layer, expert in (cell for cell in cells if cell not in known):
+        raise InputError(f"experts: the captured model has no expert {expert} in layer {layer}.")
+    sets = {"specialists": cells} | {f"random {n + 1}": draw_control(load, cells, random) for n in range(controls)}
     chosen = [(name, *cell) for name, members in sets.items() for cell in members]
     frame = pl.DataFrame(chosen, schema=["condition", "layer", "expert"], orient="row")
-    verdicts = analysis.tables["verdicts"].filter(label=label)
+    rows, verdicts = (
+        analysis.tables[name].filter(pl.col("label") == pl.lit(label, pl.String))
+        for name in ("specialists", "verdicts")
+    )
     for table, column in ((load.rename({"rate": "load"}), "load"), (rows, "risk_difference"), (verdicts, "verdict")):
         frame = frame.join(
             table.select("layer", "expert", column), on=["layer", "expert"], how="left", maintain_order="left"
         )
     return frame
+
+# %% ../../../nbs/routing/causal/targets.ipynb #5ccf7cdd
+def analysed_groups(analysis: RoutingAnalysis, folder: Path) -> LabelledRouting:
+    """The routing of the `analysis` in `folder`, without its held-out groups."""
+    if not analysis.summary["has_tokens"]:
+        raise InputError(f"{folder} analysed .pt shards without their tokens. Run routing with tokenizer.")
+    if analysis.summary["groups"] + len(analysis.summary["held_out"]) != len(analysis.labelled.groups):
+        raise InputError(
+            f"The records of {folder} now fall into other groups than it was analysed with, so its held-out groups "
+            "may not be independent of the rest. Run routing again."
+        )
+    return analysis.labelled.only(analysis.labelled.groups.keys() - set(analysis.summary["held_out"]))
+
+
+def held_out_part(analysis: RoutingAnalysis, folder: Path) -> LabelledRouting:
+    """The routing of its held-out groups."""
+    if not analysis.summary["held_out"]:
+        raise InputError(
+            f"{folder} held no groups out, so its specialists could only be tested on the tokens that chose them. "
+            "Run routing with a holdout, such as 0.3, or give problems."
+        )
+    return analysis.labelled.only(analysis.labelled.groups.keys() - analysed_groups(analysis, folder).groups.keys())
 
 # %% ../../../nbs/routing/causal/targets.ipynb #6b8d1dcf
 def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -> Checkpoint:

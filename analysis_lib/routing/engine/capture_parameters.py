@@ -41,6 +41,11 @@ def _size(value: Any) -> Any:
     return value
 
 
+MaxMemory = Annotated[
+    str | int,
+    PlainValidator(_size),
+    Operational("Such as 2GB, or auto for what is free. A model that does not fit is streamed, a layer at a time"),
+]
 FirstStep = Annotated[int, Field(ge=0, le=1)]
 _EXTRAS = ", ".join(name for name in TENSORS if name not in ALWAYS_RECORDED)
 Recorded = Annotated[
@@ -88,11 +93,7 @@ class CaptureParameters(Parameters):
     dtype: Dtype = "auto"
     max_tokens: Annotated[PositiveInt | None, Identity("Keep only this many tokens of each chain")] = None
     with_prompt: Annotated[bool, Identity("Have the model read each record's prompt or messages first")] = True
-    max_memory: Annotated[
-        str | int,
-        PlainValidator(_size),
-        Operational("Such as 2GB, or auto for what is free. A model that does not fit is streamed, a layer at a time"),
-    ] = "auto"
+    max_memory: MaxMemory = "auto"
     device_map: Annotated[str | None, Operational("Spread the layers over GPUs: auto, or such as cuda:0,cuda:1")] = None
     scheduler: Scheduler = None
 

@@ -157,3 +157,22 @@ def open_engine(
         )
     engine.planner.batch_tokens = min(engine.planner.batch_tokens, most_tokens or engine.planner.batch_tokens)
     return engine
+
+# %% ../../../nbs/routing/engine/device_map.ipynb #df69da2f
+def whole_or_streamed(
+    checkpoint: Checkpoint,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    placement: Placement,
+    note: Callable[[str], None],
+) -> Any:
+    """The model of `checkpoint`, with its head. If it does not fit, it reads each layer as that is reached."""
+    hollow, vocabulary = HollowModel(checkpoint, config, dtype), config.get_text_config().vocab_size
+    working = 1024 * (4 * sum(_token_bytes(hollow, ())) + 12 * vocabulary)
+    if device.type not in ("cpu", "cuda") or hollow.whole_bytes + working + _SPARE <= placement.room(device):
+        return load_weights(checkpoint, config, dtype, device)
+    note(f"Streaming one layer at a time ({_gigabytes(max(hollow.layer_bytes))} of {_gigabytes(hollow.whole_bytes)})")
+    hollow.start(device, with_head=True)
+    LayerStream(hollow, device, wave_tokens=0)
+    return hollow.model

@@ -93,8 +93,8 @@ def _next_step(label: str, summary: Mapping[str, Any]) -> str:
         share = 0.3 if round(0.3 * summary["groups"]) >= MIN_GROUPS else 0.5
         first = f"run routing again with --holdout {share}, and "
     return (
-        "These were picked as the largest of many, and show association only. To confirm that the model needs them, "
-        f"{first}ablate them on the held-out groups: workbench run steer --run FOLDER --label {shlex.quote(label)}"
+        "These were picked as the largest of many, and show association only. To find the experts that cause it, "
+        f"{first}test those on the held-out groups: workbench run steer --run FOLDER --label {shlex.quote(label)}"
     )
 
 # %% ../../../nbs/routing/report/analysis_findings.ipynb #baacaa47
