@@ -21,9 +21,8 @@ $(INSTALLED):
 	rm -f .venv/.installed-*
 	touch $@
 
-demo: $(INSTALLED) ## Capture a real model's routing over the sample chains, and find what its experts specialise in
-	.venv/bin/workbench run capture
-	.venv/bin/workbench run routing --store reports/capture
+demo: $(INSTALLED) ## Find the experts that make a real model backtrack, and test them as it answers held-out problems
+	.venv/bin/workbench run discover --temperature 0.7 --top-p 1 --max-new-tokens 192 --dtype float32
 
 test: $(INSTALLED) ## The notebooks and pytest, with no download
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv/bin/nbdev-test --n-workers 2

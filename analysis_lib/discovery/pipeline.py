@@ -10,7 +10,6 @@ import os
 from typing import Any
 
 from analysis_lib.chains.layouts import Fields
-from analysis_lib.chains.problems import read_problems
 from analysis_lib.chains.records import RecordFile
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import StrPath
@@ -34,9 +33,8 @@ from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.attributing import NoOpeners, attribute
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.experiment import steer_specialists
-from analysis_lib.steering.behaviour_experiment import problem_file
 from analysis_lib.steering.counting import chosen_behaviour
-from analysis_lib.steering.parameters import JUDGING, READING, SAMPLING
+from analysis_lib.steering.parameters import JUDGING, SAMPLING
 from analysis_lib.study.stages import Input, Stage, Stages
 
 # %% ../../nbs/discovery/pipeline.ipynb #77da8f45
@@ -58,18 +56,16 @@ class _Inputs:
         self.labelling["behaviours"] = Input(files and list(map(os.fspath, files)), defined)
         self.labelling["judge"] = given.judge and os.fspath(given.judge)
 
-        problems, self.notes = read_problems(
-            problem_file(given), Fields.among(dict(given) | {"text_field": None}), given.answer_field
-        )
-        self.asking = given.picked(*SAMPLING, *READING) | _unkeyed(given, "samples", "limit", "batch_size")
-        self.asking["problems"], chains = _table(problem_file(given)), given.chains()
+        problems, self.notes = given.read_problems()
+        self.asking = given.picked(*SAMPLING) | given.reading() | _unkeyed(given, "samples", "limit", "batch_size")
+        self.asking["problems"], chains = _table(given.problem_file()), given.chains()
         records = None if chains is None else list(RecordFile(chains, Fields(given.text_field)))
 
         checkpoint = locate_checkpoint(given.model, None)
         config, weights = load_config(checkpoint), checkpoint.commit or sorted(checkpoint.file_hashes().values())
         self.running = {"model": Input(os.fspath(given.model), weights), **given.picked("device", "dtype")}
         tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
-        self.split = split_problems(problems[: given.limit], records, given.holdout, tokenizer)
+        self.split = split_problems(problems, records, given.holdout, tokenizer)
         speeds = tokens_a_second(skeleton_of(config), resolve_device(given.device), given.batch_size)
         self.plan = plan_words(given, self.split, records, speeds)
 

@@ -11,12 +11,10 @@ from typing import Any
 import polars as pl
 
 from analysis_lib.chains.encoding import Encoder, Skip
-from analysis_lib.chains.layouts import Fields
-from analysis_lib.chains.problems import Problem, read_problems
+from analysis_lib.chains.problems import Problem
 from analysis_lib.chains.reading_notes import template_notes
 from analysis_lib.core.configs import validated
 from analysis_lib.core.errors import InputError, counted, some
-from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.manifest import relative_path
@@ -39,10 +37,6 @@ from analysis_lib.steering.views import examples_of
 from analysis_lib.steering.writing import SteeredWriter
 
 # %% ../../nbs/steering/behaviour_experiment.ipynb #f2ec3b06
-def problem_file(given: Any) -> StrPath:
-    return sample_path("test_problems.jsonl") if given.problems is None else given.problems
-
-
 def _askable(problems: list[Problem], asking: GenerateParameters, encoder: Encoder) -> tuple[dict[str, Any], list[str]]:
     """The tokens of the prompt and the prefill of each problem that can be asked, by its name."""
     openings, skips = {}, {}
@@ -105,8 +99,7 @@ def read_inputs(given: SteerParameters) -> tuple[list[Problem], list[str]]:
     """The problems, and how they were read. Whatever is wrong with them or the behaviour shows before any work."""
     if given.behaviour:
         chosen_behaviour(given.behaviour, given.behaviours)
-    problems, notes = read_problems(problem_file(given), Fields.among(dict(given)), given.answer_field)
-    return problems[: given.limit], notes
+    return given.read_problems()
 
 
 def behaviour_experiment(
@@ -114,7 +107,7 @@ def behaviour_experiment(
 ) -> dict[str, Any]:
     """Have the model answer `problems` under every condition, and give the report."""
     behaviour, behaviours = chosen_behaviour(given.behaviour or choice.label or "backtracking", given.behaviours)
-    run.manifest.inputs |= {relative_path(f, run.folder): sha256_file(f) for f in table_files(problem_file(given))}
+    run.manifest.inputs |= {relative_path(f, run.folder): sha256_file(f) for f in table_files(given.problem_file())}
     run.log.say("\n".join([*reading, f"The behaviour to count is {behaviour}."]))
     (design, notes), factors = _write(run, given, choice, problems), given.factors()
     records, replies, words = measure_replies(run, given, behaviour, behaviours, choice.words)

@@ -15,8 +15,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PlainValidator, PositiveInt, model_validator
 
 from analysis_lib.chains.endpoint import Address, KeyVariable
+from analysis_lib.chains.layouts import Fields
+from analysis_lib.chains.problems import Problem, read_problems
 from analysis_lib.chains.prompt_fields import PromptForm
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.manifest import recorded_name
 from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Places, Resolved
 from analysis_lib.models.parameters import Device, Dtype
@@ -65,6 +68,19 @@ class Asking(Parameters):
         """The parameters `names`, to pass on."""
         return {name: getattr(self, name) for name in names}
 
+    def problem_file(self) -> StrPath:
+        return dict(self)["problems"] or sample_path("test_problems.jsonl")
+
+    def reading(self) -> dict[str, Any]:
+        """How the problems are read. The samples are raw text."""
+        given = self.picked("answer_field", "prompt_field", "prompt_form", "id_field", "header")
+        return given | ({"prompt_form": "raw"} if dict(self)["problems"] is None and self.prompt_form == "auto" else {})
+
+    def read_problems(self) -> tuple[list[Problem], list[str]]:
+        """The problems within the `limit`, and sentences on how they were read."""
+        problems, notes = read_problems(self.problem_file(), Fields.among(self.reading()), self.answer_field)
+        return problems[: self.limit], notes
+
     def as_recorded(self, folder: Path) -> dict[str, Any]:
         """These parameters as the manifest of `folder` has them."""
         kept = {name: value for name, value in self if not isinstance(self.kinds()[name], Operational)}
@@ -74,7 +90,6 @@ class Asking(Parameters):
 
 
 SAMPLING = ("max_new_tokens", "temperature", "top_p", "system", "prefill", "template_options", "seed")
-READING = ("answer_field", "prompt_field", "prompt_form", "id_field", "header")
 JUDGING = ("judge", "endpoint", "api_key_env")
 
 # %% ../../nbs/steering/parameters.ipynb #7c626ae1
