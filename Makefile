@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 # Named by what these files hold, and not by their times: nbdev rewrites pyproject.toml at every export.
 INSTALLED := .venv/.installed-$(firstword $(shell cat settings.ini setup.py pyproject.toml constraints.txt | cksum))
-STUDIES := nbs/guide/tutorial.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/labelling.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
+STUDIES := nbs/guide/tutorial.ipynb nbs/guide/steering_study.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/labelling.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
 EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
 
 .PHONY: help demo test test-slow lint export hooks docs bench lab
@@ -22,7 +22,7 @@ $(INSTALLED):
 	touch $@
 
 demo: $(INSTALLED) ## Find the experts that make a real model backtrack, and test them as it answers held-out problems
-	.venv/bin/workbench run discover --temperature 0.7 --top-p 1 --max-new-tokens 192 --dtype float32
+	.venv/bin/workbench run discover --temperature 0.7 --top-p 1 --max-new-tokens 192 --dtype float32 --batch-size 80
 
 test: $(INSTALLED) ## The notebooks and pytest, with no download
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv/bin/nbdev-test --n-workers 2

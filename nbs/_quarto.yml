@@ -40,6 +40,7 @@ website:
           - guide/own_pipeline.ipynb
       - section: Studies
         contents:
+          - guide/steering_study.ipynb
           - guide/thought_anchors.ipynb
           - guide/crop_study.ipynb
           - guide/yamlbert_study.ipynb
@@ -70,6 +71,8 @@ website:
               - { section: Statistics, contents: routing/stats/*.ipynb }
               - { section: Causal tests, contents: routing/causal/*.ipynb }
               - { section: Reports, contents: routing/report/*.ipynb }
+          - { section: Steering, contents: steering/*.ipynb }
+          - { section: Discovery, contents: discovery/*.ipynb }
           - { section: Study, contents: study/*.ipynb }
           - { section: Training, contents: training/*.ipynb }
           - { section: Corpus, contents: corpus/*.ipynb }

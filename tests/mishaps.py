@@ -24,6 +24,7 @@ from helpers import samples, write_jsonl
 from pipeline_notebooks import declared_pipelines
 
 from analysis_lib.core.manifest import read_manifest
+from analysis_lib.discovery.simulation import save_simulation
 from analysis_lib.runner.verifying import verify_run
 
 FORK = multiprocessing.get_context("forkserver")
@@ -50,6 +51,9 @@ def parameters(whole):
         "generate": {"model": model, "samples": 2, "max_new_tokens": 6},
         "label": {"records": chains, "reference": chains},
         "routing": {"store": whole / "capture", "holdout": 0.3},
+        "attribute": {"run": whole / "routing", "target": "likelihood", "max_tokens": 99, "candidates": 2},
+        "discover": save_simulation(whole / "simulation", identical=False, problems=40)
+        | {"top": 1, "max_new_tokens": 12, "candidates": 1, "target_tokens": "Wait"},
         "steer": {"run": whole / "routing", "top": 1, "controls": 3, "max_tokens": 99, "new_tokens": 2},
         "folds": {},
         "score": {"folds": whole / "folds", "model": model, "resamples": 100},

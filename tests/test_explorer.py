@@ -52,7 +52,8 @@ def click(explorer, **message):
 @pytest.mark.parametrize("view", VIEWS)
 def test_every_view_is_a_frame_and_a_figure_whatever_the_text(awkward, tmp_path, view):
     explorer = RoutingExplorer(awkward / "routing")
-    explorer.select(label=LABELS[0], beside=LABELS[1], view=view)
+    label, beside = reversed(LABELS) if view == "onset" else LABELS  # only the second begins inside a chain
+    explorer.select(label=label, beside=beside, view=view)
     assert "<script" not in (html := explorer._board.panels[view].html) and LABELS[0] not in html and len(html) > 200
     assert explorer.figure(view)._repr_png_()
     explorer.save(view, tmp_path / "figure.pdf")
@@ -142,7 +143,8 @@ def test_a_saved_figure_says_what_it_shows(tmp_path):
     explorer.select(label="plan", layer=10, expert=28, record="tank", beside="verify")
     subjects = dict.fromkeys(["map", "specialists"], "Label “plan”") | {"coactivation": "Layer 10"}
     subjects |= dict.fromkeys(["tokens", "contexts"], "Layer 10, expert 28") | {"comparison": "verify"}
-    subjects |= {"groups": "Label “plan”, layer 10, expert 28", "chain": "Layer 10, expert 28, record tank"}
+    subjects |= dict.fromkeys(["groups", "onset"], "Label “plan”, layer 10, expert 28")
+    subjects["chain"] = "Layer 10, expert 28, record tank"
     for view in VIEWS:
         explorer.save(view, tmp_path / "figure.svg")
         assert f">{subjects[view]}<" in (tmp_path / "figure.svg").read_text(), view
@@ -233,7 +235,12 @@ def test_lab_opens_a_run_and_shows_its_text_as_text(awkward, tmp_path):
         open_tab(page, "Chain")
         expect(page.locator(".wb-text b")).to_have_text(LABELS)
         assert "".join(page.locator(".wb-text span").all_text_contents()) == TEXT
-        for tab, shown in [("Expert", "mark"), ("Co-activation", ".wb-beside"), ("Side by side", ".wb-beside")]:
+        for tab, shown in [
+            ("Expert", "mark"),
+            ("Onset", ".wb-onset"),
+            ("Co-activation", ".wb-beside"),
+            ("Side by side", ".wb-beside"),
+        ]:
             open_tab(page, tab)
             expect(page.locator(f".wb-panel {shown}:visible").first).to_be_visible()
         assert page.evaluate("window.hacked") is None and page.locator(".wb-panel mjx-container").count() == 0

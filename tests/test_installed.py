@@ -67,9 +67,11 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("name", shipped_pipelines())
 def test_each_pipeline_runs_on_the_samples(program, folder, model_dir, name):
     shorter = {  # the default models of capture, generate and score are run elsewhere
+        "attribute": ["--max-tokens", 12, "--budget", 200, "--candidates", 1, "--label", "backtrack"],
         "capture": ["--model", model_dir],
+        "discover": ["--model", model_dir, "--max-new-tokens", 8, "--limit", 6, "--top", 2],
         "generate": ["--model", model_dir, "--max-new-tokens", 8],
-        "steer": ["--controls", 3, "--max-tokens", 12, "--generations", 0, "--label", "restate"],
+        "steer": ["--controls", 3, "--max-tokens", 12, "--generations", 0, "--label", "restate", "--by", "npmi"],
         "score": ["--model", model_dir],
         "study": ["--steps", 4, "--checkpoints", 2, "--model.n_layers", 1],
         "suggest": ["--model", ROOT / "tests/fixtures/yamlbert_v1/run"],

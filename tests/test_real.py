@@ -74,7 +74,9 @@ def test_public_chains_go_in_as_they_are(public_data, granite_tokenizer, tmp_pat
 
 
 def test_steering_granite_finds_its_model_from_the_shipped_capture(tmp_path):
-    report = steer_specialists(out=tmp_path, label="restate", controls=3, max_tokens=12, generations=1, new_tokens=2)
+    report = steer_specialists(
+        out=tmp_path, label="restate", by="risk_difference", controls=3, max_tokens=12, generations=1, new_tokens=2
+    )
     assert (report["model"], report["groups"]) == (GRANITE, 8)
     assert 0 < abs(report["changes"][0]["loss_change"]) < 1 < report["label_loss"] < 6
 

@@ -14,7 +14,6 @@ from analysis_lib.corpus.audit import audit_crops, audit_epoch
 from analysis_lib.folds.build import build_folds
 from analysis_lib.folds.selection import draft_folds
 from analysis_lib.routing import analysis as analysis_module
-from analysis_lib.routing import experiment
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.causal.controls import loss_changes
 from analysis_lib.routing.causal.held_out_loss import trial_losses
@@ -22,6 +21,7 @@ from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.results import read_analysis
 from analysis_lib.routing.specialists import find_specialists
 from analysis_lib.runner.verifying import verify_run
+from analysis_lib.steering import loss_experiment
 from analysis_lib.training.gpt import train_gpt
 from analysis_lib.training.gpt_report import count_baselines
 
@@ -59,7 +59,7 @@ def spoil(monkeypatch):
 def test_a_corrected_statistic_reaches_the_analysis_and_the_steering(captured, tmp_path, revise, monkeypatch, capsys):
     def both(folder):
         analyse_routing(captured, out=folder / "routing", holdout=0.25)
-        given = {"label": "plan", "top": 1, "controls": 3, "max_tokens": 150, "generations": 0}
+        given = {"label": "plan", "top": 1, "controls": 3, "max_tokens": 150, "generations": 0, "by": "risk_difference"}
         return steer_specialists(folder / "routing", folder / "steer", **given)
 
     with monkeypatch.context() as patch:
@@ -92,7 +92,7 @@ def test_only_what_a_method_made_is_made_again_even_after_a_stop(captured, tmp_p
     assert passes_written() == 0
     revise(trial_losses)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(experiment, "trial_losses", lambda *given: 1 / 0 if written else trial_losses(*given))
+        patch.setattr(loss_experiment, "trial_losses", lambda *given: 1 / 0 if written else trial_losses(*given))
         passes_written()
     assert passes_written() == 4  # not the 0 that the older revision's files would have allowed
 

@@ -1,5 +1,6 @@
 """Steering, and the pipeline that measures it."""
 
+import json
 import shutil
 from copy import deepcopy
 
@@ -11,21 +12,28 @@ from helpers import ROOT, samples, snapshot, workbench, write_jsonl
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
+from analysis_lib.models.decoding.loop import Writer
+from analysis_lib.models.decoding.replies import Request
+from analysis_lib.models.decoding.sampling import Sampling
 from analysis_lib.models.tiny import tiny_model
-from analysis_lib.routing import experiment
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.causal import controls
 from analysis_lib.routing.causal.controls import loss_changes
+from analysis_lib.routing.causal.settings import Setting
+from analysis_lib.routing.causal.steerer import Steerer
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.hooks import RoutingCapture
 from analysis_lib.routing.results import read_analysis
-from analysis_lib.routing.steering import steer, steer_others
+from analysis_lib.routing.steering import steer
 from analysis_lib.routing.steering_plots import plot_loss_changes
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
+from analysis_lib.steering import choosing, loss_experiment
 
 TOKENS = torch.arange(10, 70)[None]
 SETTINGS = {"label": "compute", "top": 2, "controls": 3, "generations": 1, "new_tokens": 6, "device": "cpu"}
+SETTINGS["by"] = "risk_difference"
 
 
 @torch.no_grad()
@@ -120,9 +128,9 @@ def test_the_changes_are_those_of_a_model_with_those_experts_cut_out(run, report
 
 def test_controls_are_other_experts_of_the_same_layers(report):
     sets = pl.DataFrame(report["experts"]).partition_by("condition", maintain_order=True)
-    own, *controls = (frame.select("layer", "expert").rows() for frame in sets)
-    assert len(controls) == 3
-    for control in controls:
+    own, *others = (frame.select("layer", "expert").rows() for frame in sets)
+    assert len(others) == 3
+    for control in others:
         assert [layer for layer, _ in control] == [layer for layer, _ in own] and len({*own, *control}) == 4
 
 
@@ -143,7 +151,7 @@ def test_experts_that_are_one_more_random_draw_have_no_excess():
 
 
 def test_a_stopped_run_repeats_no_pass_and_a_finished_one_loads_no_model(run, report, tmp_path, monkeypatch):
-    measure, passes = experiment.trial_losses, []
+    measure, passes = loss_experiment.trial_losses, []
 
     def stopping(*arguments):
         passes.append(None)
@@ -151,13 +159,13 @@ def test_a_stopped_run_repeats_no_pass_and_a_finished_one_loads_no_model(run, re
             raise KeyboardInterrupt
         return measure(*arguments)
 
-    monkeypatch.setattr(experiment, "trial_losses", stopping)
+    monkeypatch.setattr(loss_experiment, "trial_losses", stopping)
     with pytest.raises(KeyboardInterrupt):
         steer_specialists(run, tmp_path, **SETTINGS)
     assert steer_specialists(run, tmp_path, **SETTINGS) == report and len(passes) == 6
 
     before = snapshot(tmp_path)
-    monkeypatch.setattr(experiment, "load_weights", None)
+    monkeypatch.setattr(loss_experiment, "load_weights", None)
     assert steer_specialists(run, tmp_path, **SETTINGS) == report
     with pytest.raises(InputError, match="made with factor = 0"):
         steer_specialists(run, tmp_path, factor=2, **SETTINGS)
@@ -172,6 +180,10 @@ def test_a_stopped_run_repeats_no_pass_and_a_finished_one_loads_no_model(run, re
         ({"top": 31}, "Lower it"),
         ({"controls": 2}, "controls must be"),
         ({"factor": float("inf")}, "factor must be"),
+        ({"mode": "ban", "factor": 2}, "factor does not apply"),
+        ({"experts": "1-2"}, "layer:expert"),
+        ({"experts": "1:99"}, "no expert 99 in layer 1"),
+        ({"prefill": "Wait"}, "Give problems"),
         ({"label": "answer", "max_tokens": 3}, "No held-out token has the label"),
     ],
 )
@@ -247,7 +259,10 @@ def test_a_version_1_steering_run_still_opens():
 def test_a_control_moves_each_change_to_the_first_other_expert_in_its_order():
     model, order = tiny_model("granitemoe", num_experts_per_tok=3), [6, 2, 0, 7, 1, 5, 3, 4]
     plain = routed(model, {})[3]
-    with RoutingCapture(model) as capture, steer_others(model, {(3, 0): 0.25, (3, 1): 0.25}, {3: order}):
+    with (
+        RoutingCapture(model) as capture,
+        Steerer(model, [Setting({(3, 0): 0.25, (3, 1): 0.25}, orders={3: order})]).hooks(),
+    ):
         model(TOKENS)
     counts = set()
     for ids, gates, found in zip(
@@ -277,7 +292,7 @@ def steered_on_its_own_text(folder, edit, **config):
     records = [{"token_ids": row, "token_labels": ["low" if at < 128 else None for at in row]} for row in ids.tolist()]
     capture(folder / "model", write_jsonl(folder / "in.jsonl", records), folder / "capture")
     analyse_routing(folder / "capture", out=folder / "routing", holdout=0.4)
-    return steer_specialists(folder / "routing", folder / "steer", top=3)
+    return steer_specialists(folder / "routing", folder / "steer", top=3, by="risk_difference")
 
 
 def test_identical_experts_have_no_excess(tmp_path):
@@ -304,6 +319,109 @@ def test_one_expert_a_token_leaves_no_control(tmp_path):
 def test_an_analysis_of_other_groups_is_refused(run, tmp_path, monkeypatch):
     analysis = read_analysis(run)
     analysis.summary["groups"] += 1
-    monkeypatch.setattr(experiment, "read_analysis", lambda folder: analysis)
+    monkeypatch.setattr(choosing, "read_analysis", lambda folder: analysis)
     with pytest.raises(InputError, match="Run routing again"):
         steer_specialists(run, tmp_path, **SETTINGS)
+
+
+def test_by_default_the_experts_are_those_that_attribution_finds(run, tmp_path):
+    report = steer_specialists(run, tmp_path, label="backtrack", top=2, controls=3, generations=0, target_tokens="The")
+    top = pl.read_csv(tmp_path / "attribute/attribution.csv").top_k(2, by="effect").select("layer", "expert").rows()
+    assert {(row["layer"], row["expert"]) for row in report["experts"][:2]} == set(top) and report[
+        "by"
+    ] == "attribution"
+
+
+@pytest.mark.parametrize(("by", "column"), [("within_token", "within_token_difference"), ("npmi", "npmi")])
+def test_a_measure_of_preference_ranks_them(run, tmp_path, by, column):
+    report = steer_specialists(run, tmp_path, **SETTINGS | {"by": by, "generations": 0, "max_tokens": 90})
+    rows = read_analysis(run).tables["specialists"].filter(label="compute").drop_nulls(column)
+    assert [(r["layer"], r["expert"]) for r in report["experts"][:2]] == rows.top_k(2, by=column)[
+        "layer", "expert"
+    ].rows()
+
+
+def test_a_folder_from_before_attribution_goes_on_by_risk_difference(run, report, tmp_path):
+    shutil.copytree(run.parent / "steer", old := run.parent / "old")
+    manifest = json.loads((old / "manifest.json").read_text())
+    for name in ("by", "typed experts", "mode", "where", "problems", "temperature"):
+        del manifest["identity"][name]
+    (old / "manifest.json").write_text(json.dumps(manifest))
+    assert steer_specialists(run, old, **SETTINGS | {"by": "attribution"}) == report
+
+
+def test_each_factor_has_the_changes_that_it_has_alone_and_damage_is_said(run, report, tmp_path):
+    both = steer_specialists(run, tmp_path, factor=[0, 60], **SETTINGS)
+    assert [row for row in both["changes"] if row["factor"] == 0] == report["changes"]
+    assert all("Accuracy was not measured" in sentence for sentence in both["findings"][:2])
+    rows = {("specialists", "rest"): {"loss_change": np.log(1.5)}}
+    assert "damages the model: its perplexity on the other tokens rises by 50%" in controls._damage(rows)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("mode", ["force", "ban"])
+def test_forcing_and_banning_give_the_softmax_of_the_experts_own_scores(model, mode):
+    with RoutingCapture(model, record="router_logits") as capture, steer(model, {(1, 4): 1}, mode=mode):
+        model(TOKENS)
+    found = capture.stop()[1]
+    for scores, ids, gates in zip(found["router_logits"], found["topk_ids"].long(), found["topk_gates"], strict=True):
+        others = [expert for expert in scores.argsort(descending=True).tolist() if expert != 4]
+        assert set(ids.tolist()) == ({4, others[0]} if mode == "force" else set(others[:2]))
+        assert gates.tolist() == pytest.approx(scores[ids].softmax(dim=0).tolist(), abs=1e-3)
+
+
+@torch.no_grad()
+def test_a_forced_expert_outside_the_best_group_keeps_its_gate():
+    model = tiny_model("deepseek_v2", topk_method="group_limited_greedy")
+    with RoutingCapture(model) as capture, steer(model, [(2, 0)], mode="force"):
+        model(TOKENS)
+    found = capture.stop()[2]
+    assert (found["topk_gates"][found["topk_ids"] == 0] > 0).sum() == TOKENS.numel()
+
+
+@pytest.mark.parametrize(
+    ("family", "factors", "options", "message"),
+    [
+        ("granitemoe", [(0, 0), (0, 1), (0, 2)], {"mode": "force"}, "at most 2 can be forced"),
+        ("granitemoe", [(0, expert) for expert in range(7)], {"mode": "ban"}, "or 6 banned"),
+        ("deepseek_v4", [(0, 0)], {"mode": "ban"}, "does not choose its experts by score"),
+        ("granitemoe", [{(0, 0): 0}, None], {}, "for 2 rows, and the batch has 1"),
+        ("granitemoe", {(0, 0): 0}, {"where": "chain"}, "give prompt_tokens"),
+        ("granitemoe", {(0, 0): 0}, {"where": "boundaries"}, "give the tokenizer"),
+    ],
+)
+def test_steering_that_cannot_be_done_is_refused(family, factors, options, message):
+    model = tiny_model(family)
+    with pytest.raises(InputError, match=message), steer(model, factors, **options):
+        model(TOKENS)
+
+
+@torch.no_grad()
+def test_boundaries_are_the_chains_tokens_that_end_a_sentence(model, tokenizer):
+    prompt, chain = tokenizer.encode("What is it? Say."), tokenizer.encode(" It is 4. Is it?\nYes")
+    ids, ablated = torch.tensor([prompt + chain]), {(3, expert): 0 for expert in range(8)}
+    with (
+        RoutingCapture(model) as capture,
+        steer(model, ablated, where="boundaries", tokenizer=tokenizer, prompt_tokens=len(prompt)),
+    ):
+        model(ids)
+    steered = (capture.stop()[3]["topk_gates"] == 0).all(dim=1).nonzero()[:, 0]
+    assert steered.min() >= len(prompt) and tokenizer.decode(ids[0, steered]) == ".?\n"
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["granitemoe", "jamba"])  # the second is written in fixed batches
+def test_each_row_of_the_generation_loop_is_steered_as_it_would_be_alone(family):
+    model, prompt = tiny_model(family), tuple(range(20, 30))
+    factors = {(layer, expert): 6.0 for layer in (1, 3) for expert in range(4)}
+    settings = [Setting(factors), Setting(factors, where="chain"), Setting({(1, 0): 1, (3, 0): 1}, "force")]
+    expected = []
+    for each in (Setting(), *settings):
+        with steer(model, each.factors, mode=each.mode, where=each.where):
+            expected.append(model.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=[])[0, 10:].tolist())
+    writer, steerer, replies = Writer(model, Sampling(), [], batch_size=3), Steerer(model, settings), []
+    with steerer.hooks():
+        requests = [steerer.under(number, Request(prompt, 12)) for number in range(4)]
+        writer.write(requests, replies.append, announce=steerer.announce)
+    assert [reply.token_ids for reply in sorted(replies, key=lambda reply: reply.number)] == expected
+    assert len(set(map(tuple, expected))) == 4

@@ -170,3 +170,13 @@ def read_problems(source: StrPath, fields: Fields, answer_field: str | None = No
     notes = _notes(rows, read, problems, answers) + ([f"Ids are from {id_name}."] if id_name else [])
     blank = len(everything) - len(rows)
     return problems, notes + ([f"Left out, as they have no problem: {counted(blank, 'row')}."] if blank else [])
+
+# %% ../../nbs/chains/problems.ipynb #2df9ee65
+def with_ids(problems: list[Problem], only: list[str] | None) -> list[Problem]:
+    """Those of `problems` whose id is in `only`, or all of them."""
+    wanted, known = set(only or ()), {id_key(problem.problem_id) for problem in problems}
+    if wanted - known:
+        raise InputError(
+            f"only: no problem has the id {some(sorted(wanted - known))}. Their ids are {some(sorted(known))}."
+        )
+    return [problem for problem in problems if not wanted or id_key(problem.problem_id) in wanted]

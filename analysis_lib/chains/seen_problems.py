@@ -10,6 +10,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from os.path import commonprefix
 
 # %% ../../nbs/chains/seen_problems.ipynb #f0252275
 Run = tuple[str, ...]
@@ -23,9 +24,18 @@ def _runs(words: Sequence[str], size: int) -> set[Run]:
     return {tuple(words[start : start + size]) for start in range(len(words) - size + 1)}
 
 
+def _without_template(problems: Sequence[str]) -> list[list[str]]:
+    """The words of each problem, less those with which all begin and end. At least three stay."""
+    texts = list(map(_words, problems))
+    for _ in ("start", "end"):
+        shared = min(len(commonprefix(texts)), *(max(0, len(words) - 3) for words in texts)) if len(texts) > 1 else 0
+        texts = [words[shared:][::-1] for words in texts]
+    return texts
+
+
 def seen_among(problems: Sequence[str], prompts: Iterable[str]) -> set[int]:
     """The places of those `problems` that are asked in one of `prompts`."""
-    every = [_runs(words, min(3, len(words) or 1)) for words in map(_words, problems)]
+    every = [_runs(words, min(3, len(words) or 1)) for words in _without_template(problems)]
     counts, holders = Counter(run for own in every for run in own), defaultdict(list)
     runs = [{run for run in own if counts[run] <= max(1, len(every) / 2)} or own for own in every]
     for number, own in enumerate(runs):
@@ -34,7 +44,7 @@ def seen_among(problems: Sequence[str], prompts: Iterable[str]) -> set[int]:
     seen = set[int]()
     for words in map(_words, set(prompts)):
         hits = Counter(number for size in (1, 2, 3) for run in _runs(words, size) for number in holders.get(run, ()))
-        for number in (number for number, count in hits.items() if count >= 0.6 * len(runs[number])):
+        for number in (n for n, count in hits.items() if count >= 0.6 * min(len(runs[n]), max(3, len(words) - 2))):
             in_template = {word for run in every[number] - runs[number] for word in run}
             if {word for run in runs[number] for word in run if word.isdecimal()} - in_template <= set(words):
                 seen.add(number)

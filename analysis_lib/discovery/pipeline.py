@@ -53,7 +53,7 @@ class _Inputs:
         self.behaviour, files = chosen_behaviour(given.behaviour, given.behaviours)
         defined = [each.model_dump() for each in read_behaviours(files)]
         self.labelling = given.picked(*JUDGING) | _unkeyed(given, "api_key_env")
-        self.labelling["behaviours"] = Input(files and list(map(os.fspath, files)), defined)
+        self.labelling["behaviours"] = Input(files and [os.fspath(file) for file in files], defined)
         self.labelling["judge"] = given.judge and os.fspath(given.judge)
 
         problems, self.notes = given.read_problems()
@@ -126,7 +126,8 @@ def _stages(run: Run, given: DiscoverParameters, inputs: _Inputs) -> dict[str, S
     steering = (
         given.picked("top", "where") | _unkeyed(given, "factor") | inputs.asking | inputs.labelling | inputs.running
     )
-    stages.run("steer", steer_specialists, run=attributed.as_input(), behaviour=inputs.behaviour, **steering)
+    only = Input(inputs.split.tested or None, given.holdout)
+    stages.run("steer", steer_specialists, run=attributed.as_input(), behaviour=inputs.behaviour, only=only, **steering)
     stages.set_aside_others()
     return stages.done
 

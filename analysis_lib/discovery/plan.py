@@ -9,7 +9,7 @@ __all__ = []
 import math
 import timeit
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Split:
     finding: list[str]
     testing: int
     holdout: float = 0.0
+    tested: list[str] = field(default_factory=list)  # where they are known beforehand
 
 
 def split_problems(
@@ -40,7 +41,7 @@ def split_problems(
     ids = list(dict.fromkeys(id_key(problem.problem_id) for problem in problems))
     if records is None:
         finding = [idx for n, idx in enumerate(ids) if math.floor((n + 1) * share) == math.floor(n * share)]
-        split = Split(finding, len(ids) - len(finding))
+        split = Split(finding, len(ids) - len(finding), tested=sorted(set(ids) - set(finding)))
     else:
         seen = len(seen_ids(problems, records, tokenizer)[0])
         short = max(0, math.floor(share * len(ids)) - (len(ids) - seen))
@@ -90,7 +91,7 @@ def plan_words(
         stages = {f"capture the routing of {counted(len(records), 'chain')}": tokens / reading}
     used, conditions = min(tokens, given.budget), 1 + 3 * len(given.factor or [2])
     stages["label, and find what the experts prefer (routing)"] = 20 + tokens / 3000
-    stages["attribute"] = (3 * used + (given.candidates + 1) * min(used, given.budget / 8)) / reading
+    stages["attribute"] = (3 * used + (given.candidates + 1) * used / 4) / reading
     stages[f"steer on {counted(split.testing, 'held-out problem')}, under up to {conditions} conditions"] = (
         split.testing * conditions * a_problem
     )

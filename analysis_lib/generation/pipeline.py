@@ -14,9 +14,8 @@ from typing import Any
 from analysis_lib.chains.encoding import Encoder
 from analysis_lib.chains.grading import grade
 from analysis_lib.chains.layouts import Fields
-from analysis_lib.chains.problems import Problem, read_problems
-from analysis_lib.chains.record_ids import id_key
-from analysis_lib.core.errors import InputError, RunFailed, counted, some
+from analysis_lib.chains.problems import read_problems, with_ids
+from analysis_lib.core.errors import InputError, RunFailed, counted
 from analysis_lib.core.files import json_bytes
 from analysis_lib.core.hashing import sha256_file, sha256_value
 from analysis_lib.core.journal import Journal
@@ -35,15 +34,6 @@ from analysis_lib.routing.store import verify_capture
 def verify_generation(folder: Path) -> list[str]:
     """The faults of the run in `folder` that hashes cannot show."""
     return verify_capture(folder) if read_manifest(folder).details.get("records") else []
-
-
-def _asked(problems: list[Problem], only: list[str] | None) -> list[Problem]:
-    wanted, known = set(only or ()), {id_key(problem.problem_id) for problem in problems}
-    if wanted - known:
-        raise InputError(
-            f"only: no problem has the id {some(sorted(wanted - known))}. Their ids are {some(sorted(known))}."
-        )
-    return [problem for problem in problems if not wanted or id_key(problem.problem_id) in wanted]
 
 
 def _writer(run: Run, given: GenerateParameters) -> Any:
@@ -98,7 +88,7 @@ def generate(given: GenerateParameters) -> dict[str, Any]:
     `figures` with intervals for each condition.
     """
     problems, notes = read_problems(given.source(), Fields.among(dict(given)), given.answer_field)
-    plan = planned_samples(_asked(problems[: given.limit], given.only), given)
+    plan = planned_samples(with_ids(problems[: given.limit], given.only), given)
     with open_pipeline(generate, given) as run:
         run.manifest.parameters, run.manifest.details["reading_notes"] = given.as_recorded(run.folder), notes
         run.manifest.inputs = {relative_path(f, run.folder): sha256_file(f) for f in table_files(given.source())}

@@ -17,14 +17,14 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from analysis_lib.chains.problems import references_in
 from analysis_lib.chains.record_ids import id_key
 from analysis_lib.core.errors import InputError, counted, some
-from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.files import expanded
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.intervals import MIN_GROUPS
 from analysis_lib.core.journal import Journal
-from analysis_lib.core.manifest import Format, library_versions, read_manifest, recorded_name, relative_path
+from analysis_lib.core.manifest import library_versions, read_manifest, recorded_name, relative_path
 from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Resolved
 from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
-from analysis_lib.core.run_tables import read_table, read_tables, write_tables
+from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.loading import load_config
@@ -44,7 +44,7 @@ from analysis_lib.routing.engine.layout_checks import batching_holds
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting, cell_columns
 from analysis_lib.routing.report.attribution_findings import attribution_findings, correlation
-from analysis_lib.routing.results import RoutingAnalysis, is_analysis, read_analysis
+from analysis_lib.routing.results import ATTRIBUTION_FORMAT, RoutingAnalysis, is_analysis, read_analysis
 from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
 
 # %% ../../nbs/routing/attributing.ipynb #0e6d84c5
@@ -64,7 +64,7 @@ class AttributeParameters(Parameters):
     answer_field: Annotated[str | None, Identity("For answer: the field of the true answers; None infers it")] = None
     max_tokens: Annotated[int, Field(ge=2), Identity("Use only this many tokens of each chain")] = 512
     budget: Annotated[PositiveInt, Identity("About how many tokens to use in all, spread over the groups")] = 16384
-    candidates: Annotated[NonNegativeInt, Identity("Top experts to ablate for real, on an eighth of the budget")] = 10
+    candidates: Annotated[NonNegativeInt, Identity("Top experts to ablate for real, on an eighth of the tokens")] = 10
     seed: Annotated[NonNegativeInt, Identity("Decides which groups come first, if the budget is short")] = 0
     model: Annotated[Place | None, Resolved("A hub name or a folder; None takes the capture's")] = None
     device: Device = "auto"
@@ -124,7 +124,7 @@ def _probes(
 
 
 def _notes(given: AttributeParameters, labelled: LabelledRouting, details: dict[str, Any], left_out: bool) -> list[str]:
-    notes = list(labelled.notes)
+    notes = [note for note in labelled.notes if note not in labelled.inferred]
     parts = sorted({text.strip() for _, text in details["opener_tokens"]} - set(details["words"]))
     if parts:
         notes.append(f"Some openers take several tokens. Their first stands for them: {some(map(repr, parts), 8)}.")
@@ -136,11 +136,12 @@ def _notes(given: AttributeParameters, labelled: LabelledRouting, details: dict[
     return notes
 
 # %% ../../nbs/routing/attributing.ipynb #0b0b3804
-def _ablated_count(probes: Sequence[Probe], budget: int) -> int:
+def _ablated_count(probes: Sequence[Probe]) -> int:
     """How many of `probes`, from the first, the ablations use."""
+    wanted = sum(len(probe.ids) for probe in probes) // 8
     tokens, groups = 0, {probe.sign: set[str]() for probe in probes}
     for number, probe in enumerate(probes):
-        if tokens >= budget // 8 and min(map(len, groups.values())) >= MIN_GROUPS:
+        if tokens >= wanted and min(map(len, groups.values())) >= MIN_GROUPS:
             return number
         tokens += len(probe.ids)
         groups[probe.sign].add(probe.group)
@@ -152,7 +153,7 @@ def _tables(
 ) -> dict[str, pl.DataFrame]:
     gradients = passes.gradients(probes)
     table = attribution_table(probes, gradients, cells.with_row_index("cell"))
-    top, count = table.filter(pl.col("effect") > 0).head(given.candidates), _ablated_count(probes, given.budget)
+    top, count = table.filter(pl.col("effect") > 0).head(given.candidates), _ablated_count(probes)
     changes = (
         passes.ablations(probes[:count], top.select("layer", "expert").rows()) if len(top) else np.zeros((count, 0))
     )
@@ -189,9 +190,6 @@ def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting) ->
     journal.remove()
 
 # %% ../../nbs/routing/attributing.ipynb #1777802b
-ATTRIBUTION_FORMAT = Format(name="routing_attribution", version=1)
-
-
 def effect_and_preference(attribution: pl.DataFrame, analysis: RoutingAnalysis) -> pl.DataFrame:
     """Each expert's `effect` beside its `risk_difference`."""
     keys = ["label", "layer", "expert"]
@@ -238,18 +236,9 @@ def attribute(given: AttributeParameters) -> dict[str, Any]:
             for name in ("attribution", "ablations")
         }
         tables["preference"] = effect_and_preference(tables["attribution"], analysis)
-        report = {"status": "complete", "findings": attribution_findings(run.manifest.details, tables)}
+        report: dict[str, Any] = {"status": "complete", "findings": attribution_findings(run.manifest.details, tables)}
         report |= run.manifest.details | {"largest_effect": tables["attribution"]["effect"][0]}
         report |= {"correlation": correlation(tables["preference"]), "top": tables["attribution"].head(20).to_dicts()}
         report["ablations"] = tables["ablations"].to_dicts()
         run.finish(report)
     return report
-
-# %% ../../nbs/routing/attributing.ipynb #05529324
-def read_attribution(folder: StrPath) -> tuple[dict[str, pl.DataFrame], Path]:
-    """The tables of the `attribute` run in `folder`, and the folder of the analysis that it came from."""
-    manifest = read_manifest(folder, ATTRIBUTION_FORMAT)
-    source = expanded(folder) / manifest.parameters["run"]
-    if not is_analysis(source) or manifest.identity["run"] != f"sha256:{sha256_value(read_manifest(source).identity)}":
-        raise InputError(f"The routing run that {folder} came from is no longer at {source}. Run attribute again.")
-    return read_tables(expanded(folder), manifest), source

@@ -15,8 +15,9 @@ from typing import Any
 
 import polars as pl
 
-from analysis_lib.core.errors import some
+from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import MANIFEST, Format, read_manifest
 from analysis_lib.core.methods import older_methods, revisions_of
 from analysis_lib.core.run_tables import read_tables
@@ -123,3 +124,15 @@ def verify_analysis(folder: Path) -> list[str]:
         if len(analysis.tables["specialists"]) == rows
         else ["specialists does not fit the manifest's labels and layers"]
     )
+
+# %% ../../nbs/routing/results.ipynb #f29b36ea
+ATTRIBUTION_FORMAT = Format(name="routing_attribution", version=1)
+
+
+def read_attribution(folder: StrPath) -> tuple[dict[str, pl.DataFrame], Path]:
+    """The tables of the `attribute` run in `folder`, and the folder of the analysis that it came from."""
+    manifest = read_manifest(folder, ATTRIBUTION_FORMAT)
+    source = expanded(folder) / manifest.parameters["run"]
+    if not is_analysis(source) or manifest.identity["run"] != f"sha256:{sha256_value(read_manifest(source).identity)}":
+        raise InputError(f"The routing run that {folder} came from is no longer at {source}. Run attribute again.")
+    return read_tables(expanded(folder), manifest), source

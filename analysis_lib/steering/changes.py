@@ -18,16 +18,16 @@ from analysis_lib.core.methods import method
 from analysis_lib.steering.conditions import Condition, Design
 
 # %% ../../nbs/steering/changes.ipynb #49c8a281
-def paired_interval(differences: np.ndarray, problems: np.ndarray, step: float, level: float = 0.95) -> list[Any]:
-    """The interval for the mean of `differences`, over `problems`. Where none differs, the made-up ones do by `step`."""
+def paired_interval(differences: np.ndarray, problems: np.ndarray, most: float, level: float = 0.95) -> list[Any]:
+    """The interval for the mean of `differences`, over `problems`. No difference can be larger than `most`."""
     _, groups = np.unique(problems, return_inverse=True)
     if groups.max(initial=0) + 1 < MIN_GROUPS:
         return [None, None]
-    step = float(np.abs(differences).max()) or step
+    step = float(np.abs(differences).max()) or most
     sums, counts = np.bincount(groups, differences), np.bincount(groups)
     jackknife = ratio_jackknife(np.append(sums, [step, -step]), np.append(counts, [1, 1]))
     margin = stats.t.ppf((1 + level) / 2, len(sums) - 1) * np.sqrt(jackknife.variance)
-    low, high = np.clip([jackknife.estimate - margin, jackknife.estimate + margin], -step, step).tolist()
+    low, high = np.clip([jackknife.estimate - margin, jackknife.estimate + margin], -most, most).tolist()
     return [min(low, differences.mean()), max(high, differences.mean())]
 
 # %% ../../nbs/steering/changes.ipynb #44f3f4a7
@@ -40,8 +40,8 @@ def contrast(replies: pl.DataFrame, measure: str, own: Condition, other: Conditi
     """The mean of `measure` under `own`, its change from `other`, and the two ends of that."""
     first, second = (replies.filter(condition=each.name).drop_nulls(measure).sort("reply") for each in (own, other))
     values = first[measure].to_numpy()
-    differences, step = values - second[measure].to_numpy(), max(1.0, values.max())
-    return [values.mean(), differences.mean(), *paired_interval(differences, first["problem"].to_numpy(), step, level)]
+    differences, most = values - second[measure].to_numpy(), max(1.0, replies[measure].drop_nulls().to_numpy().max())
+    return [values.mean(), differences.mean(), *paired_interval(differences, first["problem"].to_numpy(), most, level)]
 
 
 def _rows(replies: pl.DataFrame, measure: str, factor: float, design: Design) -> Iterator[tuple[Any, ...]]:

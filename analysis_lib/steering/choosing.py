@@ -17,10 +17,16 @@ from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import read_manifest, relative_path
 from analysis_lib.core.runs import Run
 from analysis_lib.routing.analysis import analyse_routing
-from analysis_lib.routing.attributing import ATTRIBUTION_FORMAT, NoOpeners, attribute, read_attribution
+from analysis_lib.routing.attributing import NoOpeners, attribute
 from analysis_lib.routing.causal.settings import Cell, parse_experts
 from analysis_lib.routing.causal.targets import choose_label, held_out_part, top_experts
-from analysis_lib.routing.results import RoutingAnalysis, is_analysis, read_analysis
+from analysis_lib.routing.results import (
+    ATTRIBUTION_FORMAT,
+    RoutingAnalysis,
+    is_analysis,
+    read_analysis,
+    read_attribution,
+)
 from analysis_lib.steering.parameters import SteerParameters
 
 # %% ../../nbs/steering/choosing.ipynb #c6b00c70
@@ -41,7 +47,7 @@ def _attributed(run: Run, given: SteerParameters, source: Path, label: str) -> P
     folder = run.folder / "attribute"
     shared = given.picked("model", "device", "dtype", "seed", "overwrite", "target_tokens")
     shared |= {"label": label, "candidates": 0, "max_tokens": min(given.max_tokens, 512)}
-    stored = read_manifest(folder).identity["target"] if is_analysis(folder, ATTRIBUTION_FORMAT) else "onset"
+    stored: Any = read_manifest(folder).identity["target"] if is_analysis(folder, ATTRIBUTION_FORMAT) else "onset"
     try:
         attribute(source, folder, target="onset" if given.overwrite else stored, **shared)
     except NoOpeners:

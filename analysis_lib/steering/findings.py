@@ -31,10 +31,13 @@ def rows_at(changes: pl.DataFrame, factor: float) -> Rows:
     return {(row["condition"], row["measure"]): row for row in own.to_dicts()}
 
 
+def _percent(share: float, measure: str) -> str:
+    return f"{share + 1e-9:.{1 if measure.startswith(('rate', 'repetition')) else 0}%}"  # so that halves round alike
+
+
 def _from_to(rows: Rows, measure: str, base: str | None = None) -> str:
-    digits = 1 if measure.startswith(("rate", "repetition")) else 0
     before, after = rows["baseline", base or measure]["value"], rows["specialists", measure]["value"]
-    return f"from {before:.{digits}%} to {after:.{digits}%}"
+    return f"from {_percent(before, measure)} to {_percent(after, measure)}"
 
 
 def _side(row: Mapping[str, Any]) -> int:
@@ -73,7 +76,7 @@ def _headline(summary: Mapping[str, Any], rows: Rows, factor: float, claim: int)
     lead = f"{verb} {behaviour}" if verb else f"is not shown to change {behaviour} more than others would: it went"
     parts = [f"{action} {lead} {_from_to(rows, measure)} of {unit} on {problems} ({interval})"]
     if ("random", measure) in rows:
-        parts.append(f"random experts gave {rows['random', measure]['value']:.{int(measure == 'rate')}%}")
+        parts.append(f"random experts gave {_percent(rows['random', measure]['value'], measure)}")
     graded = ("baseline", "accuracy") in rows
     parts.append(f"accuracy went {_from_to(rows, 'accuracy')}" if graded else "there are no answers to grade by")
     return "; ".join(parts) + "."
@@ -88,6 +91,8 @@ def _word_checks(summary: Mapping[str, Any], rows: Rows, claim: int) -> list[str
             some(map("“{}”".format, summary["words"]), 8),
         )
         verdict = "So more changes than the word." if _side(row) == claim else "So only a change of word is shown."
+        if _side(row) != claim and summary["labelled_by"] == "rules":
+            verdict += " Rules lean on such words, and a judge may see more."
         figures = f"it goes {_from_to(rows, name)}, and the {'excess' if row['condition'] == 'excess' else 'change'} is"
         found.append(
             f"Counted again without {words}, {figures} {in_points(row, 'change')} points. {verdict if claim else ''}"

@@ -16,7 +16,7 @@ from pydantic import Field, NonNegativeInt, PlainValidator, PositiveInt, model_v
 
 from analysis_lib.chains.endpoint import Address, KeyVariable
 from analysis_lib.chains.layouts import Fields
-from analysis_lib.chains.problems import Problem, read_problems
+from analysis_lib.chains.problems import Problem, read_problems, with_ids
 from analysis_lib.chains.prompt_fields import PromptForm
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, sample_path
@@ -79,7 +79,7 @@ class Asking(Parameters):
     def read_problems(self) -> tuple[list[Problem], list[str]]:
         """The problems within the `limit`, and sentences on how they were read."""
         problems, notes = read_problems(self.problem_file(), Fields.among(self.reading()), self.answer_field)
-        return problems[: self.limit], notes
+        return with_ids(problems[: self.limit], dict(self).get("only")), notes
 
     def as_recorded(self, folder: Path) -> dict[str, Any]:
         """These parameters as the manifest of `folder` has them."""
@@ -124,6 +124,7 @@ class _Choosing(Parameters):
     problems: Annotated[
         Place | None, Extendable("Measure the behaviour as the model answers these; None measures the held-out loss")
     ] = None
+    only: Annotated[list[str] | None, Extendable("Ask only the problems with these ids")] = None
     behaviour: Annotated[
         Place | None, Extendable("What to count there: a name, or a YAML file of one; None goes by the label")
     ] = None
@@ -141,7 +142,7 @@ class SteerParameters(Asking, _Choosing):
             raise InputError("A banned expert has no gate, so factor does not apply. Leave it out.")
         if self.mode == "force" and 0 in (self.factor or ()):
             raise InputError("A forced expert with a factor of 0 would only waste a slot. Leave factor out.")
-        idle = {*Asking.model_fields, "behaviour", "baseline"} - {*Parameters.model_fields, "device", "dtype"}
+        idle = {*Asking.model_fields, "only", "behaviour", "baseline"} - {*Parameters.model_fields, "device", "dtype"}
         for name in sorted(name for name in idle if not self.writes() and getattr(self, name) != self.defaults()[name]):
             raise InputError(f"{name} applies only when the model writes. Give problems, or leave it out.")
         return self

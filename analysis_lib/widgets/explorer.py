@@ -21,7 +21,7 @@ from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import strongest_first
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.widgets.panel import Panel
-from analysis_lib.widgets.routing_sources import Source, analysed_part, open_other, open_source
+from analysis_lib.widgets.routing_sources import Source, analysed_part, open_model, open_other, open_source
 from analysis_lib.widgets.routing_views import LABEL_MEASURES, USAGE_MEASURES, VIEWS, Selection, View
 from analysis_lib.widgets.saving import SaveBar
 
@@ -30,9 +30,12 @@ def _first_selection(analysis: RoutingAnalysis, other: RoutingAnalysis | None) -
     ranked = strongest_first(analysis.tables["specialists"])
     if ranked.is_empty():
         return Selection(analysis, other, None, "load", analysis.summary["layers"][0], 0)
-    label, layer, expert = ranked.row(0)[:3]
+    measure = "effect" if "effect" in ranked.columns else "risk_difference"
+    label, layer, expert = (
+        ranked.sort(measure, descending=True, nulls_last=True) if measure == "effect" else ranked
+    ).row(0)[:3]
     beside = None if other else next((name for name in analysis.summary["labels"] if name != label), label)
-    return Selection(analysis, other, label, "risk_difference", layer, expert, beside)
+    return Selection(analysis, other, label, measure, layer, expert, beside, sort=measure)
 
 
 def _records(analysis: RoutingAnalysis) -> list[tuple[str, str]]:
@@ -50,6 +53,8 @@ def _choices(now: Selection) -> dict[str, list[tuple[str, Any]]]:
     measures = (LABEL_MEASURES if labels else {}) | USAGE_MEASURES
     if now.analysis.tables["load"]["gate_share"].is_null().all():
         del measures["gate_share"], measures["mean_gate"]
+    if "attribution" not in now.analysis.tables:
+        measures.pop("effect", None)
     return {
         "label": labels or [("no labels", None)],
         "measure": [(text, name) for name, text in measures.items()],
@@ -73,6 +78,7 @@ _TABS = {
     "Specialists": ("all_labels", ["specialists"]),
     "Expert": (None, ["tokens", "contexts"]),
     "Groups": (None, ["groups"]),
+    "Onset": (None, ["onset"]),
     "Chain": ("record", ["chain"]),
     "Co-activation": ("pairs", ["coactivation"]),
     "Side by side": ("beside", ["comparison"]),
@@ -122,7 +128,16 @@ class _Board(ui.VBox):
         self.update({})
         for name, control in self.controls.items():
             control.observe(lambda _, name=name: self._heard({name: self.controls[name].value}), "index")
-        self.tabs.observe(lambda _: self._heard({"view": self._open_views()[0]}), "selected_index")
+        self.tabs.observe(lambda _: self._heard({"view": next(iter(self._open_views()), None)}), "selected_index")
+
+    def add_steering(self, model: Any, tokenizer: Any) -> None:
+        from analysis_lib.widgets.steering_tab import SteeringTab  # brings in torch
+
+        now, effects = self.now, self.now.analysis.tables.get("attribution")
+        experts = [(now.layer, now.expert)] if effects is None else effects.head(10).select("layer", "expert").rows()
+        self.steering = SteeringTab(model, tokenizer, experts, lambda: (now.layer, now.expert), self.saving.report)
+        self.tabs.children += (self.steering,)
+        self.tabs.titles = [*_TABS, "Steering"]
 
     def update(self, changes: dict[str, Any]) -> None:
         """Change the selection, and bring the controls and the visible panels into line."""
@@ -144,7 +159,7 @@ class _Board(ui.VBox):
                 self.panels[name].html = f"<p>{escape(str(error))}</p>"
 
     def _open_views(self) -> list[str]:
-        return list(_TABS.values())[self.tabs.selected_index or 0][1]
+        return [*(views for _, views in _TABS.values()), []][self.tabs.selected_index or 0]
 
     def _heard(self, changes: dict[str, Any]) -> None:
         if not self._quiet:
@@ -152,16 +167,22 @@ class _Board(ui.VBox):
 
 # %% ../../nbs/widgets/explorer.ipynb #76a55094
 class RoutingExplorer:
-    """Linked views of `source`: a `routing` run, a capture, the result of `label_routing`, or the shipped capture.
+    """Linked views of `source`: a run, a capture, the result of `label_routing`, or the shipped capture.
 
-    `other` is a store of the same tokens, to show beside it. The views are "map", "specialists", "tokens",
-    "contexts", "groups", "chain", "coactivation" and "comparison".
+    The run is of `routing`, or of `attribute` or `discover`, whose effects are then a measure. `other` is a store of
+    the same tokens, to show beside it. `model` adds a tab for steering: it is a name or a folder, or a model and its
+    tokenizer. The views are "map", "specialists", "tokens", "contexts", "groups", "onset", "chain", "coactivation" and
+    "comparison".
     """
 
-    def __init__(self, source: Source | None = None, other: StrPath | RoutingStore | None = None) -> None:
+    def __init__(
+        self, source: Source | None = None, other: StrPath | RoutingStore | None = None, model: Any = None
+    ) -> None:
         self.analysis = open_source(source)
         second = None if other is None else open_other(self.analysis, other)
         self._board = _Board(_first_selection(self.analysis, second), self.save)
+        if model is not None:
+            self._board.add_steering(*open_model(self.analysis, model))
 
     def select(self, **choices: Any) -> None:
         """Set `label`, `measure`, `layer`, `expert`, `record`, `beside`, `pairs` or `all_labels`, or open a `view`."""

@@ -6,28 +6,38 @@
 __all__ = []
 
 # %% ../../nbs/widgets/routing_sources.ipynb #aeeb871d
+import os
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath, expanded, sample_path
-from analysis_lib.core.manifest import MANIFEST, read_manifest
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.overlap import routing_overlap
-from analysis_lib.routing.results import ANALYSIS_FORMAT, RoutingAnalysis, analysis_of, read_analysis
+from analysis_lib.routing.results import (
+    ATTRIBUTION_FORMAT,
+    RoutingAnalysis,
+    analysis_of,
+    is_analysis,
+    read_analysis,
+    read_attribution,
+)
 from analysis_lib.routing.store import RoutingStore
 
-# %% ../../nbs/widgets/routing_sources.ipynb #838393e9
+# %% ../../nbs/widgets/routing_sources.ipynb #1f0277c7
 Source = StrPath | RoutingStore | LabelledRouting | RoutingAnalysis
 
 
-def _is_run(source: StrPath) -> bool:
-    folder = expanded(source)
-    return (
-        (folder / MANIFEST).exists()
-        and not any(folder.glob("shard_*.pt"))
-        and read_manifest(folder).format.name == ANALYSIS_FORMAT.name
+def _with_effects(folder: Path) -> RoutingAnalysis:
+    tables, source = read_attribution(folder)
+    analysis, effects = read_analysis(source), tables["attribution"]
+    keys = ["layer", "expert"] if effects["label"].is_null().all() else ["label", "layer", "expert"]
+    rows = analysis.tables["specialists"].join(
+        effects.select(*keys, "effect"), on=keys, how="left", maintain_order="left"
     )
+    return replace(analysis, tables={**analysis.tables, "specialists": rows, "attribution": effects})
 
 
 def open_source(source: Source | None) -> RoutingAnalysis:
@@ -37,11 +47,13 @@ def open_source(source: Source | None) -> RoutingAnalysis:
         return source
     if isinstance(source, LabelledRouting):
         return analysis_of(source)
-    return (
-        read_analysis(source)
-        if not isinstance(source, RoutingStore) and _is_run(source)
-        else analysis_of(label_routing(source))
-    )
+    if not isinstance(source, RoutingStore):
+        for folder in (expanded(source), expanded(source) / "stages/attribute"):
+            if is_analysis(folder, ATTRIBUTION_FORMAT):
+                return _with_effects(folder)
+        if is_analysis(source):
+            return read_analysis(source)
+    return analysis_of(label_routing(source))
 
 
 def analysed_part(analysis: RoutingAnalysis) -> LabelledRouting:
@@ -55,7 +67,7 @@ def open_other(analysis: RoutingAnalysis, other: StrPath | RoutingStore) -> Rout
     if not isinstance(other, RoutingStore):
         store = (
             read_analysis(other).labelled.store
-            if _is_run(other)
+            if is_analysis(other)
             else RoutingStore(other, num_experts=labelled.num_experts)
         )
     else:
@@ -69,3 +81,22 @@ def open_other(analysis: RoutingAnalysis, other: StrPath | RoutingStore) -> Rout
     overlap = routing_overlap(labelled.store, store, (record.idx for record in labelled.records))
     theirs = analysis_of(replace(labelled, store=store), analysis.summary["min_effect"])
     return replace(theirs, tables={**theirs.tables, "overlap": overlap})
+
+# %% ../../nbs/widgets/routing_sources.ipynb #b8c22bde
+def open_model(analysis: RoutingAnalysis, model: Any) -> tuple[Any, Any]:
+    """The model and the tokenizer that `model` is, or names."""
+    from analysis_lib.models.families import find_routers  # these bring in torch
+    from analysis_lib.models.loading import load_model_and_tokenizer
+    from analysis_lib.routing.attribution import moe_layers
+
+    pair = load_model_and_tokenizer(model, dtype="auto") if isinstance(model, str | os.PathLike) else model
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or pair[1] is None:
+        raise InputError("model must be a name or a folder with a tokenizer, or the pair (model, tokenizer).")
+    summary, commit = analysis.summary, getattr(pair[0].config, "_commit_hash", None)
+    is_alike = (moe_layers(pair[0]), find_routers(pair[0])[0].num_experts) == (
+        summary["layers"],
+        summary["num_experts"],
+    )
+    if not is_alike or (commit and summary.get("revision") not in (None, commit)):
+        raise InputError(f"model is not the one that was captured, {summary.get('model', 'which has other experts')}.")
+    return pair[0], pair[1]

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/widgets/routing_views.ipynb #f26bf23f
+import base64
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from analysis_lib.routing.report.chain_views import gate_colour, passage, plot_c
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import VERDICTS
 from analysis_lib.routing.stats.by_group import effect_by_group
+from analysis_lib.routing.stats.onsets import plot_onset
 from analysis_lib.routing.usage import MAX_PAIRED_EXPERTS
 from analysis_lib.routing.usage_plots import groups_finding, plot_groups, plot_top_tokens
 from analysis_lib.widgets.markup import Markup, map_html, pager_html, row_html, table_html
@@ -34,7 +36,8 @@ from analysis_lib.widgets.routing_sources import analysed_part
 
 # %% ../../nbs/widgets/routing_views.ipynb #a7ca2b86
 LABEL_MEASURES = {name: MEASURES[name] for name in ("risk_difference", "within_token_difference", "npmi")} | {
-    "rate": "Rate on the label"
+    "rate": "Rate on the label",
+    "effect": "Attribution",
 }
 USAGE_MEASURES = {"load": "Load"} | {name: MEASURES[name] for name in ("gate_share", "mean_gate", "persistence")}
 
@@ -71,6 +74,8 @@ class Selection:
         return self.analysis.tables[table].filter(layer=self.layer, expert=self.expert)
 
     def measured(self, analysis: RoutingAnalysis, label: str | None) -> pl.DataFrame:
+        if self.measure == "effect" and "attribution" not in analysis.tables:
+            raise InputError("The other store has no attribution. Choose another measure.")
         if self.measure in LABEL_MEASURES:
             return analysis.tables["specialists"].filter(label=label)
         return analysis.tables["persistence" if self.measure == "persistence" else "load"]
@@ -90,6 +95,9 @@ def _expert_line(now: Selection) -> str:
         line += (
             f" For “{now.label}”: {with_interval(row, 'risk_difference')}, within token {within}. Verdict: {verdict}."
         )
+    if "attribution" in now.analysis.tables:
+        row = now.of_expert("attribution").row(0, named=True)
+        line += f" Attribution{' for “' + row['label'] + '”' if row['label'] else ''}: {with_interval(row, 'effect', digits=3)}."
     return f'<p class="wb-expert"><b>{now.subject}</b> {escape(line)}</p>'
 
 
@@ -217,6 +225,21 @@ def _groups_html(now: Selection, frame: pl.DataFrame) -> str:
     pager = pager_html("group_row", now.group_row, _PAGE_ROWS, len(frame), "Groups")
     return f'<p class="wb-groups">{escape(groups_finding(frame))}.</p>{table_html(dict.fromkeys(header), rows)}{pager}'
 
+# %% ../../nbs/widgets/routing_views.ipynb #2e6fafc6
+def _onset_frame(now: Selection) -> pl.DataFrame:
+    if "onsets" not in now.analysis.tables:
+        raise InputError("This run is from an earlier release, and has no onsets. Run routing again.")
+    rows = now.of_expert("onsets").filter(pl.col("label") == pl.lit(now.label, pl.String))
+    if rows.is_empty():
+        raise InputError("There is no onset to show: choose a label that begins inside a chain.")
+    return rows
+
+
+def _onset_html(now: Selection, frame: pl.DataFrame) -> str:
+    figure: Any = plot_onset(frame)
+    image = f"data:image/png;base64,{base64.b64encode(figure._repr_png_()).decode()}"
+    return f'<img class="wb-onset" style="max-width:100%" alt="{escape(figure.get_suptitle())}" src="{image}">'
+
 # %% ../../nbs/widgets/routing_views.ipynb #ad94f380
 _PAGE_TOKENS = 400
 
@@ -302,6 +325,7 @@ VIEWS = {
         lambda now: now.of_expert("top_contexts"), _contexts_html, lambda now, frame: plot_contexts(frame, now.subject)
     ),
     "groups": View(_groups_frame, _groups_html, lambda now, frame: plot_groups(frame)),
+    "onset": View(_onset_frame, _onset_html, lambda now, frame: plot_onset(frame)),
     "chain": View(_chain_frame, _chain_html, lambda now, frame: plot_passage(frame, now.subject)),
     "coactivation": View(
         _pairs_frame, _pairs_html, lambda now, frame: plot_pairs(frame, now.analysis.summary["num_experts"])

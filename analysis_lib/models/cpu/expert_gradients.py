@@ -23,21 +23,28 @@ def _back(experts: Any, name: str, expert: int, gradient: Tensor) -> Tensor:
     return product(gradient, weight.T if experts.is_transposed else weight)
 
 
-def _gradients(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+def _gradients(
+    experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor, gradient: Tensor, to_hidden: bool
+) -> tuple[Tensor, Tensor]:
+    matters = gradient.any(dim=1).nonzero()[:, 0]  # not padding, nor most tokens of the last layer
+    places = (matters[:, None] * ids.shape[1] + torch.arange(ids.shape[1])).flatten()
     by_hidden, by_gate = (torch.zeros(each.shape, dtype=torch.float32) for each in (hidden, gates.flatten()))
     first, activate = ("gate_up_proj", experts._apply_gate) if experts.has_gate else ("up_proj", experts.act_fn)
-    for expert, choices, tokens in shares_of(ids):
+    for expert, among, rows in shares_of(ids[matters]):
+        choices, tokens = places[among], matters[rows]
         at_output, own = gradient.index_select(0, tokens), slice(len(choices))
         with fast_products():
             before = project(experts, first, expert, hidden.index_select(0, tokens)).requires_grad_()
         with torch.enable_grad():
             inner = activate(before)
         at_inner = _back(experts, "down_proj", expert, at_output)
-        by_gate[choices] = (at_inner[own].float() * inner[own]).sum(dim=1)
+        by_gate[choices] = torch.linalg.vecdot(at_inner[own].float(), inner[own].float())
         if experts.has_bias:
             by_gate[choices] += at_output[own].float() @ experts.down_proj_bias[expert].float()
-        rows = _back(experts, first, expert, torch.autograd.grad(inner, before, at_inner)[0])[own]
-        by_hidden.index_add_(0, tokens[own], rows.float().mul_(gates.flatten()[choices, None]))
+        if to_hidden:
+            at_inner[own] *= gates.flatten()[choices, None]
+            at_input = _back(experts, first, expert, torch.autograd.grad(inner, before, at_inner)[0])
+            by_hidden.index_add_(0, tokens[own], at_input[own].float())
     return by_hidden.to(hidden.dtype), by_gate.view(gates.shape).to(gates.dtype)
 
 # %% ../../../nbs/models/cpu/expert_gradients.ipynb #6c80323c
@@ -51,7 +58,7 @@ class _Carrier(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, ids, gates = context.saved_tensors
-        by_hidden, by_gate = _gradients(context.experts, hidden, ids, gates, gradient)
+        by_hidden, by_gate = _gradients(context.experts, hidden, ids, gates, gradient, context.needs_input_grad[1])
         return None, by_hidden, None, by_gate
 
 

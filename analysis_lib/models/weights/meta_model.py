@@ -130,7 +130,6 @@ class HollowModel:
     def fill(self, number: int, device: torch.device) -> None:
         """Read the weights of the `number`th layer onto `device`."""
         self._read(self._by_layer[number], device)
-        self.layers[number].requires_grad_(False)  # or a graph would keep them in memory
 
     def empty(self, number: int, device: torch.device) -> None:
         """Free what `fill` read."""

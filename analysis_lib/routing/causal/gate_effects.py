@@ -18,6 +18,7 @@ from analysis_lib.core.intervals import Interval, Jackknife, q_values, t_interva
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.methods import method
 from analysis_lib.core.progress import progress_bar
+from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.models.cpu.expert_loop import tuned_experts
 from analysis_lib.routing.attribution import gate_gradients
 from analysis_lib.routing.causal.probes import Probe, ProbeBatch
@@ -32,11 +33,11 @@ class Passes:
         self._model, self._openers, self._batched, self._journal = model, openers, batched, journal
 
     def _each(self, name: str, probes: Sequence[Probe], work: Callable, advance: Callable[[int], Any]) -> np.ndarray:
-        found = {}
+        found: dict[int, Any] = {}
         for indices in padded_batches([len(probe.ids) for probe in probes], 2048 if self._batched else 1):
             key, batch = f"{name} {indices}", ProbeBatch([probes[index] for index in indices], self._openers)
             if key not in self._journal:
-                with batch.narrowing(self._model):
+                with batch.narrowing(self._model), reusing_memory():
                     self._journal.add(key, work(batch).tolist())
             found |= dict(zip(indices, self._journal[key], strict=True))
             advance(sum(len(probes[index].ids) for index in indices))
@@ -75,7 +76,7 @@ def mean_effects(probes: Sequence[Probe], sums: np.ndarray) -> tuple[np.ndarray,
         np.zeros((groups.max() + 1, len(signs), 1)),
     )
     np.add.at(totals, (groups, sides), sums)
-    np.add.at(counts, (groups, sides, 0), [probe.count for probe in probes])
+    np.add.at(counts, (groups, sides), [[probe.count] for probe in probes])
     total, count = totals.sum(axis=0), counts.sum(axis=0)
     jackknife = Jackknife(signs @ (total / count))
     with np.errstate(divide="ignore", invalid="ignore"):  # a side that one group holds alone gets no interval

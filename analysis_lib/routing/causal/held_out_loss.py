@@ -84,7 +84,7 @@ def make_trials(
             axis=1
         )
         not_cue = without_cues(record)[:max_tokens]
-        trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), on_label, not_cue))
+        trials.append(Trial(key, record.group, prompts.get(key, []), ids.tolist(), np.asarray(on_label), not_cue))
     return trials
 
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #d4d5e710

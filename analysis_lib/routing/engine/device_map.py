@@ -159,6 +159,10 @@ def open_engine(
     return engine
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #df69da2f
+def _freeze(layer: torch.nn.Module, inputs: tuple) -> None:
+    layer.requires_grad_(False)  # as it has just been read; a graph would keep its weights in memory
+
+
 def whole_or_streamed(
     checkpoint: Checkpoint,
     config: Any,
@@ -175,4 +179,6 @@ def whole_or_streamed(
     note(f"Streaming one layer at a time ({_gigabytes(max(hollow.layer_bytes))} of {_gigabytes(hollow.whole_bytes)})")
     hollow.start(device, with_head=True)
     LayerStream(hollow, device, wave_tokens=0)
+    for layer in hollow.layers:
+        layer.register_forward_pre_hook(_freeze)
     return hollow.model
