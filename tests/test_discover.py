@@ -120,6 +120,46 @@ def test_problems_that_chose_the_experts_are_left_out_whatever_their_ids(planted
     )
 
 
+@pytest.mark.parametrize("case", ["options", "field", "ids"])
+def test_no_problem_of_the_given_chains_is_tested(planted, found, tmp_path, case):
+    written = [each for each in read_jsonl(found / "stages/generate/records.jsonl") if len(each["cot"]) > 20]
+    field, problems = "my_q" if case == "field" else "question", read_jsonl(planted["problems"])
+    prompts = [{"problem_id": each["problem_id"]} if case == "ids" else {field: each["prompt"]} for each in written]
+    chains = [prompt | {"cot": each["cot"]} for prompt, each in zip(prompts, written, strict=True)]
+    more = {"choices": ["1000", "2000"]} if case == "options" else {}
+    rows = [{"id": row["id"], field: row["prompt"]} | more for row in problems]
+    given = {"problems": write_jsonl(tmp_path / "p.jsonl", rows), "records": write_jsonl(tmp_path / "c.jsonl", chains)}
+    given |= {"prompt_field": field, "max_new_tokens": 2, "top": 1, "candidates": 0, "target_tokens": "Wait"}
+    report = wb.discover(planted["model"], **given, out=tmp_path / "run")
+    tested = {each["problem_id"] for each in read_jsonl(tmp_path / "run/stages/steer/records.jsonl")}
+    assert tested == {row["id"] for row in problems} - {each["problem_id"] for each in written}
+    assert ("held-out" in report["findings"][0]) == (case != "ids")
+
+
+def test_other_words_or_another_ranking_do_not_change_what_is_studied(planted, found, tmp_path):
+    run, given = found / "stages/attribute", planted | {"top": 1, "limit": 80}
+    report = wb.steer_specialists(run, tmp_path / "words", target_tokens="Then", factor=3, **given)
+    assert report["claims"] == [1] and "So only a change of word is shown" in " ".join(report["findings"])
+    assert (
+        wb.steer_specialists(run, tmp_path / "npmi", by="npmi", **given | {"max_new_tokens": 3})["behaviour"]
+        == "backtracking"
+    )
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"mode": "force", "experts": "1:1,1:2,1:3"}, "at most 2"),
+        ({"factor": 1e39}, "a million"),
+        ({"behaviour": "x"}, "no behaviour"),
+    ],
+)
+def test_what_cannot_be_steered_is_refused_before_any_writing(planted, tmp_path, bad, message):
+    with pytest.raises(InputError, match=message):
+        wb.steer_specialists(out=tmp_path, **planted | {"experts": "1:3"} | bad)
+    assert snapshot(tmp_path) == {}
+
+
 def test_given_chains_for_every_problem_some_are_held_out(planted, found, tmp_path):
     chains = [
         {"prompt": r["prompt"], "cot": r["cot"]} for r in read_jsonl(found / "stages/steer/records.jsonl") if r["cot"]
@@ -152,6 +192,13 @@ def test_a_finished_discovery_does_nothing_and_another_factor_only_that(planted,
     assert wb.discover(**given, factor=[0, 2]) == first and snapshot(out) == before and written == []
     assert wb.discover(**given, factor=[0, 2, 3])["factors"] == [0, 2, 3]
     assert len(written) == 120 and all("x3.0" in key for key in written)
+
+    written.clear()
+    (out / "stages/steer/steering.json").write_text("edited")
+    wb.discover(**given, factor=[0, 2, 3], budget=500)  # another attribution, with the same expert
+    assert not [key for key in written if "/" in key] and "So does each" in verify_run(out)
+    with pytest.raises(InputError, match="Give --factor 0 --factor 2 --factor 3 --factor 4"):
+        wb.discover(**given, factor=4)
 
 
 @pytest.mark.parametrize("mode", ["scale", "force", "ban"])
@@ -195,7 +242,7 @@ def test_the_last_layer_is_left_alone_in_a_condition_of_its_own(planted, tmp_pat
         for r in (both, inner)
     ]
     assert changes[0]["rate_without_last_layer"] == changes[1]["rate"] > 0
-    assert "not the last layer's alone" in " ".join(both["findings"])
+    assert "is not the last layer's alone" in " ".join(both["findings"])
 
 
 def test_a_collapse_of_accuracy_is_said_even_on_five_problems(model_dir, tmp_path):

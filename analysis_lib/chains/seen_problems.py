@@ -17,6 +17,7 @@ Run = tuple[str, ...]
 
 
 def _words(text: str) -> list[str]:
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", text)
     return re.findall(r"\d+|[a-z\u00df-\u04ff]+|[^\W_]|[-+*/=^]", unicodedata.normalize("NFKC", text).casefold())
 
 
@@ -33,9 +34,18 @@ def _without_template(problems: Sequence[str]) -> list[list[str]]:
     return texts
 
 
+def _numbers(words: Sequence[str]) -> dict[Run, set[str]]:
+    """The numbers of `words`, by the two words before them and the one after."""
+    masked, found = ["0" if word.isdecimal() else word for word in words], defaultdict(set)
+    for place in (place for place in range(2, len(words)) if masked[place] == "0"):
+        found[tuple(masked[place - 2 : place + 2])].add(words[place])
+    return found
+
+
 def seen_among(problems: Sequence[str], prompts: Iterable[str]) -> set[int]:
     """The places of those `problems` that are asked in one of `prompts`."""
-    every = [_runs(words, min(3, len(words) or 1)) for words in _without_template(problems)]
+    texts = _without_template(problems)
+    every = [_runs(words, min(3, len(words) or 1)) for words in texts]
     counts, holders = Counter(run for own in every for run in own), defaultdict(list)
     runs = [{run for run in own if counts[run] <= max(1, len(every) / 2)} or own for own in every]
     for number, own in enumerate(runs):
@@ -45,7 +55,7 @@ def seen_among(problems: Sequence[str], prompts: Iterable[str]) -> set[int]:
     for words in map(_words, set(prompts)):
         hits = Counter(number for size in (1, 2, 3) for run in _runs(words, size) for number in holders.get(run, ()))
         for number in (n for n, count in hits.items() if count >= 0.6 * min(len(runs[n]), max(3, len(words) - 2))):
-            in_template = {word for run in every[number] - runs[number] for word in run}
-            if {word for run in runs[number] for word in run if word.isdecimal()} - in_template <= set(words):
+            own_numbers, theirs = _numbers(texts[number]), _numbers(words)
+            if all(own_numbers[place] & theirs[place] for place in own_numbers.keys() & theirs.keys()):
                 seen.add(number)
     return seen

@@ -9,6 +9,7 @@ __all__ = ['discover']
 import os
 from typing import Any
 
+from analysis_lib.chains.field_paths import value_at
 from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.records import RecordFile
 from analysis_lib.core.errors import InputError, counted
@@ -32,7 +33,9 @@ from analysis_lib.models.weights.pretrained import skeleton_of
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.attributing import NoOpeners, attribute
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.causal.targets import top_experts
 from analysis_lib.routing.experiment import steer_specialists
+from analysis_lib.routing.results import read_attribution
 from analysis_lib.steering.counting import chosen_behaviour
 from analysis_lib.steering.parameters import JUDGING, SAMPLING
 from analysis_lib.study.stages import Input, Stage, Stages
@@ -46,6 +49,24 @@ def _unkeyed(given: DiscoverParameters, *names: str) -> dict[str, Input]:
     return {name: Input(value, None) for name, value in given.picked(*names).items()}
 
 
+def _chain_fields(given: DiscoverParameters, chains: StrPath) -> dict[str, Any]:
+    """How to read `chains`: as the problems are read, if they have the same field for the prompt."""
+    name, records = (
+        given.prompt_field,
+        RecordFile(
+            chains, Fields(given.text_field, with_prompt=False), [given.prompt_field] if given.prompt_field else ()
+        ),
+    )
+    has_field = name and any(value_at(record.values, name) is not None for record in records)
+    return given.picked("text_field", "prompt_form") | {"prompt_field": name if has_field else None}
+
+
+_TWO_FORMS = (
+    "Of the chains and the problems, only one is read in the chat template. So the experts are found in one setting "
+    "and tested in another. prompt_form puts both in the same."
+)
+
+# %% ../../nbs/discovery/pipeline.ipynb #0955f6a0
 class _Inputs:
     """What `given` names, read and checked before any work."""
 
@@ -59,7 +80,12 @@ class _Inputs:
         problems, self.notes = given.read_problems()
         self.asking = given.picked(*SAMPLING) | given.reading() | _unkeyed(given, "samples", "limit", "batch_size")
         self.asking["problems"], chains = _table(given.problem_file()), given.chains()
-        records = None if chains is None else list(RecordFile(chains, Fields(given.text_field)))
+        self.reading = {} if chains is None else _chain_fields(given, chains)
+        records = None if chains is None else list(RecordFile(chains, Fields.among(self.reading)))
+        if records and any(each.asked.messages for each in problems) != any(
+            r.asked.messages or r.asked.question for r in records
+        ):
+            self.notes.append(_TWO_FORMS)
 
         checkpoint = locate_checkpoint(given.model, None)
         config, weights = load_config(checkpoint), checkpoint.commit or sorted(checkpoint.file_hashes().values())
@@ -98,11 +124,14 @@ def _chains(stages: Stages, given: DiscoverParameters, inputs: _Inputs) -> tuple
         routed = stages.run("generate", generate, **inputs.running, **inputs.asking, only=only)
         labelled = stages.run("label", label, records=routed.as_input(), **inputs.labelling)
     else:
-        labelled = stages.run("label", label, records=_table(chains), text_field=given.text_field, **inputs.labelling)
+        fields = {name: inputs.reading[name] for name in ("text_field", "prompt_field")}
+        labelled = stages.run("label", label, records=_table(chains), **fields, **inputs.labelling)
     if is_checked:
         _require_enough(labelled, inputs.behaviour, MIN_GROUPS)
     if chains is not None:
-        reading = given.picked("max_tokens", "template_options")
+        reading = given.picked("max_tokens", "template_options", "prompt_form") | {
+            "prompt_field": inputs.reading["prompt_field"]
+        }
         routed = stages.run("capture", capture, **inputs.running, records=labelled.as_input(), **reading)
     return routed, labelled
 
@@ -118,16 +147,18 @@ def _attribution(stages: Stages, given: DiscoverParameters, inputs: _Inputs, ana
 
 
 def _stages(run: Run, given: DiscoverParameters, inputs: _Inputs) -> dict[str, Stage]:
-    stages = Stages(run, given.overwrite)
+    stages = Stages(run, given.overwrite, extending=("pilot", "generate", "steer"))
     routed, labelled = _chains(stages, given, inputs)
     joining = {"store": routed.as_input(), "records": labelled.as_input(), "label_field": "spans"}
     analysed = stages.run("routing", analyse_routing, **joining, holdout=inputs.split.holdout, seed=given.seed)
     attributed = _attribution(stages, given, inputs, analysed)
-    steering = (
-        given.picked("top", "where") | _unkeyed(given, "factor") | inputs.asking | inputs.labelling | inputs.running
-    )
-    only = Input(inputs.split.tested or None, given.holdout)
-    stages.run("steer", steer_specialists, run=attributed.as_input(), behaviour=inputs.behaviour, only=only, **steering)
+    experts = top_experts(read_attribution(attributed.folder)[0]["attribution"], "effect", given.top)
+    chains = given.chains() and _table(given.chains() or "").contents  # they decide which problems are left out
+    steering = given.picked("top", "where") | _unkeyed(given, "factor") | inputs.asking | inputs.running
+    steering |= {name: Input(getattr(each, "value", each), None) for name, each in inputs.labelling.items()}
+    steering["run"] = Input(str(attributed.folder), [experts, chains, inputs.split.holdout])
+    steering["only"] = Input(inputs.split.tested or None, given.holdout)
+    stages.run("steer", steer_specialists, behaviour=inputs.behaviour, **steering)
     stages.set_aside_others()
     return stages.done
 
@@ -178,6 +209,7 @@ def discover(given: DiscoverParameters) -> dict[str, Any]:
             name: sha256_file(run.folder / name) for name in (f"stages/{n}/{MANIFEST}" for n in stages)
         }
         report = _report(stages, inputs.behaviour)
+        report["findings"] += [note for note in inputs.notes if note not in report["findings"]]
         run.finish(report)
         run.log.say(report["findings"][0])
     return report

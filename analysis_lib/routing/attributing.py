@@ -216,9 +216,9 @@ def _analysis_folder(run: Run, given: AttributeParameters) -> Path:
 def attribute(given: AttributeParameters) -> dict[str, Any]:
     """Find the experts whose gates drive `label`, by the gradient of a `target`, on the groups that `run` analysed.
 
-    Writes `attribution.csv` to the folder `out`: every expert's `effect`, in the target's units for a unit change in the
-    factor on its gate, with a 95% interval over groups. Returns the contents of `report.json`: the `findings`, the `top`
-    experts, their real `ablations`, and the `correlation` of effect with preference.
+    Writes `attribution.csv` to the folder `out`: every expert's `effect`, in the target's units for a unit change in
+    the factor on its gate, with a 95% interval over groups. Returns the contents of `report.json`: the `findings`, the
+    `top` experts, their real `ablations`, and the `correlation` of effect with preference.
     """
     with open_pipeline(attribute, given) as run:
         source = _analysis_folder(run, given)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -113,6 +113,8 @@ def attribute_experts(model: nn.Module, input_ids: Any, target: Callable[[Tensor
     ids = torch.as_tensor(input_ids)
     if ids.ndim not in (1, 2) or ids.is_floating_point() or not ids.numel():
         raise InputError("input_ids must be token ids, shaped (token,) or (batch, token).")
+    if not 0 <= ids.min() <= ids.max() < cast(Any, model).get_input_embeddings().num_embeddings:
+        raise InputError("input_ids go outside the model's vocabulary.")
     if model.training:
         raise InputError("The model is in training mode, where routers may add noise. Call model.eval() first.")
     return gate_gradients(model, ids.long().reshape(-1, ids.shape[-1]), target).sum(dim=0)

@@ -54,9 +54,14 @@ def _write(run: Run, given: SteerParameters, choice: Choice, problems: list[Prob
     """Bring `records.jsonl` up to date. Returns the design, and what to say of the problems."""
     asking = validated(GenerateParameters, given.picked(*SAMPLING, "samples"), None)
     writer, details = SteeredWriter(run, given, choice), run.manifest.details
-    problems, notes = unseen_problems(problems, choice, writer.encoder.tokenizer)
+    dropped = [factor for factor in details.get("factors", ()) if factor not in given.factors()]
+    if dropped:
+        every = " ".join(f"--factor {factor:g}" for factor in [*dropped, *given.factors()])
+        raise InputError(f"{run.folder} has replies for another factor too. Give {every}, or use another --out.")
+    details["factors"] = given.factors()
+    problems, notes, details["held_out"] = unseen_problems(problems, choice, writer.encoder.tokenizer)
     openings, skipped = _askable(problems, asking, writer.encoder)
-    notes += skipped + template_notes(writer.encoder, asks=True)
+    notes += skipped + writer.design.checked() + template_notes(writer.encoder, asks=True)
     conditions = {each.name: each for each in writer.design.conditions(given.factors())}
     asking = asking.model_copy(update={"conditions": dict.fromkeys(conditions, {})})
     plan = planned_samples([each for each in problems if each.name in openings], asking)
@@ -101,7 +106,29 @@ def read_inputs(given: SteerParameters) -> tuple[list[Problem], list[str]]:
         chosen_behaviour(given.behaviour, given.behaviours)
     return given.read_problems()
 
+# %% ../../nbs/steering/behaviour_experiment.ipynb #ed38c0ff
+def _summary(run: Run, given: SteerParameters, choice: Choice, replies: pl.DataFrame) -> dict[str, Any]:
+    """What the report says of the run, whatever its result."""
+    return {
+        **{name: run.manifest.details[name] for name in ("model", "factors", "held_out")},
+        **{name: run.manifest.identity[name] for name in ("revision", "dtype", "device")},
+        **given.picked("mode", "where"),
+        "label": choice.label,
+        "by": choice.by,
+        "experts": [{"layer": layer, "expert": expert} for layer, expert in choice.cells],
+        "problems": replies["problem"].n_unique(),
+        "graded": replies.drop_nulls("accuracy")["problem"].n_unique(),
+    }
 
+
+def _results(replies: pl.DataFrame, changes: pl.DataFrame, factors: list[float]) -> dict[str, Any]:
+    measure, claimed = tested_measure(replies), claims(replies, factors)
+    factor = chosen_factor(changes, factors, claimed, measure)
+    own = changes.filter(pl.col("measure").is_in(["share", "rate", "accuracy"]), condition="specialists", factor=factor)
+    headlines = {f"{name}_change": change for name, change in own.select("measure", "change").rows()}
+    return {"measure": measure, "claims": claimed, "factor": factor} | headlines
+
+# %% ../../nbs/steering/behaviour_experiment.ipynb #0ab57267
 def behaviour_experiment(
     run: Run, given: SteerParameters, choice: Choice, problems: list[Problem], reading: list[str]
 ) -> dict[str, Any]:
@@ -109,37 +136,14 @@ def behaviour_experiment(
     behaviour, behaviours = chosen_behaviour(given.behaviour or choice.label or "backtracking", given.behaviours)
     run.manifest.inputs |= {relative_path(f, run.folder): sha256_file(f) for f in table_files(given.problem_file())}
     run.log.say("\n".join([*reading, f"The behaviour to count is {behaviour}."]))
-    (design, notes), factors = _write(run, given, choice, problems), given.factors()
+    design, notes = _write(run, given, choice, problems)
     records, replies, words = measure_replies(run, given, behaviour, behaviours, choice.words)
-    replies = replies.sort("condition", "reply")
-    changes, measure, claimed = (
-        behaviour_changes(replies, factors, design),
-        tested_measure(replies),
-        claims(replies, factors),
-    )
-    factor, model = chosen_factor(changes, factors, claimed, measure), run.manifest.details["model"]
-    _store(run, changes, replies, setting_bytes(design.setting(Condition("specialists", factor)), model))
+    changes = behaviour_changes(replies, given.factors(), design)
 
-    summary: dict[str, Any] = {"model": model} | {
-        name: run.manifest.identity[name] for name in ("revision", "dtype", "device")
-    }
-    summary |= {
-        "behaviour": behaviour,
-        "label": choice.label,
-        "by": choice.by,
-        "mode": given.mode,
-        "where": given.where,
-    }
-    summary |= {"experts": [{"layer": layer, "expert": expert} for layer, expert in choice.cells]}
-    summary |= {"factor": factor, "factors": factors, "claims": claimed, "measure": measure, "words": words}
-    summary |= {"problems": replies["problem"].n_unique(), "held_out": choice.analysis is not None}
-    summary |= {"last_layer": design.last_layer, "labelled_by": records[0]["labelled_by"]}
-    summary["notes"] = [*choice.notes, *_unlabelled_note(records), *notes, *reading]
-    chosen = changes.filter(pl.col("condition") == "specialists", factor=factor)
-    summary |= {
-        f"{name}_change": value
-        for name, value in chosen.select("measure", "change").rows()
-        if name in ("share", "rate", "accuracy")
-    }
+    summary = _summary(run, given, choice, replies) | _results(replies, changes, given.factors())
+    summary |= {"behaviour": behaviour, "words": words, "labelled_by": records[0]["labelled_by"]}
+    summary |= {"last_layer": design.last_layer, "notes": [*choice.notes, *_unlabelled_note(records), *notes, *reading]}
+    setting = design.setting(Condition("specialists", summary["factor"]))
+    _store(run, changes, replies.sort("condition", "reply"), setting_bytes(setting, summary["model"]))
     report = {"status": "complete", "findings": behaviour_findings(summary, changes)} | summary
-    return report | {"changes": changes.to_dicts(), "examples": examples_of(records, behaviour, factor)}
+    return report | {"changes": changes.to_dicts(), "examples": examples_of(records, behaviour, summary["factor"])}

@@ -54,8 +54,9 @@ def _rows(replies: pl.DataFrame, measure: str, factor: float, design: Design) ->
         yield "specialists", factor, name, *contrast(replies, measure, condition, baseline)
     if random.name in replies["condition"]:
         yield "random", factor, measure, *contrast(replies, measure, random, baseline)
-        _, change, *ends = contrast(replies, measure, own, random)
-        yield "excess", factor, measure, change, change, *ends
+        for name, condition in steered.items():
+            _, change, *ends = contrast(replies, measure, condition, random)
+            yield "excess", factor, name, change, change, *ends
 
 
 @method("behaviour_changes", revision=0)

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/steering/choosing.ipynb #b39d96f0
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -80,38 +81,49 @@ def _sources(run: Run, given: SteerParameters) -> tuple[Path, Path | None]:
     return expanded(given.run), None
 
 # %% ../../nbs/steering/choosing.ipynb #7210fe4b
-def _by_attribution(run: Run, given: SteerParameters, folder: Path) -> tuple[list[Cell], list[str], list[str]]:
-    manifest, table = read_manifest(folder), read_attribution(folder)[0]["attribution"]
-    run.manifest.inputs[relative_path(folder / "attribution.csv", run.folder)] = manifest.outputs["attribution.csv"]
-    run.require_identity({"attribution": f"sha256:{sha256_value(manifest.identity)}"})
-    notes = (
-        []
-        if manifest.details["words"]
-        else [f"The attribution's target was {manifest.identity['target']}, and not an onset."]
-    )
-    return top_experts(table, "effect", given.top), manifest.details["words"], notes
+def _label(given: SteerParameters, analysis: RoutingAnalysis, attribution: Path | None, by: str) -> str | None:
+    """That of the attribution, unless another is given. To count a behaviour, typed or attributed experts need none."""
+    own = read_manifest(attribution).identity["label"] if attribution else None
+    if by == "attribution" and own and given.label not in (None, own):
+        raise InputError(f"{attribution} is an attribution of {own!r}, not of {given.label!r}. Leave label out.")
+    is_optional = given.writes() and (given.experts or (attribution and by == "attribution"))
+    return None if is_optional and not (given.label or own) else choose_label(analysis, given.label or own)
 
 
+def _follow(run: Run, given: SteerParameters, cells: list[Cell], sources: dict[str, Path], label: str | None) -> None:
+    """Hold `run` to the runs that chose `cells`. Replies depend on the experts alone, wherever those came from."""
+    origin: dict[str, Any] = {"label": label}
+    for (name, folder), file in zip(sources.items(), ("specialists.csv", "attribution.csv"), strict=False):
+        manifest = read_manifest(folder)
+        origin[name] = f"sha256:{sha256_value(manifest.identity)}"
+        run.manifest.inputs[relative_path(folder / file, run.folder)] = manifest.outputs[file]
+    if given.writes() and run.manifest.identity.get("experts") == sha256_value(cells):
+        run.manifest.identity |= origin
+    else:
+        run.require_identity(origin)
+
+# %% ../../nbs/steering/choosing.ipynb #70d8367c
 def choose(run: Run, given: SteerParameters) -> Choice:
     """The experts that `given` asks for. What they came from goes to the identity of `run`."""
     by, words, run.manifest.inputs = _ranking(run, given), given.target_tokens or [], {}
     if given.experts and given.run is None:
         return Choice(parse_experts(given.experts), by, given.label, words)
     source, attribution = _sources(run, given)
-    analysis, manifest, label = read_analysis(source), read_manifest(source), given.label
+    analysis, sources, notes = read_analysis(source), {"run": source}, []
     if not given.writes():
         held_out_part(analysis, source)  # refuses before anything is attributed
-    if attribution is not None and by == "attribution":
-        label = read_manifest(attribution).identity["label"]
-        if given.label not in (None, label or given.label):
-            raise InputError(f"{attribution} is an attribution of {label!r}, not of {given.label!r}. Leave label out.")
-    if label or given.label or not (given.writes() and (given.experts or (attribution and by == "attribution"))):
-        label = choose_label(analysis, label or given.label)
-    run.require_identity({"label": label, "run": f"sha256:{sha256_value(manifest.identity)}"})
-    run.manifest.inputs[relative_path(source / "specialists.csv", run.folder)] = manifest.outputs["specialists.csv"]
+    label = _label(given, analysis, attribution, by)
     if by == "attribution":
-        cells, learnt, notes = _by_attribution(run, given, attribution or _attributed(run, given, source, str(label)))
-        return Choice(cells, by, label, words or learnt, source, analysis, notes)
-    rows = analysis.tables["specialists"].filter(pl.col("label") == pl.lit(label, pl.String))
-    cells = parse_experts(given.experts) if given.experts else top_experts(rows, _COLUMNS[by], given.top)
-    return Choice(cells, by, label, words, source, analysis)
+        sources[by] = attribution = attribution or _attributed(run, given, source, str(label))
+        cells, details = (
+            top_experts(read_attribution(attribution)[0][by], "effect", given.top),
+            read_manifest(attribution).details,
+        )
+        words = words + details["words"]
+        if details["target"] != "onset":
+            notes.append(f"The attribution's target was {details['target']}, and not an onset.")
+    else:
+        rows = analysis.tables["specialists"].filter(pl.col("label") == pl.lit(label, pl.String))
+        cells = parse_experts(given.experts) if given.experts else top_experts(rows, _COLUMNS[by], given.top)
+    _follow(run, given, cells, sources, label)
+    return Choice(cells, by, label, words, source, analysis, notes)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/steering/conditions.ipynb #6f236c48
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,9 +16,11 @@ import numpy as np
 import polars as pl
 import torch
 
+from analysis_lib.core.errors import InputError, some
 from analysis_lib.models.families import find_routers
 from analysis_lib.routing.causal.controls import control_of, draw_control
 from analysis_lib.routing.causal.settings import Cell, Mode, Setting, Where
+from analysis_lib.routing.causal.steerer import require_room
 from analysis_lib.routing.engine.recorder import Recorder, record_runs
 from analysis_lib.routing.tensors import recorded_tensors
 
@@ -47,6 +50,17 @@ class Design:
     @property
     def inner(self) -> list[Cell]:
         return [cell for cell in self.cells if cell[0] != self.last_layer]
+
+    def checked(self) -> list[str]:
+        """Refuse what cannot be steered or controlled, and say where the controls are weak."""
+        counts = Counter(layer for layer, _ in self.cells)
+        for layer, count in counts.items() if self.mode != "scale" else ():
+            require_room(layer, self.width, self.slots, *((count, 0) if self.mode == "force" else (0, count)))
+            if 2 * count > self.width:
+                raise InputError(f"Over half the experts of layer {layer} would be steered, which leaves no control.")
+        crowded = [layer for layer, count in counts.items() if self.mode == "scale" and 1 < self.slots < 2 * count]
+        weak = "can fill over half of a token's slots. A control leaves some change on them, which can hide an excess"
+        return [f"In layer {some(crowded)}, the steered experts {weak}."] if crowded else []
 
     def conditions(self, factors: Sequence[float]) -> list[Condition]:
         kinds = ["specialists"]

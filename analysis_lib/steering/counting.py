@@ -14,6 +14,7 @@ import polars as pl
 
 from analysis_lib.core.errors import InputError, did_you_mean, some
 from analysis_lib.core.files import StrPath, expanded, json_bytes
+from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.runs import Run
 from analysis_lib.generation.samples import RECORDS
 from analysis_lib.labelling.behaviours import read_behaviours
@@ -70,6 +71,8 @@ def measures_of(record: Mapping[str, Any], behaviour: str) -> dict[str, float | 
 
 # %% ../../nbs/steering/counting.ipynb #4a618bab
 def _labelled(run: Run, file: str, out: str, given: Asking, behaviours: Any) -> list[dict[str, Any]]:
+    if given.judge or given.endpoint:
+        out += f"_{sha256_value([str(given.judge), given.endpoint])[:8]}"
     label(run.folder / file, run.folder / out, behaviours=behaviours, **given.picked(*JUDGING, "overwrite"))
     return list(map(json.loads, (run.folder / out / RECORDS).read_bytes().splitlines()))
 
@@ -101,7 +104,7 @@ def measure_replies(
     """The labelled records of `run`, a row of measures for each, and the words that were cut for the second count."""
     records = _labelled(run, RECORDS, "label", given, behaviours)
     rows = [measures_of(record, behaviour) for record in records]
-    words = words or _openers(records, behaviour)
+    words = list(dict.fromkeys([*words, *_openers(records, behaviour)]))
     showing = [record for record, row in zip(records, rows, strict=True) if row["share"] and words]
     again = _counts_without(run, showing, words, given, behaviours)
     for record, row in zip(records, rows, strict=True):

@@ -78,45 +78,59 @@ def _headline(summary: Mapping[str, Any], rows: Rows, factor: float, claim: int)
     if ("random", measure) in rows:
         parts.append(f"random experts gave {_percent(rows['random', measure]['value'], measure)}")
     graded = ("baseline", "accuracy") in rows
-    parts.append(f"accuracy went {_from_to(rows, 'accuracy')}" if graded else "there are no answers to grade by")
+    among = f" on the {summary['graded']:,} with an answer" if summary["graded"] < summary["problems"] else ""
+    parts.append(f"accuracy went {_from_to(rows, 'accuracy')}{among}" if graded else "there are no answers to grade by")
     return "; ".join(parts) + "."
 
+# %% ../../nbs/steering/findings.ipynb #d3e966d6
+def _holds(rows: Rows, measure: str, claim: int) -> bool:
+    return all(_side(rows[condition, measure]) == claim for condition in ("specialists", "excess"))
+
+
+def _with_excess(rows: Rows, measure: str, base: str) -> str:
+    excess = (
+        f", an excess of {in_points(rows['excess', measure], 'change')} points" if ("excess", measure) in rows else ""
+    )
+    return _from_to(rows, measure, base) + excess
+
 # %% ../../nbs/steering/findings.ipynb #1aa6748e
-def _word_checks(summary: Mapping[str, Any], rows: Rows, claim: int) -> list[str]:
-    measure, found = summary["measure"], []
-    name = f"{measure}_without_words"
-    if summary["words"]:
-        row, words = (
-            rows.get(("excess", name), rows["specialists", name]),
-            some(map("“{}”".format, summary["words"]), 8),
-        )
-        verdict = "So more changes than the word." if _side(row) == claim else "So only a change of word is shown."
-        if _side(row) != claim and summary["labelled_by"] == "rules":
-            verdict += " Rules lean on such words, and a judge may see more."
-        figures = f"it goes {_from_to(rows, name)}, and the {'excess' if row['condition'] == 'excess' else 'change'} is"
-        found.append(
-            f"Counted again without {words}, {figures} {in_points(row, 'change')} points. {verdict if claim else ''}"
-        )
-    else:
-        found.append("No word is typical of its openings, so it was not counted again without one.")
-    name, in_last = (
-        f"{measure}_without_last_layer",
-        sum(each["layer"] == summary["last_layer"] for each in summary["experts"]),
-    )
+def _without_words(summary: Mapping[str, Any], rows: Rows, claim: int) -> str:
+    if not summary["words"]:
+        return "No word is typical of its openings, so it was not counted again without one."
+    name, words = f"{summary['measure']}_without_words", some(map("“{}”".format, summary["words"]), 8)
+    found = f"Counted again without {words}, it goes {_with_excess(rows, name, name)}."
+    if not claim:
+        return found
+    if _holds(rows, name, claim):
+        return f"{found} So more changes than the word."
+    caveat = " Rules lean on such words, and a judge may see more." if summary["labelled_by"] == "rules" else ""
+    return f"{found} So only a change of word is shown.{caveat}"
+
+
+def _without_last_layer(summary: Mapping[str, Any], rows: Rows, claim: int) -> str:
+    in_last = sum(each["layer"] == summary["last_layer"] for each in summary["experts"])
     if not in_last:
-        return [*map(str.strip, found), "None of the experts is in the last layer, where one may only write a word."]
-    row = rows["specialists", name]
-    verdict = (
-        "So the effect is not the last layer's alone."
-        if _side(row) == claim
-        else "So it may be the last layer's alone."
-    )
-    figures = f"it goes {_from_to(rows, name, measure)}, by {in_points(row, 'change')} points"
-    found.append(f"Without the {counted(in_last, 'expert')} of the last layer, {figures}. {verdict if claim else ''}")
-    return list(map(str.strip, found))
+        return "None of the experts is in the last layer, where one may only write a word."
+    name = f"{summary['measure']}_without_last_layer"
+    figures = _with_excess(rows, name, summary["measure"])
+    found = f"Without the {counted(in_last, 'expert')} of the last layer, it goes {figures}."
+    verdict = "is not" if _holds(rows, name, claim) else "may be"
+    return f"{found} So the effect {verdict} the last layer's alone." if claim else found
 
 # %% ../../nbs/steering/findings.ipynb #88c1d088
 _WHERE = {"all": "at every token", "chain": "after the prompt", "boundaries": "at the chain's sentence boundaries"}
+
+
+def _basis(summary: Mapping[str, Any]) -> str:
+    basis = f"Sentences were labelled by {summary['labelled_by']}. Intervals are 95%, paired, and over problems."
+    if len(summary["factors"]) > 1:
+        level = 100 - 5 / len(summary["factors"])
+        basis += (
+            f" With {len(summary['factors'])} factors tried, a claim needs the {level:.3g}% intervals to exclude zero."
+        )
+    if summary["held_out"]:
+        basis += f" The problems had no part in choosing the experts{BY_WORDS[summary['by']]}."
+    return basis
 
 
 def _costs(rows: Rows) -> str:
@@ -128,11 +142,11 @@ def _costs(rows: Rows) -> str:
         else ""
     )
     return (
-        f"{graded}Replies go from {lengths[0]:,.0f} to {lengths[1]:,.0f} tokens, those cut off {_from_to(rows, 'cut_off')}, "
-        f"and repetition {_from_to(rows, 'repetition')}."
+        f"{graded}Replies go from {lengths[0]:,.0f} to {lengths[1]:,.0f} tokens, those cut off "
+        f"{_from_to(rows, 'cut_off')}, and repetition {_from_to(rows, 'repetition')}."
     )
 
-
+# %% ../../nbs/steering/findings.ipynb #4ac16c76
 def behaviour_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> list[str]:
     """A run in free generation, in plain sentences. The first is the finding."""
     claims, factor = dict(zip(summary["factors"], summary["claims"], strict=True)), summary["factor"]
@@ -151,10 +165,7 @@ def behaviour_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> lis
         if excess in rows
         else NO_CONTROL
     )
-    findings += [*_word_checks(summary, rows, claims[factor]), _costs(rows)]
+    findings += [check(summary, rows, claims[factor]) for check in (_without_words, _without_last_layer)]
+    findings.append(_costs(rows))
     findings += [_headline(summary, rows_at(changes, each), each, claims[each]) for each in claims if each != factor]
-    basis = (
-        f"Sentences were labelled by {summary['labelled_by']}. Intervals are 95%, paired, and over problems. The problems "
-        f"had no part in choosing the experts{BY_WORDS[summary['by']]}."
-    )
-    return [*findings, basis, *summary["notes"]]
+    return [*findings, _basis(summary), *summary["notes"]]

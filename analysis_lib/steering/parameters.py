@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/steering/parameters.ipynb #8210e990
-import math
 from collections.abc import Iterable
 from numbers import Real
 from pathlib import Path
@@ -29,8 +28,8 @@ from analysis_lib.routing.causal.settings import Mode, Where, parse_experts
 # %% ../../nbs/steering/parameters.ipynb #5b4f1994
 def _factors(given: Any) -> list[float]:
     factors = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not factors or any(isinstance(f, bool) or not isinstance(f, Real) or not math.isfinite(f) for f in factors):
-        raise InputError(f"factor must be a finite number, or several, not {given!r:.80}.")
+    if not factors or any(isinstance(f, bool) or not isinstance(f, Real) or not abs(float(f)) <= 1e6 for f in factors):
+        raise InputError(f"factor must be a number of at most a million, or several, not {given!r:.80}.")
     return list(dict.fromkeys(map(float, factors)))
 
 
@@ -57,8 +56,10 @@ class Asking(Parameters):
     id_field: Annotated[str | None, Resolved("The field or path of each problem's id; None infers it")] = None
     header: Annotated[bool, Resolved("Whether a CSV or a sheet of problems has a header")] = True
     behaviours: Annotated[Places | None, Extendable("YAML files that define behaviours, as for label")] = None
-    judge: Annotated[Place | None, Resolved("A model that labels the sentences, as for label; None uses rules")] = None
-    endpoint: Annotated[Address | None, Resolved("The OpenAI-compatible server of that judge")] = None
+    judge: Annotated[Place | None, Extendable("A model that labels the sentences, as for label; None uses rules")] = (
+        None
+    )
+    endpoint: Annotated[Address | None, Extendable("The OpenAI-compatible server of that judge")] = None
     api_key_env: KeyVariable = None
     batch_size: Annotated[PositiveInt, Operational("Replies written at once, where memory allows")] = 128
     device: Device = "auto"

@@ -9,7 +9,10 @@ __all__ = []
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from analysis_lib.chains.field_paths import first_of
+from analysis_lib.chains.grouping import PROBLEM_FIELDS
 from analysis_lib.chains.layouts import Fields
+from analysis_lib.chains.problem_parts import listed_options
 from analysis_lib.chains.problems import Problem
 from analysis_lib.chains.prompt_fields import Prompt
 from analysis_lib.chains.record_ids import id_key
@@ -29,11 +32,24 @@ def _text(asked: Prompt, tokenizer: Any) -> str:
     return asked.words or (decode(tokenizer, asked.token_ids) if asked.token_ids and tokenizer else "")
 
 
+def _question(problem: Problem, tokenizer: Any) -> str:
+    return _text(problem.asked, tokenizer).removesuffix(listed_options(problem.options) if problem.options else "")
+
+
 def seen_ids(problems: Sequence[Problem], records: Iterable[Record], tokenizer: Any) -> tuple[set[str], int]:
     """The ids of the `problems` that `records` ask, and how many of those records have no prompt."""
-    texts = [(_text(record.asked, tokenizer), (record.text or "")[:4000]) for record in records]
-    places = seen_among([_text(each.asked, tokenizer) for each in problems], (prompt or text for prompt, text in texts))
-    return {id_key(problems[place].problem_id) for place in places}, sum(not prompt for prompt, _ in texts)
+    texts, bare, names = list[str](), 0, set[str]()
+    for record in records:
+        prompt = _text(record.asked, tokenizer)
+        texts.append(prompt or (record.text or "")[:4000])
+        if not prompt:
+            source, name = first_of(record.values, PROBLEM_FIELDS)
+            bare, names = bare + 1, names | {id_key(name if source else record.idx)}
+    places, ids = (
+        seen_among([_question(each, tokenizer) for each in problems], texts),
+        [id_key(each.problem_id) for each in problems],
+    )
+    return {ids[place] for place in places} | names.intersection(ids), bare
 
 # %% ../../nbs/steering/unseen.ipynb #262f6e0a
 def _choosing_records(choice: Choice) -> Iterable[Record]:
@@ -47,21 +63,25 @@ def _choosing_records(choice: Choice) -> Iterable[Record]:
     return (record for file in files for record in file if id_key(record.idx) in wanted)
 
 
-def unseen_problems(problems: list[Problem], choice: Choice, tokenizer: Any) -> tuple[list[Problem], list[str]]:
-    """Those of `problems` that had no part in `choice`, and sentences that say so."""
+def unseen_problems(problems: list[Problem], choice: Choice, tokenizer: Any) -> tuple[list[Problem], list[str], bool]:
+    """Those of `problems` that had no part in `choice`, sentences that say so, and whether that is sure."""
     if choice.analysis is None:
-        return problems, ["With no run, it is not known which problems chose these experts. Be sure that none is here."]
+        return (
+            problems,
+            ["With no run, it is not known which problems chose these experts. Be sure that none is here."],
+            False,
+        )
     seen, bare = seen_ids(problems, _choosing_records(choice), tokenizer)
-    kept = [problem for problem in problems if id_key(problem.problem_id) not in seen]
+    kept, notes = [problem for problem in problems if id_key(problem.problem_id) not in seen], []
     if not kept:
         raise InputError(
             f"Every one of the problems is in the chains that chose the experts ({some(sorted(seen), 3)}). Give other "
             "problems, or run routing with a holdout."
         )
-    notes = ["None of these problems is in the chains that chose the experts."]
     if seen:
         left_out = counted(len(problems) - len(kept), "problem")
-        notes = [f"Left out, as their chains chose the experts: {left_out} ({some(sorted(seen), 3)})."]
+        notes.append(f"Left out, as their chains chose the experts: {left_out} ({some(sorted(seen), 3)}).")
     if bare:
-        notes.append(f"There is no prompt for {counted(bare, 'such chain')}, so an overlap with those may be missed.")
-    return kept, notes
+        unknown = f"No prompt is known for {counted(bare, 'chain')} that chose the experts"
+        notes.append(f"{unknown}, so these problems may be among theirs. Give the chains their prompts.")
+    return kept, notes or ["None of these problems is in the chains that chose the experts."], not bare

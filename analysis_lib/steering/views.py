@@ -139,6 +139,7 @@ def side_by_side(report: Mapping[str, Any]) -> Html:
             for kind, reply in example["replies"].items()
         ]
         parts.append(
-            f'<h4>{escape(example["problem"][-600:])}</h4><div style="display:flex;flex-wrap:wrap;gap:1.2rem">{"".join(cells)}</div>'
+            f"<h4>{escape(example['problem'][-600:])}</h4>"
+            f'<div style="display:flex;flex-wrap:wrap;gap:1.2rem">{"".join(cells)}</div>'
         )
     return Html("".join(parts))

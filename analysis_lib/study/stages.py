@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/study/stages.ipynb #22487206
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -73,10 +73,13 @@ def _result(folder: Path) -> str | None:
 
 # %% ../../nbs/study/stages.ipynb #5de9c670
 class Stages:
-    """The stages of `run`. Those that are `done` so far are in order."""
+    """The stages of `run`. Those that are `done` so far are in order.
 
-    def __init__(self, run: Run, overwrite: bool = False) -> None:
-        self._run, self._overwrite = run, overwrite
+    Those named as `extending` take more work under one key, and repair themselves. They are always called.
+    """
+
+    def __init__(self, run: Run, overwrite: bool = False, extending: Collection[str] = ()) -> None:
+        self._run, self._overwrite, self._extending = run, overwrite, extending
         self.done: dict[str, Stage] = {}
 
     def run(self, name: str, function: Callable[..., Mapping[str, Any]], **given: Any) -> Stage:
@@ -94,11 +97,14 @@ class Stages:
             self._run.start()
             self._run.log.say(f"Stage {name}")
             write_json(folder / _MARK, {"key": key})
-        if ran or _mark(folder).get("report") != _reported(folder, parameters):  # a finished run only reports again
+        is_stale = name in self._extending or _mark(folder).get("report") != _reported(folder, parameters)
+        if ran or is_stale:  # a finished run only reports again
             if function(**parameters, out=folder, overwrite=afresh)["status"] == "interrupted":
                 raise KeyboardInterrupt
             result = _result(folder)
-            write_json(folder / _MARK, {"key": key, "result": result, "report": _reported(folder, parameters)})
+            mark = {"key": key, "result": result, "report": _reported(folder, parameters)}
+            if mark != _mark(folder):
+                write_json(folder / _MARK, mark)
         self.done[name] = Stage(declared.name, folder, parameters, str(result), ran)
         return self.done[name]
 
@@ -121,6 +127,8 @@ class Stages:
                 earlier.replace(folder)
         result = _mark(folder).get("result")
         if result and result != _result(folder):
+            if folder.name in self._extending:
+                return None
             self._run.log.say(f"{folder} has changed since it was made, so it goes to earlier/ and is made again")
             self._set_aside(folder, "changed")
             return None

@@ -97,7 +97,8 @@ def _expert_line(now: Selection) -> str:
         )
     if "attribution" in now.analysis.tables:
         row = now.of_expert("attribution").row(0, named=True)
-        line += f" Attribution{' for “' + row['label'] + '”' if row['label'] else ''}: {with_interval(row, 'effect', digits=3)}."
+        label = f" for “{row['label']}”" if row["label"] else ""
+        line += f" Attribution{label}: {with_interval(row, 'effect', digits=3)}."
     return f'<p class="wb-expert"><b>{now.subject}</b> {escape(line)}</p>'
 
 

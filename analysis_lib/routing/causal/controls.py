@@ -115,7 +115,8 @@ def _damage(rows: Mapping[tuple[str, str], Mapping[str, Any]]) -> str:
     unmeasured = "Accuracy was not measured: give problems, and the model writes and is graded."
     if rise < 0.05:
         return unmeasured
-    return f"This damages the model: its perplexity on the other tokens rises by {np.expm1(min(rise, 20)):.0%}. {unmeasured}"
+    size = f"{np.expm1(min(rise, 20)):.0%}"
+    return f"This damages the model: its perplexity on the other tokens rises by {size}. {unmeasured}"
 
 
 def _verdict(on_label: Mapping[str, Any], difference: Mapping[str, Any]) -> str:
@@ -156,7 +157,8 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame, experts
         effect += f", and by {_change(rows['specialists', 'rest'])} on the other {summary['rest_tokens']:,}"
     if not summary["controls"]:
         return [NO_CONTROL, f"{effect}.", _damage(rows)]
-    control = f"{summary['controls']} controls {CONTROL_WORDS[summary['mode']]}. That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
+    control = f"{summary['controls']} controls {CONTROL_WORDS[summary['mode']]}. "
+    control += f"That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
     if summary["rest_tokens"]:
         control += f", and by {_change(rows['random', 'rest'])} on the rest"
     verdict = _verdict(rows["excess", "label"], rows["excess", "difference"])

@@ -62,6 +62,8 @@ def opener_tokens(words: Sequence[str], tokenizer: Any) -> dict[int, str]:
         for before in (" ", "\n"):
             ids, offsets = tokenize(tokenizer, f"a{before}{word}")
             first = next((token for token, (_, end) in zip(ids, offsets, strict=True) if end > 2), None)
+            if first is not None and first == tokenizer.unk_token_id:
+                raise InputError(f"This model has no token for {word!r}. Give other target_tokens.")
             if first is not None and decode(tokenizer, [first]).strip():
                 found[first] = decode(tokenizer, [first])
     if not found:

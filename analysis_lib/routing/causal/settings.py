@@ -7,14 +7,13 @@ __all__ = []
 
 # %% ../../../nbs/routing/causal/settings.ipynb #ab2c1083
 import json
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from analysis_lib.core.configs import validated
 from analysis_lib.core.errors import InputError, first_line, require_among
@@ -31,7 +30,7 @@ Where = Literal["all", "chain", "boundaries"]
 
 @dataclass(frozen=True)
 class Setting:
-    """With `orders`, it is a control: each change of gate goes to the first other chosen expert in its layer's order."""
+    """With `orders`, it is a control: each change goes to the first other chosen expert in its layer's order."""
 
     factors: Mapping[Cell, float] = field(default_factory=dict)
     mode: Mode = "scale"
@@ -50,8 +49,8 @@ def setting_of(factors: Any, mode: Mode = "scale", where: Where = "all") -> Sett
         if not (isinstance(key, tuple) and len(key) == 2 and all(isinstance(part, Integral) for part in key)):
             raise InputError(f"Each key must be a layer and an expert, such as (12, 3), not {key!r}.")
         factor = factors[key] if isinstance(factors, Mapping) else 1
-        if not isinstance(factor, Real) or not math.isfinite(factor):
-            raise InputError(f"The factor for {key} must be a finite number, not {factor!r}.")
+        if not isinstance(factor, Real) or not abs(float(factor)) <= 1e6:
+            raise InputError(f"The factor for {key} must be a number of at most a million, not {factor!r}.")
         checked[int(key[0]), int(key[1])] = float(factor)
     return Setting(checked, mode, where)
 
@@ -81,7 +80,7 @@ class _Expert(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
     layer: int
     expert: int
-    factor: float = 1
+    factor: float = Field(default=1, ge=-1e6, le=1e6)
 
 
 class _File(BaseModel):
@@ -113,7 +112,10 @@ def read_setting(path: StrPath, model: str | None = None) -> Setting:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path} is not JSON ({first_line(error)}). Give the steering.json of a run.") from None
     if isinstance(values, dict) and "format" in values:
-        check_format(path, validated(Format, values["format"], path), SETTING_FORMAT)
+        found = validated(Format, values["format"], path)
+        if found.name != SETTING_FORMAT.name:
+            raise InputError(f"{path} has the format {found.name!r}. Give the steering.json of a run.")
+        check_format(path, found, SETTING_FORMAT)
     stored = validated(_File, values, path)
     if model and stored.model and model.rstrip("/").rpartition("/")[2] != stored.model.rpartition("/")[2]:
         mend = 'If that is the same model under another name, take "model" out of the file'

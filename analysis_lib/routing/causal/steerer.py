@@ -41,6 +41,13 @@ def _require_experts(setting: Setting, experts: dict[int, int]) -> None:
             raise InputError(f"Layer {layer} has the experts 0 to {experts[layer] - 1}, and not {expert}.")
 
 
+def require_room(layer: int, experts: int, slots: int, forced: int, banned: int) -> None:
+    """Refuse to force or ban more experts than a layer can bear."""
+    if forced > slots or banned > experts - slots:
+        limits = f"at most {slots} can be forced, or {experts - slots} banned"
+        raise InputError(f"Layer {layer} chooses {slots} of {experts} experts, so {limits}. Steer fewer.")
+
+
 def require_experts(model: Any, settings: Sequence[Setting]) -> None:
     """Refuse `settings` that name an expert which `model` lacks. It need have no weights."""
     experts = {layer: router.num_experts for router in find_routers(model) for layer in layer_numbers(model, router)}
@@ -68,10 +75,8 @@ class _Tables:
         return self.preferences[self.numbers(tokens)]
 
     def scales(self, ids: Tensor, gates: Tensor) -> Tensor:
-        slots, experts = ids.shape[-1], self.factors.shape[1]
-        if self.forced > slots or self.banned > experts - slots:
-            limits = f"at most {slots} can be forced, or {experts - slots} banned"
-            raise InputError(f"Layer {self.layer} chooses {slots} of {experts} experts, so {limits}. Steer fewer.")
+        slots = ids.shape[-1]
+        require_room(self.layer, self.factors.shape[1], slots, self.forced, self.banned)
         flat, numbers = ids.reshape(-1, slots), self.numbers(ids.numel() // slots)
         factors, moves = self.factors[numbers].to(ids.device).gather(1, flat), self.moves[numbers]
         if moves.any():
@@ -88,7 +93,7 @@ def ends_sentence(text: str) -> bool:
 
 # %% ../../../nbs/routing/causal/steerer.ipynb #82574d5d
 class _Tokens:
-    """Which setting each token has. Before a pass, say which `rows` of it have which, and how long their `prompts` are."""
+    """Which setting each token has. That follows from those of the `rows`, and the lengths of their `prompts`."""
 
     def __init__(self, settings: Sequence[Setting], tokenizer: Any) -> None:
         self.rows, self.prompts = torch.tensor([1]), torch.tensor([0])  # one entry stands for all rows

@@ -46,9 +46,9 @@ def _check(ablations: pl.DataFrame) -> str:
     predicted, measured = ablations["predicted"].sum(), ablations["measured"].sum()
     confirmed = int((ablations["measured_high"] < 0).sum())
     return (
-        f"The top {counted(len(ablations), 'expert')} were then ablated one at a time, on some of the same chains. The "
-        f"changes sum to {measured:+.3f}, where the gradient predicts {predicted:+.3f}, and {confirmed} clearly lower "
-        "the target."
+        f"Ablating the top {counted(len(ablations), 'expert')} one at a time, on some of the same chains, gives "
+        f"{measured:+.3f} in all, where the gradient predicts {predicted:+.3f}. "
+        f"The target clearly falls for {confirmed}."
     )
 
 # %% ../../../nbs/routing/report/attribution_findings.ipynb #0757cfd3

@@ -76,7 +76,8 @@ def plot_onset(rows: pl.DataFrame) -> Figure:
         raise InputError("Choose one expert, and one label that begins inside a chain: table.filter(label=..., ...).")
     rows = rows.sort("offset")
     peak = rows.sort(pl.col("rate") - pl.col("other_rate"), nulls_last=False).row(-1, named=True)
-    title = f"Layer {peak['layer']} expert {peak['expert']} around {rows['onsets'].to_numpy().max():,} onsets of “{peak['label']}”"
+    count = rows["onsets"].to_numpy().max()
+    title = f"Layer {peak['layer']} expert {peak['expert']} around {count:,} onsets of “{peak['label']}”"
     if peak["other_rate"] is not None:
         title += f": {peak['rate']:.0%} against {peak['other_rate']:.0%} at token {peak['offset']:+}"
     figure, axes = new_figure(rows, title)
