@@ -60,7 +60,7 @@ def test_quick_answers_import_nothing_heavy(arguments):
 
 
 def test_list_and_help_come_from_the_notebook():
-    assert workbench("list").stdout.startswith("capture     Record the experts")
+    assert workbench("list").stdout.count("\ncapture     Record the experts") == 1
     assert "--shard-size  (int, default 50)\n      Records in a shard" in workbench("run", "capture", "-h").stdout
 
 
