@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-import torch
-
 from analysis_lib.chains.encoding import Chain, Skip
 from analysis_lib.chains.reading_notes import template_notes
 from analysis_lib.chains.records import Record
@@ -40,7 +38,7 @@ from analysis_lib.routing.causal.settings import Setting, read_setting, setting_
 from analysis_lib.routing.causal.steerer import Steerer, require_experts
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.capturing import routing_shape, run_encoder
-from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs
+from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs, route_alone
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES
 from analysis_lib.routing.tensors import recorded_tensors
 
@@ -87,14 +85,11 @@ class _Model:
     def _steered(self, chain: Chain, record: Record) -> Routed:
         """The routing of a `chain` that was not watched as it was written, under the same steering."""
         assert self._setting is not None
-        model, ids = self._model, torch.tensor([chain.prompt_ids + chain.token_ids])
-        steerer = Steerer(model, [self._setting], self._encoder.tokenizer)
-        steerer.announce(
-            [1], [len(record.prompt_token_ids or ()) + len(record.token_ids or ()) - record.values["tokens"]]
-        )
+        steerer = Steerer(self._model, [self._setting], self._encoder.tokenizer)
+        read_first = len(record.prompt_token_ids or ()) + len(record.token_ids or ()) - record.values["tokens"]
+        steerer.announce([1], [read_first])
         with steerer.hooks():
-            recorder = Recorder(model, recorded_tensors(self._given.record))
-            return record_runs(recorder, [lambda: model(ids.to(model.device), use_cache=False)], stop_early=True)[0]
+            return route_alone(self._model, chain.prompt_ids + chain.token_ids, self._given.record)
 
 # %% ../../nbs/generation/local.ipynb #92d57e3a
 @dataclass(frozen=True)

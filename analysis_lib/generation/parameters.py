@@ -36,7 +36,7 @@ def _conditions(given: Any) -> dict[str, dict[str, str]] | None:
     return found or None
 
 # %% ../../nbs/generation/parameters.ipynb #d066183a
-class GenerateParameters(Parameters):
+class _Fields(Parameters):
     model: Annotated[
         Place | None,
         Resolved("A hub name or a folder, or the endpoint's name for it; None takes granite, or its only one"),
@@ -85,6 +85,8 @@ class GenerateParameters(Parameters):
     timeout: Timeout = 600.0
     retries: Retries = 4
 
+# %% ../../nbs/generation/parameters.ipynb #44283488
+class GenerateParameters(_Fields):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.temperature == 0 and self.samples > 1:

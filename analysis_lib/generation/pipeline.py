@@ -17,7 +17,7 @@ from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.problems import read_problems, with_ids
 from analysis_lib.core.errors import InputError, RunFailed, counted
 from analysis_lib.core.files import json_bytes
-from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.manifest import read_manifest, relative_path
 from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
@@ -25,7 +25,7 @@ from analysis_lib.core.readers.shards import table_files
 from analysis_lib.core.runs import Run
 from analysis_lib.generation.findings import generation_report
 from analysis_lib.generation.parameters import GenerateParameters
-from analysis_lib.generation.samples import RECORDS, Sample, planned_samples, write_records, written_ids
+from analysis_lib.generation.samples import RECORDS, Sample, planned_samples, settle_records, written_ids
 from analysis_lib.generation.served import Served
 from analysis_lib.routing.shards import GENERATION_FORMAT
 from analysis_lib.routing.store import verify_capture
@@ -58,12 +58,7 @@ def _complete(run: Run, given: GenerateParameters, plan: Mapping[str, Sample]) -
             next(iter(skips.values()))[1],
         )
         raise (RunFailed if reason == "unavailable" else InputError)(f"No sample could be written: {detail}.")
-    graded_by = sha256_value([(idx, sample.problem.reference) for idx, sample in plan.items()])
-    if journal or not run.was_finished() or details["graded_by"] != graded_by:
-        write_records(run, journal, plan)
-        writer.store_routing(journal)
-        journal.remove()
-    details["graded_by"] = graded_by
+    settle_records(run, journal, plan, writer.store_routing)
     lines = (json_bytes({"idx": idx, "reason": skips[idx][0], "detail": skips[idx][1]}) for idx in plan if idx in skips)
     (scratch := run.scratch_file()).write_bytes(b"".join(lines))
     run.adopt("skipped.jsonl", scratch)

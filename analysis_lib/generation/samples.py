@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/generation/samples.ipynb #cd27211e
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
@@ -18,6 +18,7 @@ from analysis_lib.chains.problems import Problem
 from analysis_lib.chains.prompt_fields import Prompt
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.files import json_bytes
+from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.random_draws import stream
@@ -121,3 +122,15 @@ def write_records(run: Run, journal: Journal, plan: Mapping[str, Sample]) -> Non
             found = grade(checker, text, problem.reference, problem.asked.words, problem.options, ending)
             file.write(json_bytes(record | {"reference": problem.reference} | asdict(found)))
     run.adopt(RECORDS, scratch)
+
+# %% ../../nbs/generation/samples.ipynb #1693e3eb
+def settle_records(
+    run: Run, journal: Journal, plan: Mapping[str, Sample], keep: Callable[[Journal], object] = len
+) -> None:
+    """Bring the file of records up to date, and empty `journal`. First `keep` may take what else that holds."""
+    graded_by = sha256_value([(idx, sample.problem.reference) for idx, sample in plan.items()])
+    if journal or not run.was_finished() or run.manifest.details["graded_by"] != graded_by:
+        write_records(run, journal, plan)
+        keep(journal)
+        journal.remove()
+    run.manifest.details["graded_by"] = graded_by

@@ -15,7 +15,7 @@ from analysis_lib.chains.problems import Problem
 from analysis_lib.chains.reading_notes import template_notes
 from analysis_lib.core.configs import validated
 from analysis_lib.core.errors import InputError, counted, some
-from analysis_lib.core.hashing import sha256_file, sha256_value
+from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.paper_tables import table_bytes
@@ -24,7 +24,7 @@ from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run
 from analysis_lib.generation.local import Opened
 from analysis_lib.generation.parameters import GenerateParameters
-from analysis_lib.generation.samples import RECORDS, planned_samples, write_records, written_ids
+from analysis_lib.generation.samples import RECORDS, planned_samples, settle_records, written_ids
 from analysis_lib.routing.causal.settings import setting_bytes
 from analysis_lib.steering.changes import behaviour_changes, claims, tested_measure
 from analysis_lib.steering.choosing import Choice
@@ -74,11 +74,7 @@ def _write(run: Run, given: SteerParameters, choice: Choice, problems: list[Prob
     run.require_free(RECORDS)
     if missing:
         writer.write(missing, conditions, journal)
-    graded_by = sha256_value([(idx, sample.problem.reference) for idx, sample in plan.items()])
-    if journal or not run.was_finished() or details["graded_by"] != graded_by:
-        write_records(run, journal, plan)
-        journal.remove()
-    details["graded_by"] = graded_by
+    settle_records(run, journal, plan)
     return writer.design, notes
 
 # %% ../../nbs/steering/behaviour_experiment.ipynb #f6c02fe3

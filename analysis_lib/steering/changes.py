@@ -69,6 +69,11 @@ def behaviour_changes(replies: pl.DataFrame, factors: Sequence[float], design: D
     return pl.DataFrame(rows, schema=_SCHEMA, orient="row")
 
 # %% ../../nbs/steering/changes.ipynb #b39febe7
+def side_of(low: float | None, high: float | None) -> int:
+    """1 for an interval above zero, -1 for one below, and 0 for any other or for none."""
+    return 0 if low is None or high is None else int(low > 0) - int(high < 0)
+
+
 def tested_measure(replies: pl.DataFrame) -> str:
     return "rate" if replies.filter(condition="baseline")["share"].to_numpy().mean() > 0.75 else "share"
 
@@ -80,7 +85,7 @@ def claims(replies: pl.DataFrame, factors: Sequence[float]) -> list[int]:
         if other.name not in replies["condition"]:
             return 0
         *_, low, high = contrast(replies, tested_measure(replies), own, other, level=1 - 0.05 / len(factors))
-        return 0 if low is None else int(low > 0) - int(high < 0)
+        return side_of(low, high)
 
     found = []
     for factor in factors:

@@ -9,7 +9,6 @@ __all__ = []
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,7 @@ from analysis_lib.models.families import find_routers
 from analysis_lib.routing.causal.controls import control_of, draw_control
 from analysis_lib.routing.causal.settings import Cell, Mode, Setting, Where
 from analysis_lib.routing.causal.steerer import require_room
-from analysis_lib.routing.engine.recorder import Recorder, record_runs
-from analysis_lib.routing.tensors import recorded_tensors
+from analysis_lib.routing.engine.recorder import route_alone
 
 # %% ../../nbs/steering/conditions.ipynb #47e334cc
 @dataclass(frozen=True)
@@ -80,19 +78,13 @@ class Design:
         return control_of(setting, drawn, self.width, [key, 1])
 
 # %% ../../nbs/steering/conditions.ipynb #fc831df4
-def routed(model: Any, ids: Sequence[int]) -> dict[str, torch.Tensor]:
-    """The ids and gates for one sequence, each (token, layer, slot)."""
-    run = partial(model, torch.tensor([ids], device=model.device), use_cache=False)
-    return record_runs(Recorder(model, recorded_tensors(None)), [run], stop_early=True)[0]
-
-
 def gate_mass(model: Any, replies: Sequence[tuple[list[int], list[int]]], layers: Sequence[int]) -> pl.DataFrame:
     """Each expert's `gate_share` of its layer, on `replies` that are each a prompt and a chain."""
     mass = torch.zeros(len(layers), max(router.num_experts for router in find_routers(model)), dtype=torch.float64)
     for prompt, chain in replies:
         seen = {
             name: each[len(prompt) - 1 :].transpose(0, 1).flatten(1)
-            for name, each in routed(model, prompt + chain).items()
+            for name, each in route_alone(model, prompt + chain).items()
         }
         mass.scatter_add_(1, seen["topk_ids"].long(), seen["topk_gates"].double())
     cells = {"layer": np.repeat(layers, mass.shape[1]), "expert": np.tile(np.arange(mass.shape[1]), len(layers))}

@@ -16,6 +16,7 @@ from analysis_lib.core.intervals import MIN_GROUPS
 from analysis_lib.routing.causal.controls import BY_WORDS, CONTROL_WORDS, NO_CONTROL
 from analysis_lib.routing.causal.settings import action_words
 from analysis_lib.routing.report.analysis_findings import in_points
+from analysis_lib.steering.changes import side_of
 
 # %% ../../nbs/steering/findings.ipynb #422c2aef
 Rows = Mapping[tuple[str, str], Mapping[str, Any]]  # of one factor and the baseline, by condition and measure
@@ -40,16 +41,12 @@ def _from_to(rows: Rows, measure: str, base: str | None = None) -> str:
     return f"from {_percent(before, measure)} to {_percent(after, measure)}"
 
 
-def _side(row: Mapping[str, Any]) -> int:
-    return 0 if row["ci_low"] is None else int(row["ci_low"] > 0) - int(row["ci_high"] < 0)
-
-
 def harms(rows: Rows) -> list[str]:
     """The ways in which the specialists damage the model."""
     found = []
     for measure, (sign, words) in _HARMS.items():
         row = rows.get(("specialists", measure))
-        if row and (_side(row) == sign or sign * row["change"] >= 0.0999):
+        if row and (side_of(row["ci_low"], row["ci_high"]) == sign or sign * row["change"] >= 0.0999):
             found.append(f"{words} {_from_to(rows, measure)}, by {in_points(row, 'change')} points")
     return found
 
@@ -84,7 +81,8 @@ def _headline(summary: Mapping[str, Any], rows: Rows, factor: float, claim: int)
 
 # %% ../../nbs/steering/findings.ipynb #d3e966d6
 def _holds(rows: Rows, measure: str, claim: int) -> bool:
-    return all(_side(rows[condition, measure]) == claim for condition in ("specialists", "excess"))
+    both = rows["specialists", measure], rows["excess", measure]
+    return all(side_of(row["ci_low"], row["ci_high"]) == claim for row in both)
 
 
 def _with_excess(rows: Rows, measure: str, base: str) -> str:

@@ -35,8 +35,9 @@ from analysis_lib.routing.causal.steerer import Steerer, require_experts
 from analysis_lib.routing.causal.targets import analysed_groups, captured_model, require_same_routing
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
 from analysis_lib.routing.engine.capturing import run_encoder
+from analysis_lib.routing.engine.recorder import route_alone
 from analysis_lib.steering.choosing import Choice
-from analysis_lib.steering.conditions import Condition, Design, gate_mass, routed
+from analysis_lib.steering.conditions import Condition, Design, gate_mass
 from analysis_lib.steering.parameters import SAMPLING, SteerParameters
 
 # %% ../../nbs/steering/writing.ipynb #2577dbf5
@@ -85,7 +86,7 @@ class _Model:
     @cached_property
     def design(self) -> Design:
         details, last = self._run.manifest.details, find_routers(self._skeleton)[-1]
-        details["top_k"] = details.get("top_k") or routed(self._model, [1, 2])["topk_ids"].shape[-1]
+        details["top_k"] = details.get("top_k") or route_alone(self._model, [1, 2])["topk_ids"].shape[-1]
         return Design(self._cells, self._given.mode, self._given.where, last.layer, last.num_experts, details["top_k"])
 
 # %% ../../nbs/steering/writing.ipynb #98d8c947
@@ -95,19 +96,13 @@ class SteeredWriter(_Model):
     def write(self, missing: Sequence[Opened], conditions: Mapping[Any, Condition], journal: Journal) -> None:
         """Add the replies for `missing` to `journal`."""
         self._run.manifest.versions = library_versions("torch", "transformers", "numpy", "scipy", "math-verify")
-        self._reuse([each for each in missing if each.sample.condition == "baseline"], journal)
-        needs_load = self.design.mode != "scale"
-        for later in (False, True):
-            waiting = [each for each in missing if each.sample.idx not in journal]
-            waiting = [each for each in waiting if later or not needs_load or each.sample.condition == "baseline"]
-            if waiting:
-                load = self._load(journal) if later else None
-                own = (conditions[each.sample.condition] for each in waiting)
-                settings = [
-                    self.design.setting(condition, each.sample.key, load)
-                    for condition, each in zip(own, waiting, strict=True)
-                ]
-                self._write(waiting, settings, journal)
+        unsteered = [each for each in missing if each.sample.condition == "baseline"]
+        self._reuse(unsteered, journal)
+        load = None
+        if self.design.mode != "scale":  # these controls are matched on the unsteered replies
+            self._write(unsteered, conditions, None, journal)
+            load = self._load(journal) if len(unsteered) < len(missing) else None
+        self._write(missing, conditions, load, journal)
 
     def _reuse(self, missing: Sequence[Opened], journal: Journal) -> None:
         there = unsteered_replies(self._run, self._given.baseline) if self._given.baseline and missing else {}
@@ -127,7 +122,13 @@ class SteeredWriter(_Model):
             write_table(self._run, name, gate_mass(self._model, replies, moe_layers(self._model)))
         return read_table(self._run.folder, self._run.manifest, name)
 
-    def _write(self, opened: Sequence[Opened], settings: Sequence[Setting], journal: Journal) -> None:
+    def _write(
+        self, wanted: Sequence[Opened], conditions: Mapping[Any, Condition], load: pl.DataFrame | None, journal: Journal
+    ) -> None:
+        opened = [each for each in wanted if each.sample.idx not in journal]
+        if not opened:
+            return
+        settings = [self.design.setting(conditions[each.sample.condition], each.sample.key, load) for each in opened]
         given, model, tokenizer = self._given, self._model, cast(Any, self.encoder.tokenizer)
         sampling = Sampling(given.temperature, given.top_p, len(tokenizer))
         writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size)

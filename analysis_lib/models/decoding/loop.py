@@ -44,6 +44,39 @@ def _unobserved(run: Callable[[], object]) -> dict[str, Tensor]:
     run()
     return {}
 
+# %% ../../../nbs/models/decoding/loop.ipynb #7769921c
+def _continuously(
+    model: Any,
+    waiting: deque[Reply],
+    size: int,
+    extend: Callable[[list[Reply], Tensor], None],
+    observe: Observer,
+    announce: Announcer,
+) -> None:
+    rows, active, logits, latest = rows_for(model, size), list[Reply](), list[Tensor](), Request((), 0)
+    while waiting or active:
+        while waiting and len(active) < size:
+            active.append(waiting.popleft())
+            before, latest = latest, active[-1].request
+            if latest.prompt_setting != before.prompt_setting:
+                rows.forget()
+            if (latest.prompt, latest.prompt_setting) != (before.prompt, before.prompt_setting):
+                announce([latest.prompt_setting])
+                first = rows.read(latest.prompt)
+            rows.join()
+            logits.append(first)
+        extend(active, torch.cat(logits))
+        logits.clear()
+        for row in reversed([row for row, reply in enumerate(active) if reply.finish_reason]):
+            rows.leave(row)
+            active[row] = active[-1]
+            active.pop()
+        if active:
+            announce([reply.request.setting for reply in active])
+            seen = observe(lambda: logits.append(rows.step([reply.token_ids[-1] for reply in active])))
+            for row, reply in enumerate(active):
+                reply.seen.append({name: tensor[row] for name, tensor in seen.items()})
+
 # %% ../../../nbs/models/decoding/loop.ipynb #d311e14a
 class Writer:
     """Writes replies with `model`, up to `batch_size` at a time. It tries the model, so make it before steering."""
@@ -85,7 +118,7 @@ class Writer:
         waiting, way = deque(Reply(number, request) for number, request in enumerate(requests)), self.way(longest)
         with reusing_memory(), tuned_for_writing(self.model):
             if way == "continuous":
-                self._continuously(waiting, self._affordable(longest, len(waiting)), extend, observe, announce)
+                _continuously(self.model, waiting, self._affordable(longest, len(waiting)), extend, observe, announce)
             while waiting:
                 size = min(len(waiting), self.batch_size, 16 if way == "batches" else 1)
                 generate_batch(self.model, [waiting.popleft() for _ in range(size)], extend, announce)
@@ -94,35 +127,3 @@ class Writer:
     def _affordable(self, longest: int, wanted: int) -> int:
         row_bytes = (self._token_bytes or 0) * (longest + longest // 4 + 128)
         return max(1, min(wanted, self.batch_size, int(0.7 * _free_bytes(self.model.device)) // max(1, row_bytes)))
-
-    def _continuously(
-        self,
-        waiting: deque[Reply],
-        size: int,
-        extend: Callable[[list[Reply], Tensor], None],
-        observe: Observer,
-        announce: Announcer,
-    ) -> None:
-        rows, active, logits, latest = rows_for(self.model, size), list[Reply](), list[Tensor](), Request((), 0)
-        while waiting or active:
-            while waiting and len(active) < size:
-                active.append(waiting.popleft())
-                before, latest = latest, active[-1].request
-                if latest.prompt_setting != before.prompt_setting:
-                    rows.forget()
-                if (latest.prompt, latest.prompt_setting) != (before.prompt, before.prompt_setting):
-                    announce([latest.prompt_setting])
-                    first = rows.read(latest.prompt)
-                rows.join()
-                logits.append(first)
-            extend(active, torch.cat(logits))
-            logits.clear()
-            for row in reversed([row for row, reply in enumerate(active) if reply.finish_reason]):
-                rows.leave(row)
-                active[row] = active[-1]
-                active.pop()
-            if active:
-                announce([reply.request.setting for reply in active])
-                seen = observe(lambda: logits.append(rows.step([reply.token_ids[-1] for reply in active])))
-                for row, reply in enumerate(active):
-                    reply.seen.append({name: tensor[row] for name, tensor in seen.items()})

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/engine/recorder.ipynb #2cdd77a8
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -19,7 +19,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.models.families import Router, find_routers, layer_numbers
-from analysis_lib.routing.tensors import NamedTensor, Visit
+from analysis_lib.routing.tensors import NamedTensor, Visit, recorded_tensors
 
 # %% ../../../nbs/routing/engine/recorder.ipynb #779d80f3
 Routed = dict[str, Tensor]  # by name, each (token, layer, ...)
@@ -137,3 +137,9 @@ def record_runs(
     with recorder.hooks(_CURRENT.get), torch.inference_mode():
         together([partial(_recorded, run, recording) for run, recording in zip(runs, recordings, strict=True)])
     return [recordings.pop(0).stacked() for _ in runs]
+
+# %% ../../../nbs/routing/engine/recorder.ipynb #9207bfd2
+def route_alone(model: Any, ids: Sequence[int], record: Iterable[str] | None = None) -> Routed:
+    """The ids and gates of `model` for the tokens `ids`, and the tensors that `record` names."""
+    run = partial(model, torch.tensor([ids], device=model.device), use_cache=False)
+    return record_runs(Recorder(model, recorded_tensors(record)), [run], stop_early=True)[0]
