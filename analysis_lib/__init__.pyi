@@ -19,6 +19,7 @@ if typing.TYPE_CHECKING:  # which has a checker read the modules before this fil
     from .routing.capture import capture as capture
     from .routing.experiment import steer_specialists as steer_specialists
     from .routing.hooks import RoutingCapture as RoutingCapture
+    from .routing.importing import import_routing as import_routing
     from .routing.joining import label_routing as label_routing
     from .routing.load import expert_load as expert_load
     from .routing.maps import plot_map as plot_map

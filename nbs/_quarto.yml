@@ -68,6 +68,7 @@ website:
             contents:
               - auto: routing/*.ipynb
               - { section: Capture engine, contents: routing/engine/*.ipynb }
+              - { section: Served replies, contents: routing/served/*.ipynb }
               - { section: Statistics, contents: routing/stats/*.ipynb }
               - { section: Causal tests, contents: routing/causal/*.ipynb }
               - { section: Reports, contents: routing/report/*.ipynb }

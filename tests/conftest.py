@@ -58,3 +58,23 @@ def public_data():
     if not os.environ.get("WORKBENCH_DATA"):
         pytest.skip("WORKBENCH_DATA does not name the folder of public data")
     return Path(os.environ["WORKBENCH_DATA"])
+
+
+@pytest.fixture
+def heavy(monkeypatch):
+    """Every model seems to weigh a terabyte. Gives the number of each layer that is read, and how many were held."""
+    from analysis_lib.models.weights.meta_model import HollowModel
+
+    reads, start, fill = [], HollowModel.__init__, HollowModel.fill
+
+    def weighed(self, *arguments):
+        start(self, *arguments)
+        self.whole_bytes = 10**12
+
+    def counted(self, number, *more):
+        fill(self, number, *more)
+        reads.append((number, sum(not next(layer.parameters()).isnan().any() for layer in self.layers)))
+
+    monkeypatch.setattr(HollowModel, "__init__", weighed)
+    monkeypatch.setattr(HollowModel, "fill", counted)
+    return reads

@@ -37,6 +37,8 @@ FULL = 28
 def parameters(whole):
     """Small runs, each of which may read the unbroken runs before it."""
     model, chains = whole / "train_gpt/model", write_jsonl(whole / "chains.jsonl", samples(8))
+    choice = {"token_ids": [40, 41, 42], "routed_experts": [[[0, 1], [2, 3]]] * 3}
+    replies = write_jsonl(whole / "replies.jsonl", [{"prompt_token_ids": [n], "choices": [choice]} for n in range(5)])
     return {
         "tokenize": {},
         "crops": {"token_dir": whole / "tokenize", "epochs": 2, "num_workers": 0},
@@ -49,6 +51,7 @@ def parameters(whole):
         "load_model": {"model": model},
         "capture": {"model": model, "records": chains, "shard_size": 3},
         "generate": {"model": model, "samples": 2, "max_new_tokens": 6},
+        "import_routing": {"replies": replies, "model": model, "shard_size": 2},
         "label": {"records": chains, "reference": chains},
         "routing": {"store": whole / "capture", "holdout": 0.3},
         "attribute": {"run": whole / "routing", "target": "likelihood", "max_tokens": 99, "candidates": 2},

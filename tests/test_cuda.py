@@ -6,11 +6,13 @@ import pytest
 import torch
 from family_check import check_attribution, check_extras, check_family, check_forcing, check_steering
 from helpers import write_jsonl
+from quantisers import LAYOUTS, write_pair
 from rwkv_models import peer_logits, random_weights, write_layouts
 from trainings import MOE, assert_same_run, config_of, run_until, small_store
 
 from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.tiny import moe_families, tiny_model
+from analysis_lib.models.weights.checkpoints import locate_checkpoint
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.engine.batching import CaptureEngine
@@ -49,11 +51,24 @@ def test_a_gpu_that_is_not_there_is_refused(model_dir, tmp_path):
         capture(model_dir, records, tmp_path / "run", device=f"cuda:{torch.cuda.device_count()}")
 
 
+def test_grouped_heads_in_float32_take_no_memory_for_each_pair():
+    engine = CaptureEngine(tiny_model("granitemoe", max_position_embeddings=32768).cuda())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert len(list(engine.route([torch.arange(30_000) % 512]))) == 1
+    assert torch.cuda.max_memory_allocated() - before < 30_000**2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_weights_are_dequantised_on_a_gpu_as_on_a_cpu(tmp_path, tokenizer, layout):
+    for weight in locate_checkpoint(write_pair(tmp_path, layout, tokenizer)[0]).tensors:
+        if weight.form.is_floating_point() and weight.form.itemsize > 1:
+            assert weight.read(torch.float32, "cuda").cpu().equal(weight.read(torch.float32))
+
+
 @pytest.mark.parametrize("lengths", [[500] * 64, [30_000]])
 def test_running_out_of_gpu_memory_shrinks_the_work_and_keeps_the_result(lengths):
-    model = tiny_model(
-        "granitemoe", intermediate_size=8192, max_position_embeddings=32768, num_key_value_heads=4
-    ).cuda()
+    model = tiny_model("granitemoe", intermediate_size=8192, max_position_embeddings=32768).cuda()
     generator, notes = torch.Generator().manual_seed(0), []
     sequences = [torch.randint(3, 512, (length,), generator=generator) for length in lengths]
 

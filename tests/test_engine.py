@@ -54,7 +54,7 @@ def test_other_errors_are_not_retried(model):
 
 
 def test_eager_attention_is_cut_up_before_it_outgrows_memory(monkeypatch):
-    monkeypatch.setattr(engine_module, "_affordable_pairs", lambda model: 100 * 40)
+    monkeypatch.setattr(engine_module, "_affordable_pairs", lambda model, room: (100 * 40, 10**9))
     notes = []
     engine = CaptureEngine(tiny_model("gpt_oss"), batch_tokens=40, note=notes.append)
     assert_routes_as_alone("gpt_oss", engine, sequences_of(100), room=40)

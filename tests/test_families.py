@@ -16,13 +16,15 @@ from family_check import (
 )
 from helpers import write_jsonl
 
+from analysis_lib.models.families import slots_of
 from analysis_lib.models.loading import load_config, load_weights
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.models.weights.checkpoints import locate_checkpoint
 from analysis_lib.models.weights.meta_model import HollowModel, spread
+from analysis_lib.models.weights.streaming import LayerStream
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.engine.batching import CaptureEngine
-from analysis_lib.routing.engine.streaming import LayerStream
+from analysis_lib.routing.engine.recorder import route_alone
 from analysis_lib.routing.store import RoutingStore
 
 # Every special router, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
@@ -41,6 +43,8 @@ def test_the_manual_lists_the_installed_families():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_capture_gives_the_routers_own_choices(family):
+    model = tiny_model(family)
+    assert slots_of(model.config) == route_alone(model, [3, 4])["topk_ids"].shape[-1]
     assert check_family(family) in manual_rows(), "run python tests/family_check.py"
 
 

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import socket
@@ -7,7 +6,7 @@ import pytest
 import torch
 from helpers import samples, workbench, write_jsonl
 from huggingface_hub import constants
-from safetensors.torch import load_file, save_file
+from quantisers import edit_config, edit_weights
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.models.loading import load_model_and_tokenizer
@@ -22,22 +21,12 @@ def folder(model_dir, tmp_path):
     return shutil.copytree(model_dir, tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, **changes):
-    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()} | changes
-    save_file({key: tensor for key, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_weights(folder, **{NORM: None}), f"missing: {NORM}"),
-        (lambda folder: edit_weights(folder, **{NORM: torch.ones(3)}), f"wrong shape: {NORM}"),
-        (lambda folder: edit_weights(folder, stray=torch.ones(3)), "unexpected: stray"),
+        (lambda folder: edit_weights(folder, {NORM: None}), f"missing: {NORM}"),
+        (lambda folder: edit_weights(folder, {NORM: torch.ones(3)}), f"wrong shape: {NORM}"),
+        (lambda folder: edit_weights(folder, {"stray": torch.ones(3)}), "unexpected: stray"),
         (lambda folder: edit_config(folder, num_hidden_layers=3), "unexpected: model.layers.3"),
         (lambda folder: edit_config(folder, model_type="novel"), "config.json"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised with awq"),

@@ -9,29 +9,12 @@ from helpers import GRANITE, snapshot, workbench
 from safetensors.torch import load_file, save_file
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models import placement as placing
 from analysis_lib.models.weights import meta_model as hollow
 from analysis_lib.models.weights.meta_model import HollowModel
 from analysis_lib.routing.capture import capture
-from analysis_lib.routing.engine import device_map as placing
+from analysis_lib.routing.engine import device_map
 from analysis_lib.routing.store import RoutingStore
-
-
-@pytest.fixture
-def heavy(monkeypatch):
-    """Every model seems to weigh a terabyte. Gives the number of each layer that is read, and how many were held."""
-    reads, start, fill = [], HollowModel.__init__, HollowModel.fill
-
-    def weighed(self, *arguments):
-        start(self, *arguments)
-        self.whole_bytes = 10**12
-
-    def counted(self, number, device):
-        fill(self, number, device)
-        reads.append((number, sum(not next(layer.parameters()).isnan().any() for layer in self.layers)))
-
-    monkeypatch.setattr(HollowModel, "__init__", weighed)
-    monkeypatch.setattr(HollowModel, "fill", counted)
-    return reads
 
 
 def test_auto_streams_all_shards_through_one_layer_at_a_time(model_dir, captured, tmp_path, heavy):
@@ -45,8 +28,8 @@ def test_auto_streams_all_shards_through_one_layer_at_a_time(model_dir, captured
 def test_a_stop_or_no_memory_in_a_wave_loses_nothing(model_dir, captured, tmp_path, heavy, monkeypatch, error):
     fill, errors = HollowModel.fill, [error]
 
-    def failing(self, number, device):
-        fill(self, number, device)
+    def failing(self, number, *more):
+        fill(self, number, *more)
         if number == 3 and errors:
             raise errors.pop()
 
@@ -60,7 +43,7 @@ def test_a_stop_or_no_memory_in_a_wave_loses_nothing(model_dir, captured, tmp_pa
 
 def test_little_memory_gives_small_batches_and_pieces(model_dir, captured, tmp_path, monkeypatch):
     monkeypatch.setattr(placing, "resident_memory", lambda: 0)
-    monkeypatch.setattr(placing, "_token_bytes", lambda *_: (10**6, 10**4))
+    monkeypatch.setattr(device_map, "_token_bytes", lambda *_: (10**6, 10**4))
     capture(model_dir, out=tmp_path, shard_size=10, device="cpu", max_memory="350MB")
     assert "in batches of 256" in (tmp_path / "run.log").read_text()
     pairs = list(zip(RoutingStore(tmp_path).values(), RoutingStore(captured).values(), strict=True))

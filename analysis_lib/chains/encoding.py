@@ -83,7 +83,7 @@ def _valid(text: str) -> str:
 
 def _tokenizer_for(record: Record, tokenizer: Any | None) -> Any:
     if tokenizer is None:
-        mend = "Save one into the model's folder, or give records that have only token ids"
+        mend = "Give one as tokenizer, or give records that have only token ids"
         raise InputError(f"{record.place}: the record has text, and the model has no tokenizer. {mend}.")
     return tokenizer
 
@@ -224,6 +224,7 @@ class _PromptEncoder:
     trained_length: int | None = None  # where the model says that it never saw a longer text
     template_options: dict[str, Any] | None = None
     reply_part: ReplyPart = "both"
+    is_served: bool = False  # the routing is a server's, which has none for the last token that it wrote
 
     def _prompt(
         self, record: Record, text: str, ids: list[int], offsets: list[Span], parts: Parts
@@ -282,6 +283,10 @@ class Encoder(_PromptEncoder):
         first, stop = _kept_range(offsets, parts, self.reply_part)
         first = max(first, min(stop - 1, _prefilled(record, offsets, len(lead))))
         prompt, ids, offsets = prompt + ids[:first], ids[first:stop], offsets[first:stop]
+        if self.is_served and record.values.get("unrouted_tokens"):
+            ids = ids[:-1]
+        if not ids:
+            raise Skip("empty", "the reply's only token has no routing")
         kept = ids[: self.max_tokens]
         self._check_fit(prompt, kept)
         offsets = [(start + len(lead), end + len(lead)) for start, end in offsets[: len(kept)]]

@@ -11,7 +11,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
@@ -57,6 +57,7 @@ class Answer:
     failure: str | None = None
     finish_reason: str = "stop"
     tokens: int | None = None
+    body: Any = field(default=None, repr=False, compare=False)  # all that the server sent
 
 
 def _answer_in(response: Any, most: int | None) -> Answer:
@@ -70,7 +71,7 @@ def _answer_in(response: Any, most: int | None) -> Answer:
     if reasoning:
         content = f"<think>\n{reasoning.strip()}" + (f"\n</think>\n\n{content.lstrip()}" if content else "")
     is_cut = ending == "length" or bool(most and tokens and tokens >= most)  # some servers say "stop" even then
-    return Answer(content, None, "length" if is_cut else "stop", tokens)
+    return Answer(content, None, "length" if is_cut else "stop", tokens, response)
 
 
 class Endpoint:

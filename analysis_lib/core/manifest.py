@@ -9,8 +9,9 @@ __all__ = ['Format', 'Manifest', 'read_manifest']
 import json
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -83,9 +84,21 @@ def recorded_name(name: StrPath | None, folder: Path) -> str | None:
     return relative_path(name, folder) if expanded(name).exists() else str(name)
 
 
+def named_place(recorded: str, folder: Path) -> StrPath:
+    """What `recorded_name` was given."""
+    return folder / recorded if (folder / recorded).exists() else recorded
+
+
+# transformers uses these in place of its own code if they are installed, and they round differently.
+_KERNELS = ("flash-linear-attention", "fla-core", "mamba-ssm", "causal-conv1d", "flash-attn", "triton", "kernels")
+
+
 def library_versions(*distributions: str) -> dict[str, str]:
-    """The versions of Python, the workbench and `distributions`."""
+    """The versions of Python, the workbench and `distributions`. With a model's, those of its kernels."""
     own = {"python": platform.python_version(), "analysis-lib": __version__}
+    for name in _KERNELS if "torch" in distributions and "transformers" in distributions else ():
+        with suppress(PackageNotFoundError):
+            own[name] = version(name)
     return own | {name: version(name) for name in distributions}
 
 

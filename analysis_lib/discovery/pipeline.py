@@ -27,9 +27,9 @@ from analysis_lib.labelling.behaviours import read_behaviours
 from analysis_lib.labelling.pipeline import label
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.loading import load_config
-from analysis_lib.models.tokenizer_choice import choose_tokenizer
+from analysis_lib.models.tokenizer_choice import choose_tokenizer, tokenizer_hash
 from analysis_lib.models.weights.checkpoints import locate_checkpoint
-from analysis_lib.models.weights.pretrained import skeleton_of
+from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.attributing import NoOpeners, attribute
 from analysis_lib.routing.capture import capture
@@ -90,7 +90,10 @@ class _Inputs:
         checkpoint = locate_checkpoint(given.model, None)
         config, weights = load_config(checkpoint), checkpoint.commit or sorted(checkpoint.file_hashes().values())
         self.running = {"model": Input(os.fspath(given.model), weights), **given.picked("device", "dtype")}
-        tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
+        self.running |= _unkeyed(given, "max_memory", "device_map")
+        tokenizer: Any = choose_tokenizer(checkpoint, config, given.tokenizer, spare_added=True)
+        if given.tokenizer:
+            self.running["tokenizer"] = Input(os.fspath(given.tokenizer), tokenizer_hash(tokenizer))
         self.split = split_problems(problems, records, given.holdout, tokenizer)
         speeds = tokens_a_second(skeleton_of(config), resolve_device(given.device), given.batch_size)
         self.plan = plan_words(given, self.split, records, speeds)

@@ -8,9 +8,11 @@ __all__ = []
 # %% ../../nbs/folds/workers.ipynb #746ad6b7
 import gc
 import os
+import pickle
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from multiprocessing import get_context
@@ -37,6 +39,19 @@ def _do(item: Any) -> Any:
     return _job(item)
 
 
+def _pool(job: Callable, workers: int) -> Executor:
+    if sys.platform == "linux":
+        return ProcessPoolExecutor(workers, get_context("fork"), _adopt, (job,))
+    import cloudpickle
+    import loky
+
+    return loky.ProcessPoolExecutor(workers, initializer=_unpack, initargs=(cloudpickle.dumps(job),))
+
+
+def _unpack(job: bytes) -> None:
+    _adopt(pickle.loads(job))
+
+
 def default_workers() -> int:
     """The cores that this process may use, up to 8: one process feeds them all."""
     return min(8, cores())
@@ -55,7 +70,7 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any], workers: Workers) 
     if len(first) < 2:
         yield from map(job, chain(first, rest))
         return
-    pool = ProcessPoolExecutor(workers, get_context("fork"), _adopt, (job,))
+    pool = _pool(job, workers)
     waiting: deque[Future] = deque()
     try:
         for item in chain(first, rest):
@@ -67,4 +82,6 @@ def in_order(job: Callable[[Any], Any], items: Iterable[Any], workers: Workers) 
     except BrokenProcessPool:
         raise RunFailed("A worker died, perhaps for want of memory. Run it again with fewer workers.") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        for future in waiting:
+            future.cancel()
+        pool.shutdown()

@@ -115,7 +115,14 @@ def _findings(report: dict[str, Any]) -> list[str]:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in report["skipped"].items())
         found.append(f"Not written: {reasons}. See skipped.jsonl; the same command tries them again.")
     if report["routed_samples"] is None:
-        found.append("No routing was recorded. To get a mixture of experts' routing, give this folder to capture.")
+        served = ", or start vLLM or SGLang with --enable-return-routed-experts" if report["way"] == "endpoint" else ""
+        found.append(
+            f"No routing was recorded. For a mixture of experts' routing, give this folder to capture{served}."
+        )
+    elif report["way"] == "endpoint":
+        found.append(f"The server gave the experts of {counted(report['routed_samples'], 'sample')}, and no gates.")
+        if report["routed_samples"] < report["samples"]:
+            found[-1] += " The others came with none, or with no token ids and a text that does not give their count."
     else:
         when = "as the model wrote" if report["way"] == "continuous" else "afterwards"
         found.append(f"The routing of {counted(report['routed_samples'], 'sample')} was recorded {when}.")

@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from analysis_lib.chains.encoding import Chain, Skip
@@ -29,11 +29,11 @@ from analysis_lib.generation.samples import Sample
 from analysis_lib.models.decoding.loop import Writer, stop_tokens
 from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.decoding.sampling import Sampling
-from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.families import has_experts
-from analysis_lib.models.loading import load_config, load_weights
-from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
-from analysis_lib.models.weights.pretrained import skeleton_of
+from analysis_lib.models.loading import load_config
+from analysis_lib.models.parameters import model_notes
+from analysis_lib.models.run_identity import RunModel, locate_for_run, require_same_model
+from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.routing.causal.settings import Setting, read_setting, setting_bytes
 from analysis_lib.routing.causal.steerer import Steerer, require_experts
 from analysis_lib.routing.engine.batching import CaptureEngine
@@ -55,41 +55,37 @@ def _steering(run: Run, given: GenerateParameters, config: Any) -> Setting | Non
     return setting
 
 
-class _Model:
+class _Model(RunModel):
     def __init__(self, run: Run, given: GenerateParameters) -> None:
-        self._run, self._given = run, given
-        self._checkpoint = locate_for_run(run, given.local_model(), given.revision)
-        self._config = config = load_config(self._checkpoint)
-        require_same_model(run, self._checkpoint)
-        self._arithmetic = require_same_arithmetic(run, self._checkpoint, config, given.device, given.dtype)
+        self._given = given
+        checkpoint = locate_for_run(run, given.local_model(), given.revision)
+        config = load_config(checkpoint)
+        require_same_model(run, checkpoint)
+        super().__init__(run, checkpoint, config, given)
+        run.manifest.details["reading_notes"] += model_notes(run.manifest.details)
         self._routes = config.model_type != "rwkv7" and has_experts(skeleton_of(config))
         if self._routes or given.record:
             run.manifest.details |= routing_shape(config, given.record)
-        self._encoder = run_encoder(run, self._checkpoint, config)
+        self._encoder = run_encoder(run, checkpoint, config, given.tokenizer)
         if self._encoder.tokenizer is None:
-            raise InputError(f"{given.local_model()} has no tokenizer. Save one into its folder.")
+            raise InputError(f"{given.local_model()} has no tokenizer. Give one as tokenizer.")
         run.manifest.details["reading_notes"] += template_notes(self._encoder, asks=True)
         self._setting = _steering(run, given, config)
-
-    @cached_property
-    def _model(self) -> Any:
-        device, precision = self._arithmetic
-        return load_weights(self._checkpoint, self._config, precision, resolve_device(device))
 
     def store_routing(self, journal: Journal) -> None:
         """Write the shards, if the model has experts."""
         if self._routes:
-            engine = cache(lambda: CaptureEngine(self._model, note=self._run.log.say, record=self._given.record))
+            engine = cache(lambda: CaptureEngine(self.loaded, note=self._run.log.say, record=self._given.record))
             write_shards(self._run, journal, self._encoder, engine, self._steered if self._setting else None)
 
     def _steered(self, chain: Chain, record: Record) -> Routed:
         """The routing of a `chain` that was not watched as it was written, under the same steering."""
         assert self._setting is not None
-        steerer = Steerer(self._model, [self._setting], self._encoder.tokenizer)
+        steerer = Steerer(self.loaded, [self._setting], self._encoder.tokenizer)
         read_first = len(record.prompt_token_ids or ()) + len(record.token_ids or ()) - record.values["tokens"]
         steerer.announce([1], [read_first])
         with steerer.hooks():
-            return route_alone(self._model, chain.prompt_ids + chain.token_ids, self._given.record)
+            return route_alone(self.loaded, chain.prompt_ids + chain.token_ids, self._given.record)
 
 # %% ../../nbs/generation/local.ipynb #92d57e3a
 @dataclass(frozen=True)
@@ -152,7 +148,7 @@ class Local(_Model):
         return skips
 
     def _write(self, opened: list[Opened], journal: Journal) -> None:
-        given, model, details = self._given, self._model, self._run.manifest.details
+        given, model, details = self._given, self.loaded, self._run.manifest.details
         tokenizer: Any = self._encoder.tokenizer
         sampling = Sampling(given.temperature, given.top_p, len(tokenizer))
         writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size)
@@ -163,6 +159,8 @@ class Local(_Model):
         details["way"] = way = writer.way(max(len(each.prompt) + each.most for each in requests))
         if way in _SLOWER:
             self._run.log.say(f"This model's cache cannot be shared, so transformers' generate writes {_SLOWER[way]}.")
+        for why in writer.refusals:
+            self._run.log.note(why)
         if self._routes:
             recorder = Recorder(model, recorded_tensors(given.record))
             options["observe"] = lambda step: record_runs(recorder, [step], stop_early=False)[0]

@@ -18,7 +18,7 @@ from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.manifest import recorded_name, relative_path
 from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Resolved
 from analysis_lib.core.readers.shards import is_hub_address
-from analysis_lib.models.parameters import Device, Dtype, Revision
+from analysis_lib.models.parameters import Device, DeviceMap, Dtype, MaxMemory, Revision, TokenizerName
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters, Recorded
 
 # %% ../../nbs/generation/parameters.ipynb #94027d43
@@ -76,9 +76,16 @@ class _Fields(Parameters):
     revision: Revision = None
     device: Device = "auto"
     dtype: Dtype = "auto"
+    tokenizer: TokenizerName = None
+    max_memory: MaxMemory = "auto"
+    device_map: DeviceMap = None
     batch_size: Annotated[PositiveInt, Operational("Samples written at once, where memory allows")] = 64
     endpoint: Annotated[
         Address | None, Resolved("Ask an OpenAI-compatible server, such as http://127.0.0.1:8000/v1")
+    ] = None
+    served_model: Annotated[
+        Place | None,
+        Resolved("For an endpoint's routing: the hub name or folder of its model; None takes its own name"),
     ] = None
     api_key_env: KeyVariable = None
     concurrency: Concurrency = 8
@@ -92,8 +99,10 @@ class GenerateParameters(_Fields):
         if self.temperature == 0 and self.samples > 1:
             raise InputError("At temperature 0 all samples of a problem are the same. Ask for one, or raise it.")
         if self.endpoint and (self.record or any(each.get("prefill") for each in self.settings().values())):
-            cause = "servers differ in whether they go on from a prefill, and give no routing"
+            cause = "servers differ in whether they go on from a prefill, and give only the chosen experts"
             raise InputError(f"prefill and record need a model on this machine: {cause}. Leave them out.")
+        if self.served_model and not self.endpoint:
+            raise InputError("served_model describes the model at an endpoint. Give endpoint, or give it as model.")
         if self.endpoint and self.steering:
             raise InputError("steering needs a model on this machine: a server's experts cannot be reached.")
         return self
@@ -118,4 +127,5 @@ class GenerateParameters(_Fields):
         kept = {name: value for name, value in self if not isinstance(self.kinds()[name], Operational)}
         problems = self.problems if is_hub_address(self.source()) else relative_path(self.source(), folder)
         model = self.model and str(self.model) if self.endpoint else recorded_name(self.local_model(), folder)
-        return kept | {"model": model, "problems": problems, "steering": recorded_name(self.steering, folder)}
+        places = {name: recorded_name(kept[name], folder) for name in ("steering", "tokenizer", "served_model")}
+        return kept | places | {"model": model, "problems": problems}

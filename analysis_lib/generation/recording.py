@@ -51,10 +51,10 @@ def write_shards(
     run: Run,
     journal: Journal,
     encoder: Encoder,
-    engine: Callable[[], CaptureEngine],
-    steered: Callable[[Chain, Record], Routed] | None = None,
+    engine: Callable[[], CaptureEngine] | None,
+    otherwise: Callable[[Chain, Record], Routed | None] | None = None,
 ) -> None:
-    """Give `run` the routing of all its records. What the journal lacks comes from `steered`, or else the `engine`."""
+    """Give `run` the routing of its records. What the journal lacks comes `otherwise`, or from the `engine` if any."""
     details, records, numbers = run.manifest.details, 0, set[int]()
     with progress_bar("Capturing", None, "tokens", delay=3) as bar:
         for number, group in by_shard(
@@ -65,13 +65,14 @@ def write_shards(
             filling = Filling(number, chains, stored)
             for chain in filling.missing:
                 routed = _journalled(chain, journal.get(str(chain.idx), {}))
-                if steered and not routed:
-                    routed = steered(chain, own[chain.idx])
+                if otherwise and not routed:
+                    routed = otherwise(chain, own[chain.idx])
                 if routed:
                     filling.done[chain.key] = stored_routing(chain, routed, details["num_experts"])
             filling.missing = [chain for chain in chains if chain.key not in filling.done]
-            if filling.missing:
+            if filling.missing and engine:
                 list(fill([filling], engine(), {"num_experts": details["num_experts"]}, bar.update))
+            chains = [chain for chain in chains if chain.key in filling.done]
             if chains:
                 details["top_k"] = filling.done[chains[0].key].topk_ids.shape[-1]
                 records, numbers = records + len(chains), numbers | {number}

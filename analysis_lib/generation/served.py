@@ -6,46 +6,90 @@
 __all__ = []
 
 # %% ../../nbs/generation/served.ipynb #87732c0b
+import re
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+from analysis_lib.chains.encoding import Chain, Skip
 from analysis_lib.chains.endpoint import Answer, Endpoint, ask_all
+from analysis_lib.chains.records import Record
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.journal import Journal
-from analysis_lib.core.manifest import library_versions
+from analysis_lib.core.manifest import library_versions, named_place
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.generation.parameters import GenerateParameters
 from analysis_lib.generation.samples import Sample
+from analysis_lib.routing.served.replies import as_text, has_routing, rows_in, sent_in
 
-# %% ../../nbs/generation/served.ipynb #cff9f961
-class Served:
-    """Writes samples through the endpoint of `given`."""
+if TYPE_CHECKING:
+    from analysis_lib.routing.served.model import ServedModel
 
+# %% ../../nbs/generation/served.ipynb #033ea764
+_FOR_ROUTING = {"return_token_ids": True, "return_routed_experts": True}
+
+
+class _Asker:
     def __init__(self, run: Run, given: GenerateParameters) -> None:
         self._run, self._given = run, given
         self._endpoint, run.manifest.details["way"] = Endpoint.for_run(run, given, given.model), "endpoint"
+        self._wishes = {} if self._endpoint.is_openai else _FOR_ROUTING
 
     def _ask(self, sample: Sample) -> Answer:
-        given, options = self._given, (self._given.template_options or {}) | sample.asked.options
+        given, options, wishes = self._given, (self._given.template_options or {}) | sample.asked.options, self._wishes
         more: dict[str, Any] = {"tools": options.pop("tools")} if "tools" in options else {}
-        if options:
-            more["extra_body"] = {"chat_template_kwargs": options}
+        more["extra_body"] = wishes | ({"chat_template_kwargs": options} if options else {})
         more |= {"temperature": given.temperature, "top_p": given.top_p, "seed": sample.key % 2**31}
-        return self._endpoint.ask(sample.asked.messages or [], given.max_new_tokens, **more)
+        answer = self._endpoint.ask(sample.asked.messages or [], given.max_new_tokens, **more)
+        if wishes and answer.failure == "refused" and re.search("return.token.ids|routed.experts", answer.text):
+            self._wishes = {}
+            return self._ask(sample)
+        return answer
+
+# %% ../../nbs/generation/served.ipynb #a912efd1
+class Served(_Asker):
+    """Writes samples through the endpoint of `given`."""
+
+    @cached_property
+    def _model(self) -> "ServedModel":
+        from analysis_lib.routing.served.model import ServedModel  # brings in torch
+
+        run, given, before = self._run, self._given, self._run.manifest.details.get("served_model")
+        name = given.served_model or (named_place(before, run.folder) if before else self._endpoint.model)
+        try:
+            return ServedModel(run, name, given.revision, given.tokenizer)
+        except InputError as error:
+            mend = "To store the server's routing, give its model's hub name or folder as served_model."
+            raise InputError(f"{error} {'' if given.served_model else mend}".strip()) from None
+
+    def _entry(self, sample: Sample, answer: Answer) -> dict[str, Any]:
+        written = {"prompt_token_ids": None, "token_ids": None, "cot": answer.text, "tokens": answer.tokens}
+        record = sample.record(**written, finish_reason=answer.finish_reason)
+        if not has_routing(answer.body):
+            return {"record": record}
+        model = self._model
+        try:
+            received = model.receive(sent_in(answer.body, {})[0])
+        except Skip:
+            return {"record": record}
+        except InputError as error:
+            raise InputError(f"The reply for {sample.idx}: {error}. Is the server's model {model.name}?") from None
+        return {"record": record | received.fields, "served": as_text(received.experts)}
 
     def write(self, samples: Sequence[Sample], journal: Journal) -> dict[str, tuple[str, str]]:
         """Add `samples` to `journal`. Returns the reason and the detail of each that failed."""
         for sample in (each for each in samples if not each.asked.messages):
             raise InputError(f"Problem {sample.problem.name} is raw text or token ids. An endpoint takes messages.")
         self._run.manifest.versions, skips = library_versions("openai", "math-verify"), {}
+        if self._given.served_model:
+            self._run.log.note(f"The served model is taken to be {self._model.name}")
 
         def keep(sample: Sample, answer: Answer) -> None:
             if answer.failure:
                 skips[sample.idx] = answer.failure, answer.text
             else:
-                written = {"cot": answer.text, "tokens": answer.tokens, "finish_reason": answer.finish_reason}
-                journal.add(sample.idx, {"record": sample.record(prompt_token_ids=None, token_ids=None, **written)})
+                journal.add(sample.idx, self._entry(sample, answer))
             bar.update()
 
         with progress_bar("Generating", len(samples), "samples") as bar:
@@ -53,4 +97,13 @@ class Served:
         return skips
 
     def store_routing(self, journal: Journal) -> None:
-        """A server gives none."""
+        """Write the shards, if the server gave any routing."""
+        if self._run.manifest.details.get("records") or any("served" in entry for entry in journal.values()):
+            from analysis_lib.generation.recording import write_shards
+            from analysis_lib.routing.served.model import routed_of
+
+            def served(chain: Chain, record: Record) -> Any:
+                text, details = journal.get(str(chain.idx), {}).get("served"), self._run.manifest.details
+                return text and routed_of(chain, record, rows_in(text, len(details["layers"]), details["top_k"]))
+
+            write_shards(self._run, journal, self._model.encoder, None, served)

@@ -54,7 +54,7 @@ class LocalJudge:
         self._config = load_config(self._checkpoint)
         require_same_model(run, self._checkpoint)
         self._arithmetic = require_same_arithmetic(run, self._checkpoint, self._config, device, dtype)
-        self._encoder = run_encoder(run, self._checkpoint, self._config)
+        self._encoder = run_encoder(run, self._checkpoint, self._config, None)
         if self._encoder.tokenizer is None:
             raise InputError(f"{judge} has no tokenizer. Save one into its folder.")
 

@@ -6,11 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/models/devices.ipynb #685a3bfa
+import gc
 from collections.abc import Callable
 
 import torch
 
-from analysis_lib.core.errors import InputError, did_you_mean
+from analysis_lib.core.errors import InputError, did_you_mean, first_line
+from analysis_lib.core.system.memory import available_memory
 
 # %% ../../nbs/models/devices.ipynb #1fb08d47
 def parse_device(device: str | torch.device) -> torch.device:
@@ -22,7 +24,7 @@ def parse_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, TypeError):
         parsed = None
     if parsed is None or parsed.type == "meta":
-        raise InputError(f"device {device!r} is not a device. Use auto, cpu, cuda or cuda:N.")
+        raise InputError(f"device {device!r} is not a device. Use auto, cpu, cuda, cuda:N or mps.")
     return parsed
 
 
@@ -69,15 +71,26 @@ def _is_native(dtype: torch.dtype, device: torch.device) -> bool:
         return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] >= 8
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()
-        return dtype == torch.bfloat16 and bool(features.get("amx_bf16") or features.get("avx512_bf16"))
-    return True
+        on_arm = features.get("bf16") and torch.backends.mkldnn.is_available()  # Apple's builds lack those kernels
+        return dtype == torch.bfloat16 and bool(features.get("amx_bf16") or features.get("avx512_bf16") or on_arm)
+    return device.type != "mps" or dtype != torch.bfloat16 or torch.backends.mps.is_macos_or_newer(14, 0)
 
 
 def fastest_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """The fastest precision on `device` that holds weights of precision `stored` exactly."""
     return stored if _is_native(stored, device) else torch.float32
 
-# %% ../../nbs/models/devices.ipynb #943ad64b
+# %% ../../nbs/models/devices.ipynb #fbe66eba
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process may still take on `device`."""
+    if device.type == "cpu":
+        return available_memory()
+    if device.type == "mps":
+        return min(available_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    kept = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + kept
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` is an allocation that failed, on any device."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
@@ -85,11 +98,26 @@ def is_out_of_memory(error: BaseException) -> bool:
     return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
-def holds(check: Callable[[], bool]) -> bool:
-    """Whether `check` runs, and says yes."""
+def free_unused(device: torch.device) -> None:
+    """Give back what failed work has left on `device`. Its traceback must be gone."""
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+# %% ../../nbs/models/devices.ipynb #65b29211
+Note = Callable[[str], object]
+
+
+def holds(way: str, check: Callable[[], bool], note: Note = len) -> bool:
+    """Whether `check` runs, and says yes. If not, `note` is told why that `way` of running a model is not used."""
     try:
-        return check()
+        cause = None if check() else "they give other numbers than a plain pass"
+    except (InputError, OSError, torch.AcceleratorError):
+        raise
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or "CUDA error" in str(error):
             raise
-        return False
+        cause = f"{type(error).__name__}: {first_line(error)}"
+    if cause:
+        note(f"Not using {way} ({cause})")
+    return cause is None

@@ -318,3 +318,12 @@ def layer_numbers(model: nn.Module, router: Router) -> list[int]:
     span = config.loop_layer_index_end - config.loop_layer_index_start
     second = config.num_hidden_layers + router.layer - config.loop_layer_index_start
     return [router.layer, *range(second, second + (passes - 1) * span, span)]
+
+# %% ../../nbs/models/families.ipynb #dc043aeb
+_SLOTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+
+
+def slots_of(config: Any) -> int | None:
+    """The slots of a model with the text config `config`, if it states them."""
+    stated = (getattr(getattr(config, "ffn_config", config), name, None) for name in _SLOTS)
+    return next((slots for slots in stated if type(slots) is int), None)

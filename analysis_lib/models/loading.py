@@ -6,6 +6,9 @@
 __all__ = ['load_model_and_tokenizer']
 
 # %% ../../nbs/models/loading.ipynb #8dd0ebc4
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from transformers import GenerationConfig
 
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath
+from analysis_lib.models.corrections import correct_rotary, fuse_attention
 from analysis_lib.models.devices import declared_dtype, dtype_name, fastest_dtype, parse_dtype, resolve_device
 from analysis_lib.models.rwkv.config import RWKV7Config, require_backend
 from analysis_lib.models.rwkv.loading import plan_rwkv7
@@ -20,7 +24,9 @@ from analysis_lib.models.rwkv.sizes import declared_config, describes_rwkv7, inf
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint, read_object
 from analysis_lib.models.weights.load_plan import Plan
-from analysis_lib.models.weights.pretrained import plan_pretrained, pretrained_config
+from analysis_lib.models.weights.meta_model import HollowModel, spread
+from analysis_lib.models.weights.multimodal import is_text_part
+from analysis_lib.models.weights.pretrained import pretrained_config
 from analysis_lib.models.weights.tensor_files import commonest_dtype
 
 # %% ../../nbs/models/loading.ipynb #0dc00455
@@ -29,13 +35,11 @@ def load_config(checkpoint: Checkpoint) -> Any:
     path = checkpoint.config_file
     if path is None:
         return inferred_config(checkpoint)
-    described = read_object(path)
-    inner = described.get("text_config")
-    for quantisation in (part.get("quantization_config") for part in (described, inner) if isinstance(part, dict)):
-        if quantisation:
-            method = isinstance(quantisation, dict) and quantisation.get("quant_method") or "an unnamed method"
-            raise InputError(f"{path}: checkpoints quantised with {method} are not supported. Use an unquantised one.")
-    return declared_config(checkpoint, path, described) if describes_rwkv7(described) else pretrained_config(path)
+    described = dict(checkpoint.declared.values)
+    checkpoint.declared.quantisation()  # an unknown scheme is refused before any weight is fetched
+    if describes_rwkv7(described):
+        return declared_config(checkpoint, path, described)
+    return pretrained_config(path, described.get("model_type"))
 
 
 def configure_runtime(config: Any, backend: str, state_dtype: str | torch.dtype) -> None:
@@ -68,12 +72,26 @@ def resolve_dtype(
 def _runs_kernels(config: Any, device: torch.device) -> bool:
     return isinstance(config, RWKV7Config) and config.kernel_backend in ("auto", "numba") and device.type == "cpu"
 
-# %% ../../nbs/models/loading.ipynb #16c0d812
+# %% ../../nbs/models/loading.ipynb #e2b2d2c8
+def _text_part(hollow: HollowModel, device: torch.device) -> Any:
+    spread(hollow, device, [device] * len(hollow.layers), with_head=True)
+    for weight in hollow.model.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    return hollow.model
+
+
+def plan_of(hollow: HollowModel) -> Plan:
+    """How to load the model of `hollow` whole. transformers' loader would build a text part's towers again."""
+    return replace(hollow.plan, build=partial(_text_part, hollow)) if is_text_part(hollow.config) else hollow.plan
+
+
 def plan_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Plan:
     """How `checkpoint` fills the model of `config`. No weight is read."""
-    return (plan_rwkv7 if isinstance(config, RWKV7Config) else plan_pretrained)(checkpoint, config, dtype)
+    if isinstance(config, RWKV7Config):
+        return plan_rwkv7(checkpoint, config, dtype)
+    return plan_of(HollowModel(checkpoint, config, dtype))
 
-
+# %% ../../nbs/models/loading.ipynb #1416fcec
 def _generation_config(checkpoint: Checkpoint) -> Any | None:
     path = checkpoint.folder / "generation_config.json"
     if checkpoint.config_file is None or not path.is_file():
@@ -97,15 +115,22 @@ def _keep_stops(generation: Any, config: Any) -> None:
         generation.eos_token_id = list(dict.fromkeys(own + declared))
 
 
-def carry_out(plan: Plan, checkpoint: Checkpoint, device: torch.device) -> Any:
-    """The model that `plan` reads from `checkpoint`, in eval mode."""
-    generation, model = _generation_config(checkpoint), plan.load(device)
+def completed(checkpoint: Checkpoint, load: Callable[[], Any]) -> Any:
+    """The model that `load` gives, with the name and the stop tokens of `checkpoint`, and corrected."""
+    generation, model = _generation_config(checkpoint), load()
+    correct_rotary(model)
+    fuse_attention(model.device)
     model.generation_config = generation or model.generation_config
     _keep_stops(model.generation_config, model.config)
     model.name_or_path = model.config.name_or_path = str(checkpoint.where)
     if checkpoint.commit is not None:
         model.config._commit_hash = checkpoint.commit
     return model
+
+
+def carry_out(plan: Plan, checkpoint: Checkpoint, device: torch.device) -> Any:
+    """The model that `plan` reads from `checkpoint`, in eval mode."""
+    return completed(checkpoint, partial(plan.load, device))
 
 
 def load_weights(checkpoint: Checkpoint, config: Any, dtype: torch.dtype, device: torch.device) -> Any:

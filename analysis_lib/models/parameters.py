@@ -6,11 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/models/parameters.ipynb #b9c10a5f
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from analysis_lib.core.parameters import Identity, Place, Resolved
+from analysis_lib.core.parameters import Identity, Operational, Place, Resolved
+from analysis_lib.core.system.memory import parse_size
 
 # %% ../../nbs/models/parameters.ipynb #d9be0b0b
 def _device(device: Any) -> str:
@@ -37,7 +39,7 @@ def _backend(backend: Any) -> str:
 
 
 DeviceName = Annotated[str, PlainValidator(_device)]
-Device = Annotated[DeviceName, Resolved("auto, cpu, cuda or cuda:N")]
+Device = Annotated[DeviceName, Resolved("auto, cpu, cuda, cuda:N or mps")]
 Dtype = Annotated[
     str,
     PlainValidator(_dtype),
@@ -48,3 +50,28 @@ TokenizerName = Annotated[
     Place | None, Resolved('A folder, a hub name, a World vocabulary file or "bytes"; None takes the model\'s')
 ]
 Revision = Annotated[str | None, Resolved("A branch, tag or commit of a hub model")]
+
+# %% ../../nbs/models/parameters.ipynb #8289b633
+def _size(value: Any) -> Any:
+    if value not in ("auto", None):
+        parse_size("max_memory", value)
+    return value
+
+
+MaxMemory = Annotated[
+    str | int,
+    PlainValidator(_size),
+    Operational("Such as 2GB, or auto for what is free. A model that does not fit is streamed, a layer at a time"),
+]
+DeviceMap = Annotated[str | None, Operational("Spread the layers over GPUs: auto, or such as cuda:0,cuda:1")]
+
+
+def model_notes(details: Mapping[str, Any]) -> list[str]:
+    """What a report must say of the weights, from the `details` of a manifest."""
+    if "dequantised" not in details:
+        return []
+    schemes = " and ".join(f"{count:,} in {scheme}" for scheme, count in details["dequantised"]["from"].items())
+    return [
+        f"Weights were dequantised to {details['dequantised']['to']}: {schemes}. Activations were not quantised, so "
+        "a server that does so may choose other experts in near ties."
+    ]

@@ -6,7 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/models/run_identity.ipynb #012ee5bd
+from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,11 @@ from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.runs import Run
 from analysis_lib.models.devices import dtype_name, parse_device, resolve_device
 from analysis_lib.models.loading import resolve_dtype
+from analysis_lib.models.parameters import model_notes
+from analysis_lib.models.placement import Placement, placed_model
+from analysis_lib.models.tokenizer_choice import choose_tokenizer, tokenizer_hash
 from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint
+from analysis_lib.models.weights.quantised import QuantisedTensor
 
 # %% ../../nbs/models/run_identity.ipynb #359a42ec
 def locate_for_run(run: Run, model: StrPath, revision: str | None) -> Checkpoint:
@@ -30,18 +36,24 @@ def locate_for_run(run: Run, model: StrPath, revision: str | None) -> Checkpoint
     return locate_checkpoint(model, revision)
 
 
+def name_of(checkpoint: Checkpoint) -> str:
+    """What to call `checkpoint` in a report."""
+    if checkpoint.commit is None:
+        return checkpoint.file or checkpoint.folder.resolve().name
+    name = checkpoint.folder.resolve().parents[1].name.removeprefix("models--").replace("--", "/")
+    return f"{name}/{checkpoint.file}" if checkpoint.file else name
+
+
 def require_same_model(run: Run, checkpoint: Checkpoint) -> None:
     """Record `checkpoint` in the identity of `run`, and refuse another than the folder has."""
     if checkpoint.commit is not None:
-        name = checkpoint.folder.resolve().parents[1].name.removeprefix("models--").replace("--", "/")
-        name += f"/{checkpoint.file}" if checkpoint.file else ""
-        run.require_identity({"model": name, "revision": checkpoint.commit})
+        run.require_identity({"model": name_of(checkpoint), "revision": checkpoint.commit})
     else:
-        name, hashes = checkpoint.file or checkpoint.folder.resolve().name, checkpoint.file_hashes()
+        hashes = checkpoint.file_hashes()
         digest = sha256_value({path.name: sha256 for path, sha256 in hashes.items()})
         run.require_identity({"model": f"sha256:{digest}", "revision": None})
         run.manifest.inputs.update({relative_path(path, run.folder): sha256 for path, sha256 in hashes.items()})
-    run.manifest.details["model"] = name
+    run.manifest.details["model"] = name_of(checkpoint)
 
 # %% ../../nbs/models/run_identity.ipynb #38748dc0
 def require_same_arithmetic(
@@ -61,4 +73,32 @@ def require_same_arithmetic(
     target = parse_device(device) if run.previous or elsewhere else resolve_device(device)
     precision = resolve_dtype(dtype, checkpoint, config, target)
     run.require_identity({"dtype": dtype_name(precision), "device": target.type})
+    if checkpoint.declared.quantisation() and "dequantised" not in run.manifest.details:
+        schemes = Counter(each.scheme for each in checkpoint.tensors if isinstance(each, QuantisedTensor))
+        if schemes:
+            run.manifest.details["dequantised"] = {"from": dict(schemes), "to": dtype_name(precision)}
+            run.log.say(model_notes(run.manifest.details)[0])
     return target, precision
+
+# %% ../../nbs/models/run_identity.ipynb #5811bcd6
+def run_tokenizer(run: Run, checkpoint: Checkpoint, config: Any, named: StrPath | None) -> Any | None:
+    """The tokenizer `named`, or else that of `checkpoint`. It must be the one that `run` began with."""
+    tokenizer = choose_tokenizer(checkpoint, config, named, spare_added=True)
+    run.require_identity({"tokenizer": named and tokenizer_hash(tokenizer)})
+    return tokenizer
+
+# %% ../../nbs/models/run_identity.ipynb #821fcf66
+class RunModel:
+    """The model of `run`, by the `device`, `dtype`, `max_memory` and `device_map` of the parameters `given`."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint, config: Any, given: Any) -> None:
+        self._run, self.checkpoint, self.config = run, checkpoint, config
+        self._placement = Placement.of(given.max_memory, given.device_map)
+        device = self._placement.first_device(given.device)
+        self.device, self.dtype = require_same_arithmetic(run, checkpoint, config, device, given.dtype)
+
+    @cached_property
+    def loaded(self) -> Any:
+        """The model with its head: whole, spread or streamed."""
+        device, note = resolve_device(self.device), self._run.log.say
+        return placed_model(self.checkpoint, self.config, self.dtype, device, self._placement, note)

@@ -11,6 +11,7 @@ from typing import Any
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath
+from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.tokenization.tokenizer_files import read_tokenizer, tokenizer_in
 from analysis_lib.models.weights.checkpoints import Checkpoint
 
@@ -33,6 +34,11 @@ def _take_roles(tokenizer: Any, config: Any) -> None:
         at = getattr(config, f"{role}_token_id")
         if getattr(tokenizer, f"{role}_token") is None and isinstance(at, int) and tokenizer.convert_ids_to_tokens(at):
             setattr(tokenizer, f"{role}_token", tokenizer.convert_ids_to_tokens(at))
+
+
+def tokenizer_hash(tokenizer: Any) -> str:
+    """What a run knows `tokenizer` by."""
+    return f"sha256:{sha256_value([sorted(tokenizer.get_vocab().items()), tokenizer.chat_template])}"
 
 
 def choose_tokenizer(

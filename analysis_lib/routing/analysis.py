@@ -111,7 +111,7 @@ def _compute(run: Run, given: RoutingParameters, sources: Sources, other: Routin
         analysis = analysis_of(kept, given.min_effect, given.seed, cluster)
     capture = capture_manifest(sources.opened)
     model = (
-        {"model": capture.details["model"], **{n: capture.identity[n] for n in ("revision", "dtype")}}
+        {"model": capture.details["model"], **{n: capture.identity.get(n) for n in ("revision", "dtype")}}
         if capture
         else {}
     )

@@ -26,20 +26,22 @@ from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Resol
 from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run
-from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.loading import load_config
-from analysis_lib.models.parameters import Device, Dtype
-from analysis_lib.models.run_identity import require_same_arithmetic
-from analysis_lib.models.tokenizer_choice import choose_tokenizer
+from analysis_lib.models.parameters import Device, DeviceMap, Dtype, MaxMemory, model_notes
+from analysis_lib.models.run_identity import RunModel, run_tokenizer
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.captured_records import read_copy
 from analysis_lib.routing.causal.gate_effects import Passes, ablation_table, attribution_table
 from analysis_lib.routing.causal.held_out_loss import make_trials
 from analysis_lib.routing.causal.openers import Words, opener_tokens, openings_of, typical_openers
 from analysis_lib.routing.causal.probes import Probe, answer_probes, likelihood_probes, onset_probes, within_budget
-from analysis_lib.routing.causal.targets import analysed_groups, captured_model, choose_label, require_same_routing
-from analysis_lib.routing.engine.capture_parameters import MaxMemory
-from analysis_lib.routing.engine.device_map import Placement, whole_or_streamed
+from analysis_lib.routing.causal.targets import (
+    analysed_groups,
+    captured_model,
+    captured_tokenizer,
+    choose_label,
+    require_same_routing,
+)
 from analysis_lib.routing.engine.layout_checks import batching_holds
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.labelled import LabelledRouting, cell_columns
@@ -67,9 +69,11 @@ class AttributeParameters(Parameters):
     candidates: Annotated[NonNegativeInt, Identity("Top experts to ablate for real, on an eighth of the tokens")] = 10
     seed: Annotated[NonNegativeInt, Identity("Decides which groups come first, if the budget is short")] = 0
     model: Annotated[Place | None, Resolved("A hub name or a folder; None takes the capture's")] = None
+    tokenizer: Annotated[Place | None, Resolved("A folder or a hub name; None takes the capture's")] = None
     device: Device = "auto"
     dtype: Dtype = "auto"
     max_memory: MaxMemory = "auto"
+    device_map: DeviceMap = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -115,7 +119,7 @@ def _probes(
         return list(map(likelihood_probes, trials))
     if given.target == "answer":
         if tokenizer is None:
-            raise InputError("The model has no tokenizer, so an answer cannot be spelt. Save one into its folder.")
+            raise InputError("The model has no tokenizer, so an answer cannot be spelt. Give one as tokenizer.")
         details["answer_field"], references = _references(labelled, given.answer_field)
         return [answer_probes(trial, references[trial.idx], tokenizer) for trial in trials]
     details["words"] = _words(given, labelled, label, tokenizer)
@@ -133,7 +137,7 @@ def _notes(given: AttributeParameters, labelled: LabelledRouting, details: dict[
         notes.append(f"Only the first {given.max_tokens:,} tokens of {counted(cut, 'longer record')} could be used.")
     if left_out:
         notes.append(f"The budget of {given.budget:,} tokens left some records out.")
-    return notes
+    return notes + model_notes(details)
 
 # %% ../../nbs/routing/attributing.ipynb #0b0b3804
 def _ablated_count(probes: Sequence[Probe]) -> int:
@@ -164,11 +168,12 @@ def _tables(
 def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting) -> None:
     checkpoint = captured_model(run, labelled, given.model)
     config, details, label = load_config(checkpoint), run.manifest.details, run.manifest.identity["label"]
-    device, precision = require_same_arithmetic(run, checkpoint, config, given.device, given.dtype)
+    placed = RunModel(run, checkpoint, config, given)
+    tokenizer = run_tokenizer(run, checkpoint, config, captured_tokenizer(labelled, given.tokenizer))
     if run.was_finished():
         run.log.say("The attribution is already done")
         return
-    by_record = _probes(run, given, labelled, choose_tokenizer(checkpoint, config, spare_added=True), config)
+    by_record = _probes(run, given, labelled, tokenizer, config)
     probes = within_budget(by_record, given.budget, given.seed)
     if len({probe.sign for probe in probes}) < (2 if given.target == "likelihood" else 1):
         lacking = {"onset": "a sentence", "likelihood": f"tokens on and off {label!r}", "answer": "an answer"}
@@ -179,12 +184,11 @@ def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting) ->
     if details["words"]:
         run.log.say(f"The target is a sentence that opens with {some(map(repr, details['words']), 12)}")
 
-    placement = Placement.of(given.max_memory, None)
-    model = whole_or_streamed(checkpoint, config, precision, resolve_device(device), placement, run.log.say)
-    require_same_routing(model, labelled)
+    model = placed.loaded
+    require_same_routing(model, labelled, tokenizer)
     run.manifest.versions = library_versions("torch", "transformers", "numpy", "scipy", "polars")
     journal, openers = Journal(run, "unfinished.jsonl"), [token for token, _ in details["opener_tokens"]]
-    passes = Passes(model, openers, batching_holds(model, "padded", 256), journal)
+    passes = Passes(model, openers, batching_holds(model, "padded", 256, run.log.note), journal)
     cells = pl.DataFrame(cell_columns(labelled)).select(pl.lit(label, pl.String).alias("label"), pl.all())
     write_tables(run, _tables(passes, probes, cells, given), as_csv=("attribution", "ablations"))
     journal.remove()
@@ -227,6 +231,7 @@ def attribute(given: AttributeParameters) -> dict[str, Any]:
         label = choose_label(analysis, given.label) if needs_label else None
         run.require_identity({"label": label, "run": f"sha256:{sha256_value(read_manifest(source).identity)}"})
         places = {"run": relative_path(source, run.folder), "model": recorded_name(given.model, run.folder)}
+        places |= {"tokenizer": recorded_name(given.tokenizer, run.folder)} if given.tokenizer else {}
         run.manifest.parameters = (
             given.identity() | places | {"label": label, "device": given.device, "dtype": given.dtype}
         )

@@ -40,7 +40,9 @@ def capture_encoder(
     """What turns the records of the capture with `manifest` into tokens."""
     settings, day = manifest.identity, datetime.fromisoformat(manifest.created)
     options, part = settings.get("template_options"), settings.get("reply_part", "both")
-    return Encoder(tokenizer, vocab_size, context, day, settings.get("max_tokens"), trained, options, part)
+    is_served = "served_model" in manifest.details  # and the server's context may have been longer than the config's
+    limits = None if is_served else context, day, settings.get("max_tokens"), trained
+    return Encoder(tokenizer, vocab_size, *limits, options, part, is_served)
 
 # %% ../../nbs/routing/captured_records.ipynb #af1ed763
 def over_copy(labels: RecordFile, copy: RecordFile, group_field: str | None) -> Iterator[Record]:

@@ -105,9 +105,13 @@ def _example(record: Record, labeller: Labeller, tokenizer: Any, chain: Chain | 
 
 def _encoder(given: CaptureParameters) -> Encoder:
     is_pinned = given.revision and not expanded(given.model).exists()
-    tokenizer = load_tokenizer(
-        small_files(str(given.model), given.revision) if is_pinned else tokenizer_folder(given.model)
-    )
+    if given.tokenizer:
+        from analysis_lib.core.tokenization.tokenizer_files import read_tokenizer  # it imports transformers
+
+        tokenizer = read_tokenizer(given.tokenizer, recurrent=False)
+    else:
+        folder = small_files(str(given.model), given.revision) if is_pinned else tokenizer_folder(given.model)
+        tokenizer = load_tokenizer(folder)
     if tokenizer is None:
         raise InputError(
             f"model {str(given.model)!r} has no tokenizer. Leave --model out to see the records without one."
@@ -121,7 +125,7 @@ def preview_records(**arguments: Any) -> str:
     given = validated(CaptureParameters, arguments, None)
     records = given.record_file()
     labeller, contents = contents_of(records, **given.for_routing())
-    if "model" in arguments:
+    if "model" in arguments or given.tokenizer:
         encoder = _encoder(given)
         record, chain = _first_chain(records, encoder)
         notes, example = (

@@ -61,6 +61,7 @@ class RecordRouting:
 # %% ../../nbs/routing/shards.ipynb #cb9c3b7f
 ROUTING_FORMAT = Format(name="routing_capture", version=2)
 GENERATION_FORMAT = Format(name="generation", version=1)  # which has the same shards, if its model has experts
+IMPORT_FORMAT = Format(name="routing_import", version=1)  # and this, without gates
 
 
 def shard_name(number: int) -> str:

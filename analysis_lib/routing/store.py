@@ -21,7 +21,14 @@ from analysis_lib.core.files import StrPath, atomic_path, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.keeping import kept_path
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
-from analysis_lib.routing.shards import GENERATION_FORMAT, ROUTING_FORMAT, RecordRouting, Shard, shard_names
+from analysis_lib.routing.shards import (
+    GENERATION_FORMAT,
+    IMPORT_FORMAT,
+    ROUTING_FORMAT,
+    RecordRouting,
+    Shard,
+    shard_names,
+)
 from analysis_lib.routing.tensors import ALWAYS_RECORDED
 
 if TYPE_CHECKING:
@@ -29,10 +36,10 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/routing/store.ipynb #ef13765d
 def _manifest(folder: Path) -> Manifest:
-    manifest = read_manifest(folder, ROUTING_FORMAT, GENERATION_FORMAT)
+    manifest = read_manifest(folder, ROUTING_FORMAT, GENERATION_FORMAT, IMPORT_FORMAT)
     is_generated = manifest.format.name == GENERATION_FORMAT.name and manifest.status == "complete"
     if is_generated and not shard_names(list(manifest.outputs)):
-        cause = "its chains are empty, or are from an endpoint or a model without experts"
+        cause = "its chains are empty, or are from an endpoint that gave none, or a model without experts"
         raise InputError(f"{folder} has no routing: {cause}. Run capture with it as --records.")
     return manifest
 
@@ -84,8 +91,9 @@ def _places_by_id(shards: "Iterable[Shard | PtShard]") -> "dict[str, tuple[Shard
 class RoutingStore(Mapping[SampleId, RecordRouting]):
     """The routing in the folder `path`, as a read-only dictionary from each record's id to its `RecordRouting`.
 
-    `path` is a finished `capture` run, or a folder of `shard_0000.pt` files. Those do not say how many experts a layer
-    has, which `num_experts` can. Records are read as they are asked for, so a store may be larger than memory.
+    `path` is a finished `capture`, `generate` or `import_routing` run, or a folder of `shard_0000.pt` files. Those do
+    not say how many experts a layer has, which `num_experts` can. Records are read as they are asked for, so a store
+    may be larger than memory.
     """
 
     layers: list[int]  # the model's own number for each entry of the layer axis

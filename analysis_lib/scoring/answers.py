@@ -20,6 +20,7 @@ from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.folds.prompts import Prompter
 from analysis_lib.folds.rows import distribution, options_of
 from analysis_lib.models.cpu.matmul import fast_products
+from analysis_lib.models.weights.pretrained import rope_threshold
 from analysis_lib.scoring.perplexity import window_of
 
 # %% ../../nbs/scoring/answers.ipynb #5cffbf14
@@ -76,7 +77,10 @@ def answer_rows(
     prompts: list[Any] = list(map(prompter.ids, rows))
     answers = [_described(fold, row, ids, window_of(model)) for row, ids in zip(rows, prompts, strict=True)]
     fitting = [at for at, answer in enumerate(answers) if answer["skipped"] is None]
-    for batch in padded_batches([len(prompts[at]) for at in fitting], batch_tokens):
+    most = min(
+        batch_tokens, rope_threshold(model.config.get_text_config())
+    )  # a row past that would change its neighbours
+    for batch in padded_batches([len(prompts[at]) for at in fitting], most):
         members = [fitting[each] for each in batch]
         try:
             found = last_logits(model, [prompts[at] for at in members])

@@ -12,6 +12,7 @@ import polars as pl
 
 from analysis_lib.core.errors import counted, some
 from analysis_lib.models.devices import dtype_name
+from analysis_lib.models.parameters import model_notes
 from analysis_lib.models.weights.load_plan import Plan
 
 # %% ../../nbs/scoring/model_report.ipynb #224b91cd
@@ -29,7 +30,8 @@ def tensor_table(plan: Plan) -> pl.DataFrame:
             use,
         )
         for use, tensors in uses.items()
-        for each in tensors
+        for weight in tensors
+        for each in weight.parts
     ]
     return pl.DataFrame(rows, schema=["key", "file", "shape", "dtype", "numbers", "bytes", "use"], orient="row")
 
@@ -98,4 +100,4 @@ def model_findings(report: dict[str, Any], tensors: pl.DataFrame, losses: pl.Dat
     findings += [] if losses is None else _perplexity_findings(report, losses)
     read, written = report["prefill_tokens_per_second"], report["decode_tokens_per_second"]
     findings.append(f"On {report['device']} it reads {read:,.0f} tokens a second, and writes {written:,.1f}.")
-    return findings + report["notes"]
+    return findings + report["notes"] + model_notes(report)

@@ -9,7 +9,6 @@ __all__ = ['score_folds', 'Scores', 'read_scores']
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,10 +27,19 @@ from analysis_lib.core.runs import Run
 from analysis_lib.folds.build import build_folds
 from analysis_lib.folds.prompts import Prompter, chat_template
 from analysis_lib.folds.results import FoldBuild, read_folds
-from analysis_lib.models.devices import dtype_name, resolve_device
-from analysis_lib.models.loading import configure_runtime, load_config, load_weights
-from analysis_lib.models.parameters import Backend, Device, Dtype, Revision, TokenizerName
-from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
+from analysis_lib.models.devices import dtype_name
+from analysis_lib.models.loading import configure_runtime, load_config
+from analysis_lib.models.parameters import (
+    Backend,
+    Device,
+    DeviceMap,
+    Dtype,
+    MaxMemory,
+    Revision,
+    TokenizerName,
+    model_notes,
+)
+from analysis_lib.models.run_identity import RunModel, locate_for_run, require_same_model
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.scoring.answers import answer_rows
 from analysis_lib.scoring.calibration import Answers, fit_temperature, row_measures
@@ -92,7 +100,8 @@ def _report(run: Run) -> dict[str, Any]:
         name: read_table(run.folder, run.manifest, f"tables/{name}.parquet")
         for name in ("answers", "panels", "measures")
     }
-    report = {"status": "complete", "findings": score_findings(run.manifest.details, tables), **run.manifest.details}
+    findings = score_findings(run.manifest.details, tables) + model_notes(run.manifest.details)
+    report = {"status": "complete", "findings": findings, **run.manifest.details}
     report |= {name: run.manifest.identity[name] for name in ("revision", "device", "dtype")}
     return report | {name: tables[name].to_dicts() for name in ("panels", "measures")}
 
@@ -114,6 +123,8 @@ class ScoreParameters(Parameters):
     device: Device = "auto"
     dtype: Dtype = "auto"
     backend: Backend = "auto"
+    max_memory: MaxMemory = "auto"
+    device_map: DeviceMap = None
 
 # %% ../../nbs/scoring/score.ipynb #971c0240
 def verify_scores(folder: Path) -> list[str]:
@@ -156,7 +167,7 @@ def score_folds(given: ScoreParameters) -> dict[str, Any]:
         configure_runtime(config, given.backend, "float32")
         require_same_model(run, checkpoint)
         prompter = _prompter(run, checkpoint, config, given.tokenizer)
-        target, precision = require_same_arithmetic(run, checkpoint, config, given.device, given.dtype)
+        model = RunModel(run, checkpoint, config, given)
         paths = {name: recorded_name(getattr(given, name), run.folder) for name in ("folds", "model", "tokenizer")}
         run.manifest.parameters = paths | given.identity()
         run.manifest.parameters |= given.model_dump(include={"allow_test", "revision", "device", "dtype"})
@@ -164,10 +175,12 @@ def score_folds(given: ScoreParameters) -> dict[str, Any]:
         if run.was_finished() and set(names) <= set(run.manifest.details["folds"]):
             run.log.say("These folds have been scored already")
         else:
-            loaded = cache(lambda: load_weights(checkpoint, config, precision, resolve_device(target)))
-            run.log.note(f"Scoring on {target} in {dtype_name(precision)}")
+            run.log.note(f"Scoring on {model.device} in {dtype_name(model.dtype)}")
             answers = _answers(
-                run, built, names, lambda fold, rows: answer_rows(loaded(), prompter, fold, rows, given.batch_tokens)
+                run,
+                built,
+                names,
+                lambda fold, rows: answer_rows(model.loaded, prompter, fold, rows, given.batch_tokens),
             )
             fitted, tables = score_tables(answers, given.resamples, given.seed)
             run.manifest.details |= fitted | {

@@ -25,6 +25,7 @@ from analysis_lib.core.runs import Run
 from analysis_lib.generation.local import Opened
 from analysis_lib.generation.parameters import GenerateParameters
 from analysis_lib.generation.samples import RECORDS, planned_samples, settle_records, written_ids
+from analysis_lib.models.parameters import model_notes
 from analysis_lib.routing.causal.settings import setting_bytes
 from analysis_lib.steering.changes import behaviour_changes, claims, tested_measure
 from analysis_lib.steering.choosing import Choice
@@ -61,7 +62,7 @@ def _write(run: Run, given: SteerParameters, choice: Choice, problems: list[Prob
     details["factors"] = given.factors()
     problems, notes, details["held_out"] = unseen_problems(problems, choice, writer.encoder.tokenizer)
     openings, skipped = _askable(problems, asking, writer.encoder)
-    notes += skipped + writer.design.checked() + template_notes(writer.encoder, asks=True)
+    notes += model_notes(details) + skipped + writer.design.checked() + template_notes(writer.encoder, asks=True)
     conditions = {each.name: each for each in writer.design.conditions(given.factors())}
     asking = asking.model_copy(update={"conditions": dict.fromkeys(conditions, {})})
     plan = planned_samples([each for each in problems if each.name in openings], asking)

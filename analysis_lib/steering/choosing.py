@@ -28,7 +28,7 @@ from analysis_lib.routing.results import (
     read_analysis,
     read_attribution,
 )
-from analysis_lib.steering.parameters import SteerParameters
+from analysis_lib.steering.parameters import RUNNING, SteerParameters
 
 # %% ../../nbs/steering/choosing.ipynb #c6b00c70
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Choice:
 
 def _attributed(run: Run, given: SteerParameters, source: Path, label: str) -> Path:
     folder = run.folder / "attribute"
-    shared = given.picked("model", "device", "dtype", "seed", "overwrite", "target_tokens")
+    shared = given.picked("model", *RUNNING, "seed", "overwrite", "target_tokens")
     shared |= {"label": label, "candidates": 0, "max_tokens": min(given.max_tokens, 512)}
     stored: Any = read_manifest(folder).identity["target"] if is_analysis(folder, ATTRIBUTION_FORMAT) else "onset"
     try:

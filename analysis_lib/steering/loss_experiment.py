@@ -20,15 +20,20 @@ from analysis_lib.core.runs import Run
 from analysis_lib.models.decoding.loop import Writer, stop_tokens
 from analysis_lib.models.decoding.replies import Request
 from analysis_lib.models.decoding.sampling import Sampling
-from analysis_lib.models.devices import resolve_device
-from analysis_lib.models.loading import load_config, load_weights
-from analysis_lib.models.run_identity import require_same_arithmetic
-from analysis_lib.models.tokenizer_choice import choose_tokenizer
+from analysis_lib.models.loading import load_config
+from analysis_lib.models.parameters import model_notes
+from analysis_lib.models.run_identity import RunModel, run_tokenizer
 from analysis_lib.routing.causal.controls import basis_words, control_of, loss_changes, steering_findings
 from analysis_lib.routing.causal.held_out_loss import Trial, continuations, lead_in, make_trials, trial_losses
 from analysis_lib.routing.causal.settings import Setting, setting_bytes
 from analysis_lib.routing.causal.steerer import Steerer
-from analysis_lib.routing.causal.targets import captured_model, expert_table, held_out_part, require_same_routing
+from analysis_lib.routing.causal.targets import (
+    captured_model,
+    captured_tokenizer,
+    expert_table,
+    held_out_part,
+    require_same_routing,
+)
 from analysis_lib.routing.engine.layout_checks import batching_holds
 from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.steering.choosing import Choice
@@ -53,7 +58,7 @@ def _measure(
 ) -> dict[str, pl.DataFrame]:
     files = {name: f"passes/{name.replace(' ', '_')}.parquet" for name in passes}
     waiting = [name for name in passes if not run.is_intact(files[name])]
-    batched = bool(waiting) and batching_holds(model, "padded", 256)
+    batched = bool(waiting) and batching_holds(model, "padded", 256, run.log.note)
     tokens = sum(len(trial.prompt_ids) + len(trial.token_ids) for trial in trials)
     with progress_bar("Steering", tokens * len(waiting), "tokens") as bar:
         for name in waiting:
@@ -112,16 +117,16 @@ def _summary(
 def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, experts: pl.DataFrame) -> None:
     checkpoint = captured_model(run, held_out, given.model)
     config, label = load_config(checkpoint), run.manifest.identity["label"]
-    target, precision = require_same_arithmetic(run, checkpoint, config, given.device, given.dtype)
+    placed = RunModel(run, checkpoint, config, given)
+    tokenizer = run_tokenizer(run, checkpoint, config, captured_tokenizer(held_out, given.tokenizer))
     if run.was_finished():
         run.log.say("The experiment is already done")
         return
-    tokenizer = choose_tokenizer(checkpoint, config, spare_added=True)
     trials = make_trials(held_out, label, tokenizer, config.get_text_config(), given.max_tokens)
     if not any(trial.scored()[0].any() for trial in trials):
         raise InputError(f"No held-out token has the label {label!r}. Raise max_tokens, or the run's holdout.")
-    model = load_weights(checkpoint, config, precision, resolve_device(target))
-    require_same_routing(model, held_out)
+    model = placed.loaded
+    require_same_routing(model, held_out, tokenizer)
     run.manifest.versions = library_versions("torch", "transformers", "numpy", "scipy", "polars")
     by_factor = {factor: _conditions(experts, factor, given, held_out.num_experts) for factor in given.factors()}
     passes = {f"{name} x{factor!r}": each for factor, own in by_factor.items() for name, each in own.items()}
@@ -160,7 +165,7 @@ def loss_experiment(run: Run, given: SteerParameters, choice: Choice) -> dict[st
     for factor in factors:
         own = steering_findings(summary | {"factor": factor}, tables["changes"].filter(factor=factor), experts)
         findings += own if len(factors) == 1 else [f"At the factor {factor:g}: {' '.join(own)}"]
-    findings += [basis_words(summary), *summary["notes"], *choice.notes]
+    findings += [basis_words(summary), *summary["notes"], *choice.notes, *model_notes(run.manifest.details)]
     return {"status": "complete", "findings": findings, **summary} | {
         n: table.to_dicts() for n, table in tables.items()
     }

@@ -21,7 +21,7 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.manifest import recorded_name
 from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Places, Resolved
-from analysis_lib.models.parameters import Device, Dtype
+from analysis_lib.models.parameters import Device, DeviceMap, Dtype, MaxMemory
 from analysis_lib.routing.causal.openers import Words
 from analysis_lib.routing.causal.settings import Mode, Where, parse_experts
 
@@ -64,6 +64,11 @@ class Asking(Parameters):
     batch_size: Annotated[PositiveInt, Operational("Replies written at once, where memory allows")] = 128
     device: Device = "auto"
     dtype: Dtype = "auto"
+    tokenizer: Annotated[Place | None, Resolved("A folder or a hub name; None takes the capture's or the model's")] = (
+        None
+    )
+    max_memory: MaxMemory = "auto"
+    device_map: DeviceMap = None
 
     def picked(self, *names: str) -> dict[str, Any]:
         """The parameters `names`, to pass on."""
@@ -85,12 +90,13 @@ class Asking(Parameters):
     def as_recorded(self, folder: Path) -> dict[str, Any]:
         """These parameters as the manifest of `folder` has them."""
         kept = {name: value for name, value in self if not isinstance(self.kinds()[name], Operational)}
-        places = {"run", "model", "problems", "records", "behaviour", "judge"}.intersection(kept)
+        places = {"run", "model", "problems", "records", "behaviour", "judge", "tokenizer"}.intersection(kept)
         kept |= {name: recorded_name(kept[name], folder) for name in places}
         return kept | {"behaviours": [recorded_name(each, folder) for each in self.behaviours or ()] or None}
 
 
 SAMPLING = ("max_new_tokens", "temperature", "top_p", "system", "prefill", "template_options", "seed")
+RUNNING = ("device", "dtype", "tokenizer", "max_memory", "device_map")
 JUDGING = ("judge", "endpoint", "api_key_env")
 
 # %% ../../nbs/steering/parameters.ipynb #7c626ae1
@@ -143,7 +149,7 @@ class SteerParameters(Asking, _Choosing):
             raise InputError("A banned expert has no gate, so factor does not apply. Leave it out.")
         if self.mode == "force" and 0 in (self.factor or ()):
             raise InputError("A forced expert with a factor of 0 would only waste a slot. Leave factor out.")
-        idle = {*Asking.model_fields, "only", "behaviour", "baseline"} - {*Parameters.model_fields, "device", "dtype"}
+        idle = {*Asking.model_fields, "only", "behaviour", "baseline"} - {*Parameters.model_fields, *RUNNING}
         for name in sorted(name for name in idle if not self.writes() and getattr(self, name) != self.defaults()[name]):
             raise InputError(f"{name} applies only when the model writes. Give problems, or leave it out.")
         return self

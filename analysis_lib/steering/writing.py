@@ -24,15 +24,19 @@ from analysis_lib.generation.local import Opened, write_samples
 from analysis_lib.generation.samples import RECORDS, stored_records
 from analysis_lib.models.decoding.loop import Writer, stop_tokens
 from analysis_lib.models.decoding.sampling import Sampling
-from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.families import find_routers
-from analysis_lib.models.loading import load_config, load_weights
-from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
-from analysis_lib.models.weights.pretrained import skeleton_of
+from analysis_lib.models.loading import load_config
+from analysis_lib.models.run_identity import RunModel, locate_for_run, require_same_model
+from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.routing.attribution import moe_layers
 from analysis_lib.routing.causal.settings import Setting
 from analysis_lib.routing.causal.steerer import Steerer, require_experts
-from analysis_lib.routing.causal.targets import analysed_groups, captured_model, require_same_routing
+from analysis_lib.routing.causal.targets import (
+    analysed_groups,
+    captured_model,
+    captured_tokenizer,
+    require_same_routing,
+)
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
 from analysis_lib.routing.engine.capturing import run_encoder
 from analysis_lib.routing.engine.recorder import route_alone
@@ -50,7 +54,7 @@ def unsteered_replies(run: Run, baseline: StrPath) -> dict[tuple[Any, ...], dict
     other, path = read_manifest(baseline), expanded(baseline) / RECORDS
     if other.status != "complete" or not path.is_file() or sha256_file(path) != other.outputs.get(RECORDS):
         raise InputError(f"baseline: {baseline} is not a finished run with its {RECORDS} intact. Leave it out.")
-    for name in ("model", "revision", "dtype", "steering", "conditions", *SAMPLING):
+    for name in ("model", "revision", "dtype", "tokenizer", "steering", "conditions", *SAMPLING):
         theirs, ours = other.identity.get(name), run.manifest.identity.get(name)
         if theirs != ours:
             raise InputError(f"baseline: {baseline} was made with {name} = {theirs!r}, not {ours!r}. Leave it out.")
@@ -58,30 +62,28 @@ def unsteered_replies(run: Run, baseline: StrPath) -> dict[tuple[Any, ...], dict
     return {_sample_of(record): record for record in records if record["condition"] in (None, "baseline")}
 
 # %% ../../nbs/steering/writing.ipynb #cfa1fccf
-class _Model:
+class _Model(RunModel):
     def __init__(self, run: Run, given: SteerParameters, choice: Choice) -> None:
-        self._run, self._given, self._analysed = run, given, None
+        self._given, self._analysed, tokenizer = given, None, given.tokenizer
         if choice.analysis is not None and choice.source is not None:
             self._analysed = analysed_groups(choice.analysis, choice.source)
-            self._checkpoint = captured_model(run, self._analysed, given.model)
+            checkpoint = captured_model(run, self._analysed, given.model)
+            tokenizer = captured_tokenizer(self._analysed, tokenizer)
         else:
-            self._checkpoint = locate_for_run(run, given.model or CaptureParameters.defaults()["model"], None)
-            require_same_model(run, self._checkpoint)
-        self._config = config = load_config(self._checkpoint)
-        self._arithmetic = require_same_arithmetic(run, self._checkpoint, config, given.device, given.dtype)
-        self._skeleton, self._cells = skeleton_of(config), choice.cells
+            checkpoint = locate_for_run(run, given.model or CaptureParameters.defaults()["model"], None)
+            require_same_model(run, checkpoint)
+        super().__init__(run, checkpoint, load_config(checkpoint), given)
+        self._skeleton, self._cells = skeleton_of(self.config), choice.cells
         require_experts(self._skeleton, [Setting(dict.fromkeys(choice.cells, 1.0))])
-        self.encoder = run_encoder(run, self._checkpoint, config)
+        self.encoder = run_encoder(run, checkpoint, self.config, tokenizer)
         if self.encoder.tokenizer is None:
-            raise InputError(f"{run.manifest.details['model']} has no tokenizer. Save one into its folder.")
+            raise InputError(f"{run.manifest.details['model']} has no tokenizer. Give one as tokenizer.")
 
     @cached_property
     def _model(self) -> Any:
-        device, precision = self._arithmetic
-        model = load_weights(self._checkpoint, self._config, precision, resolve_device(device))
         if self._analysed is not None:
-            require_same_routing(model, self._analysed)
-        return model
+            require_same_routing(self.loaded, self._analysed, self.encoder.tokenizer)
+        return self.loaded
 
     @cached_property
     def design(self) -> Design:

@@ -33,7 +33,7 @@ def _choices(model: YamlBertModel, state: Tensor, context: Target, nothing: bool
     """The probability of each key that `context` has, the likeliest first. With `nothing`, the rest is for no key."""
     options, head = model.vocabularies._options.get(context, {}), getattr(model, f"{head_of(context)}_head")
     classes = torch.tensor([*options.values(), *[0] * nothing], dtype=torch.long)
-    chances = (head.weight[classes] @ state + head.bias[classes]).double().softmax(0).tolist()
+    chances = (head.weight[classes] @ state + head.bias[classes]).cpu().double().softmax(0).tolist()
     return dict(sorted(zip(options, chances, strict=False), key=lambda pair: -pair[1]))
 
 # %% ../../nbs/yamlbert/predicting.ipynb #6c645914

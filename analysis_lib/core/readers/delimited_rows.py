@@ -16,14 +16,13 @@ from itertools import islice
 from pathlib import Path
 
 from analysis_lib.core.errors import InputError, counted
-from analysis_lib.core.readers.json_rows import MAX_ROW_CHARACTERS
 from analysis_lib.core.readers.text import open_text
 
 # %% ../../../nbs/core/readers/delimited_rows.ipynb #e685029b
 def _with_long_cells(reader: Iterator[list[str]]) -> Iterator[list[str]]:
     """The rows of `reader`. The limit on a cell is the whole process's, so it is raised for one row at a time."""
     while True:
-        limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+        limit = csv.field_size_limit(1 << 26)
         try:
             cells = next(reader, None)
         finally:

@@ -16,7 +16,7 @@ from typing import Any, TextIO
 from analysis_lib.core.errors import InputError, first_line
 
 # %% ../../../nbs/core/readers/json_rows.ipynb #097555b8
-MAX_ROW_CHARACTERS = 1 << 26
+MAX_ROW_CHARACTERS = 1 << 29  # a large model's routing takes 4,000 for each token of a reply
 MAX_NESTING = 100
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from analysis_lib.core.errors import InputError, first_line, some
-from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.files import StrPath, expanded, plain_disk_errors
 from analysis_lib.core.readers.text import COMPRESSED_SUFFIXES
 
 # %% ../../../nbs/core/readers/shards.ipynb #e57184fb
@@ -62,24 +62,25 @@ def is_hub_address(source: StrPath) -> bool:
 
 def _downloaded(address: str) -> str:
     """The path or glob in the cache that `address` stands for."""
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import constants, hf_hub_download, snapshot_download
+
+    from analysis_lib.core.tokenization.hub import download_failure
 
     parts = re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*?))?/?", address)
     if parts is None or ".." in address.split("/"):
         raise InputError(f"{address} is not of the form hf://datasets/OWNER/NAME/PATH.")
     name, revision, inside = parts[1], parts[2], parts[3] or ""
     is_glob = glob.escape(inside) != inside
+    below = f"{inside}/" if inside else ""
+    patterns = [inside.replace("**/", "*")] if is_glob else [f"{below}*{suffix}*" for suffix in TABLE_SUFFIXES]
     try:
-        if not is_glob and _is_table(Path(inside)):
-            return hf_hub_download(name, inside, repo_type="dataset", revision=revision)
-        below = f"{inside}/" if inside else ""
-        patterns = [inside.replace("**/", "*")] if is_glob else [f"{below}*{suffix}*" for suffix in TABLE_SUFFIXES]
-        folder = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
+        with plain_disk_errors(Path(constants.HF_HUB_CACHE)):
+            if not is_glob and _is_table(Path(inside)):
+                return hf_hub_download(name, inside, repo_type="dataset", revision=revision)
+            folder = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
     except Exception as error:  # the client passes on its HTTP library's own errors
-        if isinstance(error, OSError) and error.filename is not None:  # the local disk, not the network
-            raise
         mend = "Check the address and the connection, and run `hf auth login` for a private or gated dataset"
-        raise InputError(f"{address} cannot be downloaded ({first_line(error)}). {mend}.") from None
+        raise download_failure(address, error, mend) from None
     return f"{glob.escape(folder) if is_glob else folder}/{inside}"
 
 # %% ../../../nbs/core/readers/shards.ipynb #8668f872

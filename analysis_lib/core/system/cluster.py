@@ -50,6 +50,10 @@ class Cluster:
         hosts = [address.rpartition(":")[0] for address in self.client.nthreads()]
         return max(map(hosts.count, hosts), default=1)
 
+    def limits_memory(self) -> bool:
+        """Whether Dask would stop some worker for the memory that it holds."""
+        return any(worker["memory_limit"] for worker in self.client.scheduler_info(n_workers=-1)["workers"].values())
+
     def _results(self, submit: Callable[[Any], Any], items: Iterator[Any], ordered: bool) -> Iterator[Any]:
         waiting: list[Any] = []
         window, counted_at, news = 0, 0.0, threading.Event()

@@ -6,13 +6,14 @@
 __all__ = []
 
 # %% ../../../nbs/core/system/memory.ipynb #0ac5a9ee
-import os
 import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
+
+import psutil
 
 from analysis_lib.core.errors import InputError
 
@@ -28,9 +29,8 @@ def parse_size(name: str, text: object) -> int:
 
 # %% ../../../nbs/core/system/memory.ipynb #d6aef8fc
 def _field(path: Path, name: str) -> int:
-    """The number after `name` in a file of the kernel's, in bytes."""
-    number, unit = re.findall(rf"^{name}:?\s+(\d+)( kB)?", path.read_text(), re.MULTILINE)[0]
-    return int(number) * (1024 if unit else 1)
+    """The number after `name` in a control group's file."""
+    return int(re.findall(rf"^{name} (\d+)", path.read_text(), re.MULTILINE)[0])
 
 
 def _group_limits(root: Path, groups: str) -> Iterator[tuple[int, int]]:
@@ -48,25 +48,21 @@ def _own_limits() -> list[tuple[int, int]]:
         return list(_group_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text()))
     return []
 
-# %% ../../../nbs/core/system/memory.ipynb #6239591f
+# %% ../../../nbs/core/system/memory.ipynb #111e241d
 def resident_memory() -> int:
-    """The bytes that this process holds now, or 0 where the system does not say."""
-    with suppress(OSError, IndexError):
-        return _field(Path("/proc/self/status"), "VmRSS")
-    return 0
+    """The bytes that this process holds now."""
+    return psutil.Process().memory_info().rss
 
 
 def total_memory() -> int:
     """The bytes that this machine has, or that its container or job is limited to."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for limit, _ in _own_limits())])
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _own_limits())])
 
 
 def available_memory() -> int:
-    """The bytes that this process may still take."""
-    rooms = [total_memory(), *(limit - used for limit, used in _own_limits())]
-    with suppress(OSError, IndexError):
-        rooms.append(_field(Path("/proc/meminfo"), "MemAvailable"))
-        limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
-        if limit != resource.RLIM_INFINITY:
-            rooms.append(limit - _field(Path("/proc/self/status"), "VmData"))
+    """The bytes that this process may still take, beside what it and others hold."""
+    rooms = [psutil.virtual_memory().available, *(limit - used for limit, used in _own_limits())]
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    if psutil.LINUX and limit != resource.RLIM_INFINITY:
+        rooms.append(limit - psutil.Process().memory_info().data)
     return min(rooms)

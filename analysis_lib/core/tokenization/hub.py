@@ -11,16 +11,33 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, list_repo_files, snapshot_download, try_to_load_from_cache
 
-from analysis_lib.core.errors import InputError, first_line
-from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.errors import InputError, RunFailed, first_line
+from analysis_lib.core.files import StrPath, expanded, plain_disk_errors
+from analysis_lib.core.tokenization.bare_vocabularies import bare_tokenizer, bare_vocabulary
 
-# %% ../../../nbs/core/tokenization/hub.ipynb #b0c75d26
+# %% ../../../nbs/core/tokenization/hub.ipynb #5e4eebfa
+def download_failure(what: str, error: BaseException, mend: str) -> Exception:
+    """What to raise when `error` has stopped the download of `what`. `mend` is for a cause that is not recognised."""
+    if isinstance(error, OSError) and error.filename is not None:  # the local disk, not the network
+        return error
+    cause: BaseException | None = error
+    while cause is not None:
+        if getattr(getattr(cause, "response", None), "status_code", None) == 429 or "429 Too Many" in str(cause):
+            wait = (
+                "Wait some minutes, or run `hf auth login` for a higher limit. With HF_HUB_OFFLINE=1 the cache is used"
+            )
+            return RunFailed(f"{what} cannot be downloaded, as the hub has had too many requests (429). {wait}.")
+        cause = cause.__cause__ or cause.__context__
+    return InputError(f"{what} cannot be downloaded. {mend} ({first_line(error)}).")
+
+
 def download(name: str, revision: str | None, files: list[str]) -> Path:
     """The cache's folder for the hub model `name`, with those of `files` that it has."""
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        with plain_disk_errors(Path(constants.HF_HUB_CACHE)):
+            return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except errors.RevisionNotFoundError:
         mend = f"It has no revision {revision!r}"
     except errors.GatedRepoError:
@@ -28,13 +45,20 @@ def download(name: str, revision: str | None, files: list[str]) -> Path:
     except errors.RepositoryNotFoundError:
         mend = "No folder and no public model has that name. Check it, or run `hf auth login` for a private one"
     except Exception as error:  # the client passes on its HTTP library's own errors
-        if isinstance(error, OSError) and error.filename is not None:  # the local disk, not the network
-            raise
-        mend = f"It is not in the cache. Check the name and the connection, or give a folder ({first_line(error)})"
+        mend = "It is not in the cache. Check the name and the connection, or give a folder"
+        raise download_failure(f"model {name!r}", error, mend) from None
     raise InputError(f"model {name!r} cannot be downloaded. {mend}.")
 
 # %% ../../../nbs/core/tokenization/hub.ipynb #a223a686
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt", "tekken.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "tekken.json",
+    "tiktoken.model",
+)
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -51,8 +75,8 @@ def is_hub_name(name: StrPath) -> bool:
 def small_files(name: str, revision: str | None = None) -> Path:
     """The cache's folder for the hub model `name`, with its small files. The folder is named by its commit."""
     try:
-        return download(name, revision, list(SMALL_FILES))
-    except InputError:
+        return download(name, revision, [*SMALL_FILES, "tokenization*.py"])  # which is read, and never run
+    except (InputError, RunFailed):
         # Other programs cache fewer of the small files, which offline counts as an incomplete download.
         try:
             config = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -68,7 +92,10 @@ def listed_files(name: str, revision: str | None) -> list[str]:
     """The files at the top of the hub model `name`. With no connection, none: the cache's own must do."""
     try:
         return [file for file in list_repo_files(name, revision=revision) if "/" not in file]
-    except Exception:  # the client passes on its HTTP library's own errors
+    except Exception as error:  # the client passes on its HTTP library's own errors
+        failure = download_failure(f"model {name!r}", error, "")
+        if isinstance(failure, RunFailed):
+            raise failure from None
         return []
 
 # %% ../../../nbs/core/tokenization/hub.ipynb #310f683e
@@ -79,7 +106,11 @@ def load_tokenizer(folder: Path) -> Any | None:
     from transformers import AutoTokenizer
 
     try:
+        if (vocabulary := bare_vocabulary(folder)) is not None:
+            return bare_tokenizer(vocabulary)
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except InputError:
+        raise
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"{folder}: the tokenizer cannot be read ({first_line(error)}). Copy it again.") from None
 

@@ -17,7 +17,8 @@ from transformers import GenerationConfig
 
 from analysis_lib.models.decoding.replies import Reply
 from analysis_lib.models.decoding.rows import probe_sequences, same_logits
-from analysis_lib.models.devices import holds
+from analysis_lib.models.devices import Note, holds
+from analysis_lib.models.weights.pretrained import rope_threshold
 
 # %% ../../../nbs/models/decoding/fallback.ipynb #f69e0fb1
 Choose = Callable[[Tensor], Sequence[int] | None]  # from (row, vocabulary) logits to tokens, or None to stop
@@ -41,11 +42,15 @@ def _driven(model: Any, prompts: Sequence[Sequence[int]], steps: int, choose: Ch
         model.generate(ids.clamp(min=0), **options)
 
 
+def unheard(settings: list[int], prompts: Sequence[int] = ()) -> None:
+    """Stands for a steerer's `announce`, where nothing is steered."""
+
+
 def generate_batch(
     model: Any,
     replies: Sequence[Reply],
     extend: Callable[[list[Reply], Tensor], None],
-    announce: Callable[[list[int]], object] = len,
+    announce: Callable[..., object] = unheard,
 ) -> None:
     """Call `extend` with the unfinished `replies` and their logits, until there are none."""
 
@@ -59,11 +64,17 @@ def generate_batch(
 
     announce([reply.request.prompt_setting for reply in replies])
     steps = 1 + max(reply.request.most for reply in replies)
-    _driven(model, [reply.request.prompt for reply in replies], steps, choose)
+    first, longest = replies[0], max(len(reply.request.prompt) for reply in replies)
+    before_switch = rope_threshold(model.get_decoder().config) + 1 - longest
+    is_crossing = len(replies) == 1 and 0 < before_switch < steps
+    _driven(model, [reply.request.prompt for reply in replies], before_switch if is_crossing else steps, choose)
+    if is_crossing and not first.finish_reason:  # the cache has the rotary embedding of a shorter text
+        announce([first.request.setting], [longest])
+        _driven(model, [[*first.request.prompt, *first.token_ids]], steps, choose)
 
 # %% ../../../nbs/models/decoding/fallback.ipynb #04d1d400
 @torch.inference_mode()
-def padding_holds(model: Any) -> bool:
+def padding_holds(model: Any, note: Note = len) -> bool:
     """Whether `generate` gives each row of a padded batch the logits that it has alone."""
 
     def logits_of(sequences: Sequence[list[int]]) -> Tensor:
@@ -81,4 +92,4 @@ def padding_holds(model: Any) -> bool:
         pairs = zip(logits_of(sequences), sequences, strict=True)
         return all(same_logits(model, found, logits_of([ids])[0]) for found, ids in pairs)
 
-    return holds(check)
+    return holds("padded batches", check, note)

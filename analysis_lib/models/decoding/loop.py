@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from analysis_lib.core.system.allocator import reusing_memory
-from analysis_lib.core.system.memory import available_memory
 from analysis_lib.models.cpu.writing_kernels import tuned_for_writing
-from analysis_lib.models.decoding.fallback import generate_batch, padding_holds
+from analysis_lib.models.decoding.fallback import generate_batch, padding_holds, unheard
 from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.decoding.rows import proven_rows, rows_for
 from analysis_lib.models.decoding.sampling import Sampling
+from analysis_lib.models.devices import free_memory
 from analysis_lib.models.families import text_decoder
 from analysis_lib.models.weights.pretrained import rope_threshold
 
 # %% ../../../nbs/models/decoding/loop.ipynb #14086bd3
 Observer = Callable[[Callable[[], object]], dict[str, Tensor]]
 Listener = Callable[[Reply], object]
-Announcer = Callable[[list[int]], object]  # hears the setting of each row, before a pass
+Announcer = Callable[..., object]  # before a pass, hears the setting of each row, and perhaps its tokens of prompt
 
 
 def stop_tokens(model: Any, tokenizer: Any | None) -> frozenset[int]:
@@ -34,10 +34,6 @@ def stop_tokens(model: Any, tokenizer: Any | None) -> frozenset[int]:
     own = model.generation_config.eos_token_id
     found = [*(own if isinstance(own, list | tuple) else [own]), getattr(tokenizer, "eos_token_id", None)]
     return frozenset(token for token in found if token is not None)
-
-
-def _free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_memory()
 
 
 def _unobserved(run: Callable[[], object]) -> dict[str, Tensor]:
@@ -83,9 +79,10 @@ class Writer:
 
     def __init__(self, model: Any, sampling: Sampling, stops: Iterable[int], batch_size: int = 64) -> None:
         self.model, self.sampling, self.stops, self.batch_size = model, sampling, frozenset(stops), batch_size
-        tried = proven_rows(model)
+        self.refusals: list[str] = []  # why a faster way is not used
+        tried = proven_rows(model, self.refusals.append)
         self._token_bytes = None if tried is None else tried.token_bytes()
-        self._pads = tried is None and padding_holds(model)
+        self._pads = tried is None and padding_holds(model, self.refusals.append)
 
     def way(self, longest: int) -> str:
         """How sequences of up to `longest` tokens are written: "continuous", "batches" or "alone"."""
@@ -99,7 +96,7 @@ class Writer:
         finished: Listener,
         observe: Observer = _unobserved,
         advance: Callable[[int], object] = int,
-        announce: Announcer = len,
+        announce: Announcer = unheard,
     ) -> str:
         """Call `finished` with each reply as it ends, and `advance` with counts of new tokens. Returns the `way`.
 
@@ -126,4 +123,4 @@ class Writer:
 
     def _affordable(self, longest: int, wanted: int) -> int:
         row_bytes = (self._token_bytes or 0) * (longest + longest // 4 + 128)
-        return max(1, min(wanted, self.batch_size, int(0.7 * _free_bytes(self.model.device)) // max(1, row_bytes)))
+        return max(1, min(wanted, self.batch_size, int(0.7 * free_memory(self.model.device)) // max(1, row_bytes)))

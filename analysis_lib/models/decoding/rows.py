@@ -15,7 +15,7 @@ from torch import Tensor
 
 from analysis_lib.models.cpu.writing_kernels import tuned_for_writing
 from analysis_lib.models.decoding.row_cache import RowCache
-from analysis_lib.models.devices import holds
+from analysis_lib.models.devices import Note, holds
 from analysis_lib.models.rwkv.config import RWKV7Config
 from analysis_lib.models.rwkv.state import RWKV7State
 
@@ -130,7 +130,7 @@ def same_logits(model: Any, found: Tensor, expected: Tensor) -> bool:
 
 
 @torch.inference_mode()
-def proven_rows(model: Any) -> Rows | None:
+def proven_rows(model: Any, note: Note = len) -> Rows | None:
     """The rows on which `model` was tried, or None if they do not give what a plain pass does."""
     (long, short), rows = probe_sequences(model), rows_for(model, 2)
 
@@ -147,4 +147,4 @@ def proven_rows(model: Any) -> Rows | None:
         plain = (model(torch.tensor([ids], device=model.device), use_cache=False).logits for ids in (long, short))
         return all(same_logits(model, own, logits[0, -3:]) for own, logits in zip(found, plain, strict=True))
 
-    return rows if holds(check) else None
+    return rows if holds("rows that join a running batch", check, note) else None

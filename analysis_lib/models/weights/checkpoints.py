@@ -19,6 +19,7 @@ from analysis_lib.core.files import StrPath, expanded
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.tokenization.hub import SMALL_FILES, download, is_hub_name, listed_files, small_files
+from analysis_lib.models.weights.declared import Declared, is_prediction_file
 from analysis_lib.models.weights.tensor_files import StoredTensor, read_header, unique_keys
 
 # %% ../../../nbs/models/weights/checkpoints.ipynb #3cd04799
@@ -53,14 +54,20 @@ _KINDS = {
 _SHARD = re.compile(r"\d+-of-\d+\.\w+$")
 
 
-def choose_files(folder: Path, present: set[str], published: bool) -> tuple[list[str], Path | None]:
+def _listed_files(index: Path, present: set[str], declared: Declared) -> list[str]:
+    """The files that `index` names, less those that are absent and that nothing needs."""
+    return sorted({name for key, name in read_index(index).items() if name in present or not declared.is_spare(key)})
+
+
+def choose_files(folder: Path, present: set[str], published: bool, declared: Declared) -> tuple[list[str], Path | None]:
     """The files of weights, among those `present`, and their index. A `published` model may have others of its own."""
     for usual, pattern in _KINDS.items():
         found = sorted(name for name in present if re.fullmatch(pattern, name, re.IGNORECASE))
+        found = [name for name in found if not is_prediction_file(name)] or found
         index = folder / f"{usual}.index.json" if f"{usual}.index.json" in present else None
         if index is None and not found:
             continue
-        names = sorted(set(read_index(index).values())) if index else [usual] if usual in found else found[:1]
+        names = _listed_files(index, present, declared) if index else [usual] if usual in found else found[:1]
         missing = [name for name in names if name not in present]
         if missing:
             raise InputError(
@@ -79,7 +86,7 @@ def choose_files(folder: Path, present: set[str], published: bool) -> tuple[list
     return [], None
 
 # %% ../../../nbs/models/weights/checkpoints.ipynb #f178b532
-def read_headers(paths: list[Path], index: Path | None) -> list[StoredTensor]:
+def read_headers(paths: list[Path], index: Path | None, declared: Declared) -> list[StoredTensor]:
     """The tensors in `paths`, each of which must hold just the keys that `index` gives it."""
     places, tensors = read_index(index) if index else None, []
     for path in paths:
@@ -87,6 +94,7 @@ def read_headers(paths: list[Path], index: Path | None) -> list[StoredTensor]:
         if places is not None:
             held, listed = {each.key for each in header}, {key for key, name in places.items() if name == path.name}
             faults = {"missing": listed - held, "unexpected": held - listed}
+            faults = {fault: {key for key in keys if not declared.is_spare(key)} for fault, keys in faults.items()}
             found = "; ".join(f"{fault}: {some(sorted(keys))}" for fault, keys in faults.items() if keys)
             if found:
                 raise InputError(f"{path}: its keys differ from the index ({found}). Copy the model again.")
@@ -115,6 +123,11 @@ class Checkpoint:
         return self.folder / (self.file or "")
 
     @cached_property
+    def declared(self) -> Declared:
+        """What its config says of the weights."""
+        return Declared(self.config_file, read_object(self.config_file)) if self.config_file else Declared()
+
+    @cached_property
     def _chosen(self) -> tuple[list[str], Path | None]:
         if self.file is not None:
             return [self.file], None
@@ -123,8 +136,9 @@ class Checkpoint:
             raise InputError(f"{self.folder} holds an adapter, which would be left out. Merge it into the weights.")
         if self.on_hub and "model.safetensors" not in present:
             index = self.folder / "model.safetensors.index.json"
-            present |= set(read_index(index).values() if index.is_file() else listed_files(self.name, self.commit))
-        return choose_files(self.folder, present, published=self.commit is not None)
+            listed = _listed_files(index, present, self.declared) if index.is_file() else None
+            present |= set(listed or listed_files(self.name, self.commit))
+        return choose_files(self.folder, present, self.commit is not None, self.declared)
 
     def weight_files(self) -> list[Path]:
         """The files of weights, downloaded first if need be."""
@@ -143,8 +157,8 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> list[StoredTensor]:
-        """Every stored tensor, as the headers have it."""
-        return read_headers(self.weight_files(), self._chosen[1])
+        """Every stored tensor, as the headers have it, but for the parts of a quantised weight, which are one."""
+        return self.declared.weights(read_headers(self.weight_files(), self._chosen[1], self.declared))
 
     def file_hashes(self) -> dict[Path, str]:
         """The SHA-256 of every file that decides what the model computes."""

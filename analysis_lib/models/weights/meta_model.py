@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../../nbs/models/weights/meta_model.ipynb #be895c0d
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +19,11 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.models.weights.checkpoints import Checkpoint
+from analysis_lib.models.weights.layer_reading import read_ahead, stretches_of
 from analysis_lib.models.weights.load_plan import Faults
+from analysis_lib.models.weights.multimodal import in_tower
 from analysis_lib.models.weights.pretrained import Route, Unread, quiet_loading, rehearsed, tied_groups
+from analysis_lib.models.weights.tensor_files import new_tensor
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #7f96aafd
 def _absent(weight: Tensor, device: torch.device) -> nn.Parameter:
@@ -46,7 +48,7 @@ def _size(module: nn.Module) -> int:
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #a905e3b0
 def _split_routes(
-    model: Any, layers: list[nn.Module], routes: list[Route], groups: list[list[str]], where: Path
+    model: Any, layers: list[nn.Module], routes: list[Route], groups: list[list[str]]
 ) -> tuple[list[Route], list[list[Route]]]:
     """The `routes` to read once, and those of each layer. `groups` are the names of tied weights."""
     prefixes = {module: f"{name}." if name else "" for name, module in model.named_modules()}
@@ -57,43 +59,39 @@ def _split_routes(
 
     by_layer = [under(prefixes[layer]) for layer in layers]
     tied = {key for group in groups if any(key.startswith(decoder) for key in group) for key in group}
-    if tied & {route.targets[0] for layer in by_layer for route in layer}:
-        raise InputError(f"{where}: this model's layers share weights, so it must be loaded whole on one device.")
     inside = {route.stored for layer in by_layer for route in layer}
     once = [route for route in under(decoder) if route.stored not in inside]
     once += [route for route in routes if route.targets[0] in tied | buffers and route not in once]
     return once, by_layer
 
-# %% ../../../nbs/models/weights/meta_model.ipynb #f4284683
-class HollowModel:
-    """The `model` of `checkpoint`. It takes no memory until `start`, and its `layers` none until `fill`."""
+# %% ../../../nbs/models/weights/meta_model.ipynb #0f3ce494
+class _Planned:
+    """The `plan` for `checkpoint`, its `model` on the meta device, and the sizes of that."""
 
     def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> None:
-        self._plan, self.model, self._routes = rehearsed(checkpoint, config, dtype)
-        self._where, self._dtype, decoder = checkpoint.folder, dtype, self.model.get_decoder()
+        self.plan, self.model, self._routes = rehearsed(checkpoint, config, dtype)
+        self.config, self._where, self._dtype, decoder = config, checkpoint.folder, dtype, self.model.get_decoder()
         self._conversions = get_model_conversion_mapping(self.model)
         self._buffers = dict(self.model.named_buffers()).keys()
-        self._dtypes = {name: weight.dtype for name, weight in self.model.state_dict().items()}
+        weights = self.model.state_dict()
+        self._dtypes = {name: weight.dtype for name, weight in weights.items()}
         lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
         self.layers: list[nn.Module] = list(max(lists, key=_size, default=[]))
         self.layer_bytes, self.whole_bytes = list(map(_size, self.layers)), _size(self.model)
-        self.other_bytes = _size(decoder) - sum(self.layer_bytes)
-        groups = tied_groups(self.model)
-        self.whole_bytes -= sum(self.model.get_parameter(key).nbytes for group in groups for key in group[1:])
-        self._once, self._by_layer = _split_routes(self.model, self.layers, self._routes, groups, self._where)
+        self.other_bytes, self._groups = _size(decoder) - sum(self.layer_bytes), tied_groups(self.model)
+        self.whole_bytes -= sum(weights[key].nbytes for group in self._groups for key in group[1:])
+        self._once, self._by_layer = _split_routes(self.model, self.layers, self._routes, self._groups)
 
     @property
-    def loading_bytes(self) -> int:
-        """The most that a layer takes while it is read. A conversion holds a weight beside its parts."""
-        converted = [
-            max((self.model.get_parameter(each.targets[0]).nbytes for each in routes if each.pattern), default=0)
-            for routes in self._by_layer
-        ]
-        return max(size + extra for size, extra in zip(self.layer_bytes, converted, strict=True))
+    def passing_bytes(self) -> int:
+        """The most that reading takes for a moment. A conversion holds a weight beside its parts."""
+        converted = {each.targets[0] for routes in self._by_layer for each in routes if each.pattern}
+        largest = max((self.model.get_parameter(name).nbytes for name in converted), default=0)
+        return largest + max(each.stored.reading_bytes for each in self._routes)
 
-    def _read(self, routes: list[Route], device: torch.device) -> tuple[Any, Any]:
+    def _convert(self, routes: list[Route], device: torch.device) -> tuple[Any, Any]:
         unread = {
-            each.stored.key: Unread(each.stored, self._dtypes[each.targets[0]], each.targets[0] in self._buffers)
+            each.stored.key: Unread(each.stored, self._dtypes[each.targets[0]], each.targets[0] in self._buffers, False)
             for each in routes
         }
         precisions = {"dtype": self._dtype, "dtype_plan": self.model._get_dtype_plan(self._dtype)}
@@ -108,13 +106,21 @@ class HollowModel:
         Faults(failed, shape=[key for key, *_ in report.mismatched_keys]).refuse(self._where, "config.json")
         return settings, report
 
-    def start(self, device: torch.device, with_head: bool = False) -> None:
+# %% ../../../nbs/models/weights/meta_model.ipynb #02837968
+class HollowModel(_Planned):
+    """The `model` of `checkpoint`. It takes no memory until `start`, and its `layers` none until `fill`."""
+
+    def start(self, device: torch.device, with_head: bool = False) -> Any:
         """Read all that the decoder needs but the layers' weights, and put it on `device`. Logits need the head too."""
-        self._plan.check_copies()
-        head = self.model.get_output_embeddings()
-        prefix = next((f"{name}." for name, module in self.model.named_modules() if module is head), "no head")
-        more = [each for each in self._routes if each.targets[0].startswith(prefix) and each not in self._once]
-        settings, report = self._read(self._once + more if with_head else self._once, torch.device("cpu"))
+        inside = {route.targets[0] for routes in self._by_layer for route in routes}
+        if not self.layers or not inside.isdisjoint(key for group in self._groups for key in group):
+            raise InputError(f"{self._where}: this model's layers share weights, so it must be whole on one device.")
+        self.plan.check_copies()
+        self._readers = [stretches_of(routes, self._conversions) for routes in self._by_layer]
+        self._checked = set[int]()
+        outside = [each for each in self._routes if each.targets[0] not in inside and not in_tower(each.targets[0])]
+        routes = {each.stored: each for each in (self._once + outside if with_head else self._once)}
+        settings, report = self._convert(list(routes.values()), torch.device("cpu"))
         report.missing_keys -= {key for route in self._routes for key in route.targets}
         stored = {
             each.targets[0]: self.model.get_buffer(each.targets[0]).clone()
@@ -126,16 +132,43 @@ class HollowModel:
         for name, buffer in stored.items():  # some families compute these afresh
             self.model.get_buffer(name).copy_(buffer)
         _replace(self.model.eval(), device)
+        return self.model
 
-    def fill(self, number: int, device: torch.device) -> None:
-        """Read the weights of the `number`th layer onto `device`."""
-        self._read(self._by_layer[number], device)
+    def _put(self, name: str, weight: Tensor) -> None:
+        owner, _, own = name.rpartition(".")
+        setattr(self.model.get_submodule(owner), own, nn.Parameter(weight, requires_grad=False))
 
-    def empty(self, number: int, device: torch.device) -> None:
-        """Free what `fill` read."""
+    @torch.inference_mode(False)  # a backward pass may meet the same weights
+    def fill(self, number: int, device: torch.device, spare: list[Tensor] | None = None) -> None:
+        """Read the weights of the `number`th layer onto `device`. The tensors `spare` are used up, or freed."""
+        (direct, others), spare, found = self._readers[number], spare or [], {}
+        for name in direct:
+            wanted = self.model.get_parameter(name)
+            fitting = (at for at, each in enumerate(spare) if (each.shape, each.dtype) == (wanted.shape, wanted.dtype))
+            at = next(fitting, None)
+            found[name] = None if at is None else spare.pop(at)
+        spare.clear()
+        for name, stretches in direct.items():
+            weight, wanted = found.pop(name), self.model.get_parameter(name)
+            weight = new_tensor(wanted.shape, wanted.dtype, device) if weight is None else weight
+            stretches.copy_to(weight, check=number not in self._checked)
+            self._put(name, weight)
+        if others:
+            self._convert(others, device)
+            self.layers[number].requires_grad_(False)  # a graph would keep its weights in memory
+        self._checked.add(number)
+
+    @torch.inference_mode(False)
+    def empty(self, number: int, device: torch.device) -> list[Tensor]:
+        """Take away what `fill` read. Returns those tensors of it that can be filled again."""
+        spare = [self.model.get_parameter(name).data for name in self._readers[number][0]]
         for name in {key for route in self._by_layer[number] for key in route.targets}:
-            owner, _, own = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), own, _absent(self.model.get_parameter(name), device))
+            self._put(name, _absent(self.model.get_parameter(name), device))
+        return [each for each in spare if each.is_contiguous()]
+
+    def read_ahead(self, number: int) -> None:
+        """Bring the `number`th layer into the file cache. Another thread may do this."""
+        read_ahead(route.stored for route in self._by_layer[number])
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #b404ac4e
 def share_out(sizes: Sequence[int], rooms: Sequence[int]) -> list[int] | None:
@@ -156,9 +189,9 @@ def _moved(value: Any, device: torch.device) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
 
-def spread(hollow: HollowModel, home: torch.device, devices: Sequence[torch.device]) -> None:
+def spread(hollow: HollowModel, home: torch.device, devices: Sequence[torch.device], with_head: bool = False) -> None:
     """Load `hollow` on `home`, with each layer on its entry of `devices`."""
-    hollow.start(home)
+    hollow.start(home, with_head)
     for number, (layer, device) in enumerate(zip(hollow.layers, devices, strict=True)):
         hollow.fill(number, device)
         _replace(layer, device)

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/models/weights/pretrained.ipynb #6f68f71d
-import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, convert_and_load_state_dict_in_model, rename_source_key
 from transformers.modeling_utils import LoadStateDictConfig
@@ -30,32 +29,57 @@ from analysis_lib.core.system.allocator import release_memory
 from analysis_lib.core.system.environment import temporary_environment
 from analysis_lib.models import tiny_gpt  # noqa: F401  It registers its architecture.
 from analysis_lib.models.weights.checkpoints import Checkpoint
+from analysis_lib.models.weights.declared import LAYER_NUMBER
 from analysis_lib.models.weights.load_plan import Faults, Plan
+from analysis_lib.models.weights.multimodal import in_tower, model_class, skeleton_of
 from analysis_lib.models.weights.tensor_files import StoredTensor
 
-# %% ../../../nbs/models/weights/pretrained.ipynb #ba17aac3
-def pretrained_config(path: Path) -> Any:
-    """The config in the file `path`, which must be of a causal language model that transformers knows."""
+# %% ../../../nbs/models/weights/pretrained.ipynb #5690fedd
+_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # threads would read far ahead of the conversion, and fill memory
+
+
+@contextmanager
+def quiet_loading(bars: bool) -> Iterator[None]:
+    verbosity = transformers_logging.get_verbosity()
+    hook = (
+        None
+        if bars
+        else transformers_logging.set_tqdm_hook(lambda make, given, named: make(*given, **named | {"disable": True}))
+    )
+    transformers_logging.set_verbosity_error()
     try:
-        config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+        with temporary_environment(**{_ONE_AT_A_TIME: "1"}):
+            yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
+        if not bars:
+            transformers_logging.set_tqdm_hook(hook)
+
+# %% ../../../nbs/models/weights/pretrained.ipynb #482bf9db
+def _plain_name(name: object) -> str:
+    return str(name).removeprefix("FSDP").replace("_", "").casefold()
+
+
+def pretrained_config(path: Path, model_type: object = None) -> Any:
+    """The config in the file `path`, which must be of a causal language model that transformers knows."""
+    kind = transformers.DeepseekV3Config if model_type == "kimi_k2" else AutoConfig  # as transformers has it in K2.5
+    try:
+        with quiet_loading(bars=True):
+            config = kind.from_pretrained(path.parent, trust_remote_code=False)
     except Exception as error:  # each config class validates in its own way
         cause = "is of an unknown architecture, or is not a config that transformers reads without remote code"
         raise InputError(f"{path} {cause} ({first_line(error)}).") from None
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if kind is not AutoConfig:
+        config.model_type = kind.model_type  # by which transformers finds its conversions
+    own, named = model_class(config), config.architectures or []
+    if own is None:
         raise InputError(f"{path}: {config.model_type!r} is not a causal language model.")
-    own = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
-    known = {name.casefold() for name in (own, *transformers.__all__)}
-    named = [str(name).removeprefix("FSDP") for name in config.architectures or ()]
-    if named and not any(name.casefold() in known for name in named):
-        mend = f"If it computes just what {own} does, put that name under architectures"
+    if named and set(map(_plain_name, named)).isdisjoint(map(_plain_name, (own.__name__, *transformers.__all__))):
+        mend = f"If it computes just what {own.__name__} does, put that name under architectures"
         raise InputError(f"{path}: {some(named)} is an unknown architecture, and remote code is never run. {mend}.")
+    for part in (config, config.get_text_config()):  # the model is given plain weights
+        vars(part).pop("quantization_config", None)
     return config
-
-
-def skeleton_of(config: Any, dtype: torch.dtype | None = None) -> Any:
-    """The model of `config` on the meta device, where its weights take no memory."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
 
 # %% ../../../nbs/models/weights/pretrained.ipynb #4fd45303
 @dataclass(frozen=True)
@@ -96,28 +120,6 @@ def _check_sources(target: str, routes: list[Route], faults: Faults) -> None:
         faults.missing += [f"{before}{number}.{after}" for number in gaps]
 
 # %% ../../../nbs/models/weights/pretrained.ipynb #5d409b7b
-_OTHER_TOWER = re.compile(r"(^|\.)(vision|visual|audio|multi_modal)\w*\.")
-_ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # threads would read far ahead of the conversion, and fill memory
-
-
-@contextmanager
-def quiet_loading(bars: bool) -> Iterator[None]:
-    verbosity = transformers_logging.get_verbosity()
-    hook = (
-        None
-        if bars
-        else transformers_logging.set_tqdm_hook(lambda make, given, named: make(*given, **named | {"disable": True}))
-    )
-    transformers_logging.set_verbosity_error()
-    try:
-        with temporary_environment(**{_ONE_AT_A_TIME: "1"}):
-            yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if not bars:
-            transformers_logging.set_tqdm_hook(hook)
-
-
 def _rehearse(skeleton: Any, conversions: list[Any], tensors: list[StoredTensor], dtype: torch.dtype) -> Any:
     forms = {stored.key: stored.form.to("meta") for stored in tensors}
     precisions = {"dtype": dtype, "dtype_plan": skeleton._get_dtype_plan(dtype)}
@@ -139,7 +141,7 @@ def _add_report(report: Any, sources: dict[str, list[Route]], multimodal: bool, 
         return some([route.stored for route in routes], 1) if routes else target
 
     faults.missing += [key for key in report.missing_keys if key not in sources]
-    faults.unexpected += [named(key) for key in report.unexpected_keys if not (multimodal and _OTHER_TOWER.search(key))]
+    faults.unexpected += [named(key) for key in report.unexpected_keys if not (multimodal and in_tower(key))]
     for key, found, wanted in report.mismatched_keys:
         faults.shape.append(f"{named(key)} gives {tuple(found)}, not {tuple(wanted)}")
     if not faults.missing:  # a gap in a stack is also why it cannot be converted
@@ -147,15 +149,16 @@ def _add_report(report: Any, sources: dict[str, list[Route]], multimodal: bool, 
             f"{named(key)} cannot make {key}" for key in report.missing_keys | report.conversion_errors.keys()
         ]
 
-# %% ../../../nbs/models/weights/pretrained.ipynb #a451a72d
+# %% ../../../nbs/models/weights/pretrained.ipynb #3e9fae0b
 @dataclass(frozen=True)
 class Unread:
     stored: StoredTensor
     dtype: torch.dtype
     is_buffer: bool  # which may be a bound or a mask, and so infinite
+    trims: bool = True  # hands back what the conversions so far have freed, which takes time
 
     def __getitem__(self, everything: object) -> Tensor:
-        if self.stored.form.nbytes >= 1 << 16:
+        if self.trims and self.stored.form.nbytes >= 1 << 16:
             release_memory()
         return self.stored.read(self.dtype, finite=not self.is_buffer)
 
@@ -169,10 +172,14 @@ def _build(
         for route in routes
     }
     config = config if type(config) is type(skeleton.config) else config.get_text_config()
-    with quiet_loading(bars=True):
-        model, report = type(skeleton).from_pretrained(
-            None, config=config, state_dict=unread, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
-        )
+    options = {"dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        with quiet_loading(bars=True):
+            model, report = type(skeleton).from_pretrained(None, config=config, state_dict=unread, **options)
+    except RuntimeError as error:
+        if "conversion of the weights" in str(error):  # which went well in the rehearsal, where it took no memory
+            raise MemoryError(f"There is no memory to convert the weights of {where}.") from None
+        raise
     loaded, misshapen = model.state_dict(), [key for key, *_ in report["mismatched_keys"]] + report["error_msgs"]
     retyped = [key for route in routes for key in route.targets[:1] if loaded[key].dtype != planned[key].dtype]
     Faults(report["missing_keys"], report["unexpected_keys"], [], misshapen, retyped).refuse(where, "config.json")
@@ -180,6 +187,11 @@ def _build(
         if route.pattern is None and route.targets[0] in buffers:
             loaded[route.targets[0]].copy_(unread[route.stored.key][...])
     return model.to(device)
+
+# %% ../../../nbs/models/weights/pretrained.ipynb #2f51b6a6
+def _is_beyond(key: str, prediction_layers: range | None) -> bool:
+    layer = LAYER_NUMBER.search(key)
+    return layer is not None and prediction_layers is not None and int(layer[1]) >= prediction_layers.stop
 
 
 def rehearsed(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> tuple[Plan, Any, list[Route]]:
@@ -192,7 +204,9 @@ def rehearsed(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> tuple[
             f"{checkpoint.config_file} describes no model that can be built ({first_line(error)})."
         ) from None
     conversions, wanted = get_model_conversion_mapping(skeleton), skeleton.state_dict()
-    routes, sources = list(_routes(skeleton, conversions, tensors)), defaultdict(list)
+    routes, sources, declared = list(_routes(skeleton, conversions, tensors)), defaultdict(list), checkpoint.declared
+    unused = [route.stored for route in routes if route.targets[0] not in wanted]
+    routes = [route for route in routes if route.targets[0] in wanted or not declared.is_spare(route.stored.key)]
     for route in routes:
         for target in route.targets:
             sources[target].append(route)
@@ -201,26 +215,22 @@ def rehearsed(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> tuple[
         for route in sources[target]:
             faults.check_dtype(route.stored, wanted[target])
 
-    report, copies = _rehearse(skeleton, conversions, tensors, dtype), []
+    report, copies = _rehearse(skeleton, conversions, [route.stored for route in routes], dtype), []
     for group in tied_groups(skeleton):
         stored = [sources[key][0].stored for key in group if key in sources and sources[key][0].pattern is None]
         copies += [(stored[0], other) for other in stored[1:]]
         report.missing_keys -= set(group) if any(key in sources for key in group) else set()
     absent = set(report.missing_keys)
+    beyond = {key for key in report.unexpected_keys if _is_beyond(key, declared.prediction_layers)}
     skeleton._adjust_missing_and_unexpected_keys(report)
+    report.unexpected_keys |= beyond
     _add_report(report, sources, config.get_text_config() is not config, faults)
     faults.refuse(checkpoint.folder, "config.json")
 
     doubles = {other for _, other in copies}
     used = [route for route in routes if route.targets[0] in wanted and route.stored not in doubles]
-    unused = [route.stored for route in routes if route.targets[0] not in wanted]
     build = partial(_build, skeleton, config, dtype, checkpoint.folder, used)
     return Plan("transformers", [route.stored for route in used], unused, copies, sorted(absent), build), skeleton, used
-
-
-def plan_pretrained(checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> Plan:
-    """How `checkpoint` fills the transformers model of `config`."""
-    return rehearsed(checkpoint, config, dtype)[0]
 
 # %% ../../../nbs/models/weights/pretrained.ipynb #ddffdc5c
 def context_length(config: Any) -> int | None:

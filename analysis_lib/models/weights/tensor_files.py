@@ -10,7 +10,7 @@ import json
 import math
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
@@ -24,11 +24,19 @@ from analysis_lib.core.errors import InputError, first_line, some
 from analysis_lib.core.system.allocator import prefer_huge_pages
 from analysis_lib.models.devices import dtype_name
 
-# %% ../../../nbs/models/weights/tensor_files.ipynb #47ef5da5
+# %% ../../../nbs/models/weights/tensor_files.ipynb #5bd796e9
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _BLOCK_BYTES = 1 << 22
 
 
+def new_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """An empty tensor that is about to be written whole."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu:
+        prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+# %% ../../../nbs/models/weights/tensor_files.ipynb #3f2ad4b8
 @dataclass(frozen=True)
 class StoredTensor:
     """A tensor in a file. `form` has its shape, strides and type, and its numbers too where `offset` is None."""
@@ -41,33 +49,57 @@ class StoredTensor:
     def __str__(self) -> str:
         return f"{self.key} in {self.path.name}"
 
+    @property
+    def parts(self) -> Sequence["StoredTensor"]:
+        """What the files hold of it."""
+        return [self]
+
+    @property
+    def reading_bytes(self) -> int:
+        """The memory that reading it takes, beside the result."""
+        return 0
+
     def read(self, dtype: torch.dtype, device: torch.device | str = "cpu", finite: bool = True) -> Tensor:
         """The numbers, none of which may be NaN, nor infinite if they are to be `finite`."""
-        tensor = self.form.to(device, dtype, copy=True) if self.offset is None else self._copied(dtype, device)
-        if tensor.is_floating_point() and tensor.numel():
+        tensor = new_tensor(self.form.shape, dtype, device)
+        self.copy_to(tensor)
+        self.check(tensor, finite)
+        return tensor
+
+    def check(self, tensor: Tensor, finite: bool = True) -> None:
+        """Refuse the `tensor` that was read, as `read` does."""
+        if tensor.dtype in FLOATS and tensor.numel():
             ends = torch.stack(torch.aminmax(tensor))
             if ends.isnan().any():
                 raise InputError(f"{self.path}: {self.key} holds NaN. Use an earlier checkpoint, or copy this again.")
             if finite and ends.isinf().any():
-                fault = f"holds infinity, or a number too large for {dtype_name(dtype)}"
+                fault = f"holds infinity, or a number too large for {dtype_name(tensor.dtype)}"
                 raise InputError(f"{self.path}: {self.key} {fault}. Try dtype float32, or an earlier checkpoint.")
-        return tensor.contiguous()
 
-    def _copied(self, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    def copy_to(self, tensor: Tensor) -> None:
+        """Write the numbers into `tensor`, which is contiguous and of the same shape."""
         form = self.form
-        span = form.numel() and 1 + sum((size - 1) * step for size, step in zip(form.shape, form.stride(), strict=True))
-        numbers = torch.empty(span, dtype=dtype, device=device)
-        if numbers.is_cpu:
-            prefer_huge_pages(numbers.data_ptr(), numbers.nbytes)
-        block = torch.empty(min(_BLOCK_BYTES, span * form.itemsize), dtype=torch.uint8, device="cpu")
+        if self.offset is None:
+            tensor.copy_(form)
+        elif form.is_contiguous():
+            self._copy_flat(tensor.view(-1))
+        else:
+            span = 1 + sum((size - 1) * step for size, step in zip(form.shape, form.stride(), strict=True))
+            self._copy_flat(numbers := tensor.new_empty(span))
+            tensor.copy_(numbers.as_strided(form.shape, form.stride()))
+
+    def _copy_flat(self, numbers: Tensor) -> None:
+        stored, as_it_is = self.form.dtype, numbers.is_cpu and numbers.dtype == self.form.dtype
+        size = min(_BLOCK_BYTES // stored.itemsize, len(numbers))
+        block = None if as_it_is else torch.empty(size, dtype=stored, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset or 0)
-            for part in numbers.split(_BLOCK_BYTES // form.itemsize) if span else ():
-                raw = block[: len(part) * form.itemsize]
-                if file.readinto(raw.numpy().data) != len(raw):
+            for part in numbers.split(size) if size else ():
+                raw = part if block is None else block[: len(part)]
+                if file.readinto(raw.view(torch.uint8).numpy().data) != raw.nbytes:
                     raise InputError(f"{self.path} was cut short while {self.key} was read. Copy it again.")
-                part.copy_(raw.view(form.dtype))
-        return numbers.as_strided(form.shape, form.stride())
+                if block is not None:
+                    part.copy_(raw)
 
 # %% ../../../nbs/models/weights/tensor_files.ipynb #28fa2c5d
 _TYPES = {
@@ -81,6 +113,8 @@ _TYPES = {
     "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 
 
@@ -103,7 +137,7 @@ def _safetensors(path: Path) -> list[StoredTensor]:
     header.pop("__metadata__", None)
     odd = [f"{key} is {entry['dtype']}" for key, entry in header.items() if entry["dtype"] not in _TYPES]
     if odd:
-        raise InputError(f"{path} has tensors of the wrong dtype: {some(odd)}. Use an unquantised checkpoint.")
+        raise InputError(f"{path} has tensors of the wrong dtype: {some(odd)}. They cannot be read.")
     forms = {key: torch.empty(at["shape"], dtype=_TYPES[at["dtype"]], device="meta") for key, at in header.items()}
     return [StoredTensor(path, key, form, 8 + length + header[key]["data_offsets"][0]) for key, form in forms.items()]
 

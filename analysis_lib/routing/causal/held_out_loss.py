@@ -22,6 +22,7 @@ from analysis_lib.core.bucketing import padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.methods import method
 from analysis_lib.models.cpu.expert_loop import tuned_experts
+from analysis_lib.models.decoding.fallback import unheard
 from analysis_lib.models.decoding.loop import Announcer, Writer
 from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.weights.pretrained import context_length
@@ -135,7 +136,9 @@ def lead_in(trial: Trial) -> list[int]:
 
 
 @method("continuation", revision=1)
-def continuations(writer: Writer, tokenizer: Any, requests: Sequence[Request], announce: Announcer = len) -> list[str]:
+def continuations(
+    writer: Writer, tokenizer: Any, requests: Sequence[Request], announce: Announcer = unheard
+) -> list[str]:
     """The text of the reply to each of `requests`."""
     replies: list[Reply] = []
     writer.write(requests, replies.append, announce=announce)

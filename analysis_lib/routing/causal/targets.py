@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/routing/causal/targets.ipynb #b6174a75
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,16 @@ import torch
 
 from analysis_lib.core.errors import InputError, counted, did_you_mean, some
 from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.manifest import Manifest, named_place
 from analysis_lib.core.methods import method
 from analysis_lib.core.runs import Run
 from analysis_lib.models.run_identity import locate_for_run, require_same_model
 from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint
 from analysis_lib.routing.causal.controls import draw_control
+from analysis_lib.routing.causal.held_out_loss import make_trials
 from analysis_lib.routing.causal.settings import Cell
 from analysis_lib.routing.engine.batching import CaptureEngine
-from analysis_lib.routing.labelled import LabelledRouting, ids_of
+from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.overlap import shared_slots
 from analysis_lib.routing.results import RoutingAnalysis
 from analysis_lib.routing.specialists import strongest_first
@@ -94,13 +97,20 @@ def held_out_part(analysis: RoutingAnalysis, folder: Path) -> LabelledRouting:
         )
     return analysis.labelled.only(analysis.labelled.groups.keys() - analysed_groups(analysis, folder).groups.keys())
 
-# %% ../../../nbs/routing/causal/targets.ipynb #6b8d1dcf
+# %% ../../../nbs/routing/causal/targets.ipynb #b6d41f82
+def _is_exact(capture: Manifest | None) -> bool:
+    """Whether the store with this manifest knows its weights. A server's and a script's do not."""
+    return capture is not None and not capture.details.get("served_model")
+
+
 def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -> Checkpoint:
     """The checkpoint that `labelled` was captured from, recorded in the identity of `run`."""
     store = labelled.store
     assert isinstance(store, RoutingStore)
     capture = capture_manifest(store)
-    if capture is None:
+    if capture is None or not _is_exact(capture):
+        if model is None and capture is not None:
+            model = named_place(capture.details["served_model"], store.path)
         if model is None:
             raise InputError(f"{store.path} holds .pt shards, which do not name their model. Give model.")
         checkpoint = locate_for_run(run, model, None)
@@ -119,18 +129,28 @@ def captured_model(run: Run, labelled: LabelledRouting, model: StrPath | None) -
         )
     return checkpoint
 
-# %% ../../../nbs/routing/causal/targets.ipynb #32cdf5ef
-def require_same_routing(model: Any, labelled: LabelledRouting) -> None:
-    """Refuse a model that routes unlike the `.pt` shards of `labelled`."""
+
+def captured_tokenizer(labelled: LabelledRouting, named: StrPath | None) -> StrPath | None:
+    """The tokenizer `named`, or else the one that the capture of `labelled` was given, if any."""
     assert isinstance(labelled.store, RoutingStore)
-    if capture_manifest(labelled.store) is not None:
+    capture = capture_manifest(labelled.store)
+    theirs = capture.parameters.get("tokenizer") if capture else None
+    return named or (theirs and named_place(theirs, labelled.store.path))
+
+# %% ../../../nbs/routing/causal/targets.ipynb #aba5dd48
+def require_same_routing(model: Any, labelled: LabelledRouting, tokenizer: Any) -> None:
+    """Refuse a model that routes unlike `labelled`, if that is from a server or a script."""
+    assert isinstance(labelled.store, RoutingStore)
+    if _is_exact(capture_manifest(labelled.store)):
         return
-    record = max(labelled.records, key=lambda record: record.length)
-    stored = labelled.store[record.idx].topk_ids[:256].numpy()
-    (routed,) = CaptureEngine(model, batch_tokens=256).route([torch.from_numpy(ids_of(record)[:256]).long()])
-    ids = routed[0]["topk_ids"].numpy()
+    longest = replace(labelled, records=[max(labelled.records, key=lambda record: record.length)])
+    (trial,) = make_trials(longest, None, tokenizer, model.config.get_text_config(), 256)
+    stored = labelled.store[trial.idx].topk_ids[:256].numpy()
+    (routed,) = CaptureEngine(model, batch_tokens=256).route([torch.tensor(trial.prompt_ids + trial.token_ids)])
+    ids = routed[0]["topk_ids"][len(trial.prompt_ids) :].numpy()
     overlap = shared_slots(stored, ids).mean() / labelled.top_k if ids.shape == stored.shape else 0
     if overlap < (1 + labelled.top_k / labelled.num_experts) / 2:
         raise InputError(
-            f"This model makes {overlap:.0%} of the choices stored for record {record.idx!r}. Give the captured one."
+            f"This model makes {overlap:.0%} of the choices stored for record {longest.records[0].idx!r}. "
+            "Give the captured one."
         )

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/routing/engine/batching.ipynb #8358e872
-import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, groupby
@@ -18,38 +17,41 @@ from torch import Tensor
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.system.allocator import reusing_memory
-from analysis_lib.core.system.memory import total_memory
-from analysis_lib.models.devices import is_out_of_memory
+from analysis_lib.models.corrections import fuse_attention
+from analysis_lib.models.devices import Note, free_memory, free_unused, is_out_of_memory
 from analysis_lib.models.families import text_decoder
+from analysis_lib.models.placement import pair_bytes
 from analysis_lib.models.weights.pretrained import rope_threshold
+from analysis_lib.models.weights.streaming import LayerStream
 from analysis_lib.routing.engine.layout_checks import batching_holds, pieces_hold
 from analysis_lib.routing.engine.layouts import cut, laid_out, run_pieces, token_slices
 from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs
-from analysis_lib.routing.engine.streaming import LayerStream
 from analysis_lib.routing.tensors import recorded_tensors
 
-# %% ../../../nbs/routing/engine/batching.ipynb #ce434121
+# %% ../../../nbs/routing/engine/batching.ipynb #3c884ff9
 _NO_LIMIT = 2**62
 
 
-def _affordable_pairs(model: Any) -> int:
-    """How many pairs of query and key one attention call can take."""
-    config = text_decoder(model).config
-    if model.device.type != "cpu" or config._attn_implementation != "eager":
-        return _NO_LIMIT
-    return total_memory() // 2 // (config.num_attention_heads * 16)  # about four float32 copies of the scores
+def _affordable_pairs(model: Any, room: int | None) -> tuple[int, int]:
+    """How many pairs of query and key one attention call can take in `room`, and how many the masks of a wave."""
+    if not pair_bytes(model):
+        return _NO_LIMIT, _NO_LIMIT
+    room = free_memory(model.device) // 2 if room is None else room
+    return room * 3 // 4 // pair_bytes(model), max(1, room // 4 // 8)  # two kinds of mask, in float32
 
 # %% ../../../nbs/routing/engine/batching.ipynb #fee00f4c
-def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Callable[[str], None]) -> list[Tensor]:
+def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Note) -> list[Tensor]:
+    causes: list[str] = []
     if len(sequence) <= rope_threshold(text_decoder(model).config):
-        if pieces_hold(model, size):
+        if pieces_hold(model, size, note=causes.append):
             return cut(sequence, size, size)
-        if pieces_hold(model, size, token_by_token=True):
+        if pieces_hold(model, size, token_by_token=True, note=causes.append):
             note("This model's cache takes one token at a time, so this long record will be slow")
             return cut(sequence, size, 1)
     raise InputError(
         f"A record of {len(sequence):,} tokens does not fit in memory, and this model routes differently "
         "when a record is run in pieces. Use a device with more memory, or set max_tokens."
+        + "".join(f" {cause}." for cause in causes)
     )
 
 # %% ../../../nbs/routing/engine/batching.ipynb #6bd8150c
@@ -74,20 +76,67 @@ def _waves(batches: list[list[int]], sizes: list[int], most: int) -> Iterator[li
         held += most + 1 if size < 0 else size
     yield from filter(None, [wave])
 
-# %% ../../../nbs/routing/engine/batching.ipynb #1332f0ff
-class BatchPlanner:
-    """The layout and the sizes in which `model` takes sequences. `note` is told whenever a size shrinks."""
+# %% ../../../nbs/routing/engine/batching.ipynb #c67c39b9
+class _Sizes:
+    """The most tokens in a batch, a wave and a piece. They shrink when memory runs out, and later try to grow back."""
+
+    def __init__(self, batch: int, wave: int, piece: int, affordable_pairs: int, note: Note) -> None:
+        self.batch_tokens, self.wave_tokens, self._piece_tokens = batch, wave, piece
+        self._affordable_pairs, self._note = affordable_pairs, note
+        self._larger: list[tuple[int, int, int]] = []
+        self._calm, self._patience, self._has_grown = 0, 8, False
+
+    def piece_size(self, length: int) -> int:
+        """The most tokens of a sequence of `length` that one call may take."""
+        return min(self._piece_tokens, max(1, self._affordable_pairs // length))
+
+    def shrink(self, wave: list[list[int]]) -> None:
+        """Plan for less than a `wave` that ran out of memory, given as the lengths in each batch."""
+        failed = list(chain(*wave))
+        if failed:  # or else the proof itself did not fit, and no larger batch is proven
+            self._larger.append((self.batch_tokens, self.wave_tokens, self._piece_tokens))
+        self._calm, self._patience, self._has_grown = 0, self._patience * (2 if self._has_grown else 1), False
+        if len(wave) > 1:
+            self.wave_tokens = sum(failed) // 2
+            self._note(f"Out of memory: a wave now holds up to {self.wave_tokens:,} tokens")
+        elif len(failed) == 1:
+            self._piece_tokens = min(self.piece_size(failed[0]), failed[0]) // 2
+            if self._piece_tokens == 0:
+                raise MemoryError("Out of memory even for one token at a time. Use a device with more memory.")
+            self.batch_tokens = min(self.batch_tokens, self._piece_tokens)
+            self._note(f"Out of memory: long records now run in pieces of {self._piece_tokens:,} tokens")
+        else:
+            self.batch_tokens = min(self.batch_tokens, sum(failed) or _NO_LIMIT) // 2
+            self._note(f"Out of memory: batches now hold up to {self.batch_tokens:,} tokens")
+
+    def grow(self) -> bool:
+        """Count a wave that went well. Returns whether the last shrinking has now been undone."""
+        self._calm += 1
+        if not self._larger or self._calm < self._patience:
+            return False
+        self.batch_tokens, self.wave_tokens, self._piece_tokens = self._larger.pop()
+        self._calm, self._has_grown = 0, True
+        return True
+
+# %% ../../../nbs/routing/engine/batching.ipynb #8ec055c8
+class BatchPlanner(_Sizes):
+    """The layout and the sizes in which `model` takes sequences. Eager attention may take `room` bytes."""
 
     def __init__(
-        self, model: Any, batch_tokens: int | None, wave_tokens: int, longest: int | None, note: Callable[[str], None]
+        self,
+        model: Any,
+        batch_tokens: int | None,
+        wave_tokens: int,
+        longest: int | None,
+        note: Note,
+        room: int | None = None,
     ) -> None:
-        self._model, self._note = model, note
-        self.batch_tokens = batch_tokens or usual_batch_tokens(model.device)
-        self.wave_tokens = wave_tokens
+        pairs, self._wave_pairs = _affordable_pairs(model, room)
+        batch_tokens = batch_tokens or usual_batch_tokens(model.device)
+        super().__init__(batch_tokens, wave_tokens, longest or _NO_LIMIT, pairs, note)
+        self._model, self._rope_threshold = model, rope_threshold(text_decoder(model).config)
         self.layout: str | None = None
-        self._piece_tokens = longest or _NO_LIMIT
-        self._rope_threshold = rope_threshold(text_decoder(model).config)
-        self._affordable_pairs = _affordable_pairs(model)
+        self.refusals: list[str] = []  # why a faster layout is not used
 
     def waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:
         """The indices of `waiting`, in batches, in waves."""
@@ -102,58 +151,46 @@ class BatchPlanner:
         """The size of a batch whose longest sequence is first, or -1 if it must be a wave by itself."""
         if lengths[0] > min(self.piece_size(lengths[0]), self._rope_threshold):
             return -1
-        return lengths[0] * len(lengths) if self.layout == "padded" else sum(lengths)
+        rows = [lengths[0]] * len(lengths) if self.layout == "padded" else lengths
+        return max(sum(rows), self.wave_tokens * sum(length**2 for length in rows) // self._wave_pairs)
 
     def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
         if self.layout is None:
-            proven = (name for name in ("packed", "padded") if batching_holds(self._model, name, self.batch_tokens))
-            self.layout = next(proven, "alone")
+            is_proven = partial(batching_holds, self._model, batch_tokens=self.batch_tokens, note=self.refusals.append)
+            self.layout = next(filter(is_proven, ("packed", "padded")), "alone")
         limit = 0 if self.layout == "alone" else self._rope_threshold
         shared = [index for index, length in lengths.items() if length <= min(limit, self.piece_size(length))]
-        plan = packed_batches if self.layout == "packed" else padded_batches
-        batches = [[shared[i] for i in batch] for batch in plan([lengths[i] for i in shared], self.batch_tokens)]
+        sizes = [lengths[index] for index in shared]
+        if self.layout == "packed":
+            planned = packed_batches(sizes, self.batch_tokens)
+        else:  # all the rows are in one call of attention
+            planned = padded_batches(sizes, min(self.batch_tokens, self.piece_size(max(sizes, default=1))))
+        batches = [[shared[at] for at in batch] for batch in planned]
         return [[index] for index in sorted(lengths.keys() - set(shared))] + batches
-
-    def piece_size(self, length: int) -> int:
-        """The most tokens of a sequence of `length` that one call may take."""
-        return min(self._piece_tokens, max(1, self._affordable_pairs // length))
-
-    def shrink(self, wave: list[list[int]]) -> None:
-        """Plan for less than a `wave` that ran out of memory, given as the lengths in each batch."""
-        failed = list(chain(*wave))
-        if len(wave) > 1:
-            self.wave_tokens = sum(failed) // 2
-            self._note(f"Out of memory: a wave now holds up to {self.wave_tokens:,} tokens")
-        elif len(failed) == 1:
-            self._piece_tokens = min(self.piece_size(failed[0]), failed[0]) // 2
-            if self._piece_tokens == 0:
-                raise MemoryError("Out of memory even for one token at a time. Use a device with more memory.")
-            self.batch_tokens = min(self.batch_tokens, self._piece_tokens)
-            self._note(f"Out of memory: long records now run in pieces of {self._piece_tokens:,} tokens")
-        else:  # several sequences, or none if the proof itself did not fit
-            self.batch_tokens = min(self.batch_tokens, sum(failed) or _NO_LIMIT) // 2
-            self._note(f"Out of memory: batches now hold up to {self.batch_tokens:,} tokens")
 
 # %% ../../../nbs/routing/engine/batching.ipynb #90009001
 class CaptureEngine:
     """Routes token sequences through `model`. `note` is told of each decision that affects speed.
 
     `stream` reads the layers of a model on the meta device. A sequence of over `longest` tokens goes in pieces.
-    `record` names the tensors to keep beside the ids and gates.
+    `record` names the tensors to keep beside the ids and gates. `room` is for eager attention, in bytes.
     """
 
     def __init__(
         self,
         model: Any,
         batch_tokens: int | None = None,
-        note: Callable[[str], None] = _ignore,
+        note: Note = _ignore,
         stream: LayerStream | None = None,
         longest: int | None = None,
         record: Iterable[str] | None = None,
+        room: int | None = None,
     ) -> None:
+        fuse_attention(model.device)
         self._recorder = Recorder(model, recorded_tensors(record))
         self.model, self._note, self.stream = model, note, stream
-        self.planner = BatchPlanner(model, batch_tokens, 0 if stream is None else stream.wave_tokens, longest, note)
+        wave_tokens = 0 if stream is None else stream.wave_tokens
+        self.planner = BatchPlanner(model, batch_tokens, wave_tokens, longest, note, room)
 
     def route(
         self, sequences: Sequence[Tensor], advance: Callable[[float], Any] = _ignore, shards: Sequence[int] = ()
@@ -168,13 +205,14 @@ class CaptureEngine:
                     yield dict(zip(chain(*wave), found, strict=True))
                     for index in chain(*wave):
                         del waiting[index]
+                    if self.planner.grow():
+                        break
                 continue
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
             # Out here the traceback no longer holds the failed batch's tensors.
-            gc.collect()
-            torch.cuda.empty_cache()
+            free_unused(self.model.device)
             self.planner.shrink([[len(waiting[index]) for index in batch] for batch in wave])
 
     def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Routed]:

@@ -21,11 +21,10 @@ from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded, sample_path
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import recorded_name, relative_path, verify_files
-from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Resolved, Scheduler
+from analysis_lib.core.parameters import Extendable, Identity, Out, Parameters, Place, Resolved, Scheduler
 from analysis_lib.core.readers.shards import is_hub_address, table_files
 from analysis_lib.core.runs import Run
-from analysis_lib.core.system.memory import parse_size
-from analysis_lib.models.parameters import Device, Dtype, Revision
+from analysis_lib.models.parameters import Device, DeviceMap, Dtype, MaxMemory, Revision, TokenizerName
 from analysis_lib.routing.tensors import ALWAYS_RECORDED, TENSORS, recorded_tensors
 
 # %% ../../../nbs/routing/engine/capture_parameters.ipynb #ceab373b
@@ -35,17 +34,6 @@ def _extras(record: Any) -> list[str] | None:
     return [name for name in recorded_tensors(record) if name not in ALWAYS_RECORDED] or None
 
 
-def _size(value: Any) -> Any:
-    if value not in ("auto", None):
-        parse_size("max_memory", value)
-    return value
-
-
-MaxMemory = Annotated[
-    str | int,
-    PlainValidator(_size),
-    Operational("Such as 2GB, or auto for what is free. A model that does not fit is streamed, a layer at a time"),
-]
 FirstStep = Annotated[int, Field(ge=0, le=1)]
 _EXTRAS = ", ".join(name for name in TENSORS if name not in ALWAYS_RECORDED)
 Recorded = Annotated[
@@ -66,6 +54,7 @@ class CaptureParameters(Parameters):
     out: Out = Field(default="reports/capture", kw_only=False)
     record: Recorded = None
     revision: Revision = None
+    tokenizer: TokenizerName = None
     text_field: Annotated[
         str | None, Identity("The field that holds each chain, or a path such as '*.solution'; None infers it")
     ] = None
@@ -94,7 +83,7 @@ class CaptureParameters(Parameters):
     max_tokens: Annotated[PositiveInt | None, Identity("Keep only this many tokens of each chain")] = None
     with_prompt: Annotated[bool, Identity("Have the model read each record's prompt or messages first")] = True
     max_memory: MaxMemory = "auto"
-    device_map: Annotated[str | None, Operational("Spread the layers over GPUs: auto, or such as cuda:0,cuda:1")] = None
+    device_map: DeviceMap = None
     scheduler: Scheduler = None
 
     def source(self) -> StrPath:
@@ -114,6 +103,7 @@ class CaptureParameters(Parameters):
         """These parameters as the manifest of `folder` has them."""
         records = self.records if is_hub_address(self.source()) else relative_path(self.source(), folder)
         others = {name: getattr(self, name) for name in ("revision", "device", "dtype")} | self.for_routing()
+        others |= {"tokenizer": recorded_name(self.tokenizer, folder)} if self.tokenizer else {}
         return {"model": recorded_name(self.model, folder), "records": records} | self.identity() | others
 
     def model_files(self) -> str | None:
@@ -129,7 +119,7 @@ def is_answered(run: Run, given: CaptureParameters) -> bool:
     before = run.previous
     if before is None or run.outdated or before.parameters != given.as_recorded(run.folder):
         return False
-    if "survey" not in before.details or before.details["model_files"] != given.model_files():
+    if given.tokenizer or "survey" not in before.details or before.details["model_files"] != given.model_files():
         return False
     inputs = {relative_path(file, run.folder) for file in table_files(given.source())} - {"records.jsonl"}
     if inputs - before.inputs.keys():  # a shard was added

@@ -24,16 +24,17 @@ from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import peak_memory, progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import open_cluster
-from analysis_lib.models.devices import dtype_name, parse_device, resolve_device
+from analysis_lib.models.devices import dtype_name, resolve_device
 from analysis_lib.models.loading import load_config
-from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
-from analysis_lib.models.tokenizer_choice import choose_tokenizer
+from analysis_lib.models.placement import Placement
+from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model, run_tokenizer
 from analysis_lib.models.weights.checkpoints import Checkpoint
-from analysis_lib.models.weights.pretrained import context_length, skeleton_of
+from analysis_lib.models.weights.multimodal import skeleton_of
+from analysis_lib.models.weights.pretrained import context_length, rope_threshold
 from analysis_lib.routing.captured_records import capture_encoder, read_copy
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
 from analysis_lib.routing.engine.cluster_capture import ModelPlace, fill_remotely, remote_arithmetic
-from analysis_lib.routing.engine.device_map import Placement, open_engine
+from analysis_lib.routing.engine.device_map import open_engine
 from analysis_lib.routing.engine.preflight import Survey, by_shard, intact_shard, survey_records
 from analysis_lib.routing.engine.recorder import Recorder
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, fill_in_turn
@@ -53,22 +54,10 @@ def routing_shape(config: Any, record: list[str] | None) -> dict[str, Any]:
     shape = {"layers": recorder.layers, "num_experts": experts, "tensors": list(recorder.tensors)}
     return {"model_type": config.model_type, **shape}
 
-# %% ../../../nbs/routing/engine/capturing.ipynb #14af9fa5
-def _first_device(given: CaptureParameters, placement: Placement) -> str:
-    if not placement.devices:
-        return given.device
-    if given.device == "auto":
-        return "cuda" if given.device_map == "auto" else placement.devices[0]
-    if parse_device(given.device).type != parse_device(placement.devices[0]).type:
-        raise InputError(
-            f"device is {given.device}, and device_map starts with {placement.devices[0]}. Leave device out."
-        )
-    return given.device
-
 # %% ../../../nbs/routing/engine/capturing.ipynb #bd58e0aa
-def run_encoder(run: Run, checkpoint: Checkpoint, config: Any) -> Encoder:
+def run_encoder(run: Run, checkpoint: Checkpoint, config: Any, named: StrPath | None) -> Encoder:
     """What turns the records of `run` into tokens."""
-    text_config, tokenizer = config.get_text_config(), choose_tokenizer(checkpoint, config, spare_added=True)
+    text_config, tokenizer = config.get_text_config(), run_tokenizer(run, checkpoint, config, named)
     trained = getattr(text_config, "trained_context_length", None)
     return capture_encoder(run.manifest, tokenizer, text_config.vocab_size, context_length(text_config), trained)
 
@@ -87,7 +76,8 @@ def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[in
             yield number, list(chains_of(group, encoder))
 
 
-def _require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
+def require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
+    """Refuse the records in `path` if they are not those that `run` holds, or if its files are in the way."""
     if survey.changed:
         raise InputError(
             f"records: in {path}, the text, prompt or place of record {some(map(repr, survey.changed), 3)} is not "
@@ -98,12 +88,15 @@ def _require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
         run.require_free(name)
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #9d1a3164
-def _discard_outdated(run: Run, records: RecordFile, encoder: Encoder) -> None:
+def _discard_outdated(run: Run, records: RecordFile, encoder: Encoder, config: Any) -> None:
     captured = read_copy(run.folder / "records.jsonl", run.manifest) if run.is_intact("records.jsonl") else records
     for number, group in by_shard(captured, run.manifest.identity["shard_size"]):
-        stored = intact_shard(run, number)
-        if stored and set(stored.keys) - {chain.key for chain in chains_of(group, encoder)}:
-            run.discard(shard_name(number), f"{shard_name(number)} has padding, or a prompt that is now read otherwise")
+        stored, chains, name = intact_shard(run, number), list(chains_of(group, encoder)), shard_name(number)
+        longest = max((len(chain.prompt_ids) + len(chain.token_ids) for chain in chains), default=0)
+        if stored and set(stored.keys) - {chain.key for chain in chains}:
+            run.discard(name, f"{name} has padding, or a prompt that is now read otherwise")
+        elif stored and config.model_type == "phimoe" and longest > rope_threshold(config):
+            run.discard(name, f"{name} has a long record that was read with the rotary embedding of a short one")
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #a0d99b76
 def _label_lines(records: RecordFile, given: CaptureParameters) -> list[str]:
@@ -143,13 +136,13 @@ def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
 def fill_capture(run: Run, given: CaptureParameters) -> int:
     """Give `run` every shard that `given` asks for. Returns how many it lacked."""
     placement, records = Placement.of(given.max_memory, given.device_map), given.record_file()
-    device = _first_device(given, placement)
+    device = placement.first_device(given.device)
     checkpoint = locate_for_run(run, given.model, given.revision)
     config = load_config(checkpoint)
     run.manifest.details.update(routing_shape(config, given.record))
-    encoder = run_encoder(run, checkpoint, config)
+    encoder = run_encoder(run, checkpoint, config, given.tokenizer)
     if run.outdated:
-        _discard_outdated(run, records, encoder)
+        _discard_outdated(run, records, encoder, config)
     survey = survey_records(run, records, encoder, given.shard_size)
     survey.reading = capture_notes(records, encoder, survey.channel)
     run.log.say("\n".join([*survey.reading, *_label_lines(records, given)]))
@@ -162,7 +155,7 @@ def fill_capture(run: Run, given: CaptureParameters) -> int:
         place = ModelPlace.of(run, checkpoint)
         elsewhere = None if cluster is None else partial(remote_arithmetic, cluster, place)
         target, precision = require_same_arithmetic(run, checkpoint, config, device, given.dtype, elsewhere)
-        _require_same_records(run, survey, given.source())
+        require_same_records(run, survey, given.source())
         where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.where, run.folder)
         run.manifest.parameters = given.as_recorded(run.folder) | {"model": where}
         run.manifest.details["records"] = survey.totals["records"]

@@ -30,8 +30,9 @@ from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import Cluster
 from analysis_lib.models.devices import dtype_name, resolve_device
 from analysis_lib.models.loading import load_config, resolve_dtype
+from analysis_lib.models.placement import Placement
 from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint
-from analysis_lib.routing.engine.device_map import Placement, open_engine
+from analysis_lib.routing.engine.device_map import open_engine
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, Filling, fill
 from analysis_lib.routing.shards import Shard, shard_name
 
@@ -138,6 +139,12 @@ class _ShardJob:
         return details | made | {"worker": f"{platform.node()}:{os.getpid()}", "notes": self.notes[:]}
 
 
+_LIMITED = (
+    "Some workers have Dask's memory limit on. It counts the model, and pauses or kills a worker that nears it. "
+    "Start them with --memory-limit 0."
+)
+
+
 def fill_remotely(
     run: Run,
     cluster: Cluster,
@@ -149,6 +156,8 @@ def fill_remotely(
 ) -> None:
     """Have `cluster` fill `shards` of `run`, and commit each as it comes."""
     details, said, since = run.manifest.details, set(), time.perf_counter()
+    if cluster.limits_memory():
+        run.log.say(_LIMITED)
     placement = replace(placement, sharers=cluster.most_on_a_host())
     device, dtype, folder = str(arithmetic[0]), arithmetic[1], run.folder.resolve()
     job = _ShardJob(place, device, dtype, placement, folder, details["num_experts"], details["tensors"])
@@ -164,7 +173,7 @@ def fill_remotely(
             details.get("seconds", 0) + seconds,
             details.get("tokens_read", 0) + made["tokens_read"],
         )
-        details |= {name: made[name] for name in ("layout", "top_k")}
+        details |= {name: made[name] for name in ("layout", "layouts_refused", "top_k")}
         run.manifest.versions = made["versions"]
         run.adopt(shard_name(made["number"]), path, made["sha256"])
         run.log.note(f"Wrote {shard_name(made['number'])}, from {made['worker']}")

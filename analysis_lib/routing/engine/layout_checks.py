@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analysis_lib.models.devices import holds
+from analysis_lib.models.devices import Note, holds
 from analysis_lib.models.families import find_routers, layer_numbers, text_decoder
 from analysis_lib.routing.engine.layouts import cut, run_alone, run_batch, run_pieces, token_slices
 from analysis_lib.routing.engine.recorder import Recorder, record_runs
@@ -66,9 +66,9 @@ def _probe(model: Any, length: int) -> Tensor:
 _PROBE_TOKENS = 48
 
 
-def batching_holds(model: Any, layout: str, batch_tokens: int) -> bool:
+def batching_holds(model: Any, layout: str, batch_tokens: int, note: Note = len) -> bool:
     """Whether "packed" or "padded" batches of up to `batch_tokens` leave each sequence as it is alone."""
-    if layout == "packed" and batch_tokens > 1024 and not batching_holds(model, layout, 256):
+    if layout == "packed" and batch_tokens > 1024 and not batching_holds(model, layout, 256, note):
         return False  # a model that cannot pack may need gigabytes to show it on a full row
     length = min(_PROBE_TOKENS, batch_tokens // 4)
     if length < 2:
@@ -90,10 +90,10 @@ def batching_holds(model: Any, layout: str, batch_tokens: int) -> bool:
         anywhere = _agree(batched[last], batched[first], 2e-5 if layout == "packed" else _tolerance(model, 2))
         return anywhere and _agree(batched[first], alone, _tolerance(model, 8))
 
-    return holds(check)
+    return holds(f"{layout} batches", check, note)
 
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #d84a83ae
-def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False) -> bool:
+def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False, note: Note = len) -> bool:
     """Whether a sequence run in pieces through the cache is as it is whole. Runs at most `most_tokens` at once."""
     probe = _probe(model, max(3, min(_PROBE_TOKENS, most_tokens)))
     size = min(5, len(probe) - 1)
@@ -104,4 +104,4 @@ def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False) -> b
         joined = _router_inputs(model, partial(run_pieces, model, pieces), stop_early=False)  # to fill every cache
         return _agree(joined, whole, _tolerance(model, 8))
 
-    return holds(check)
+    return holds("single tokens" if token_by_token else "pieces", check, note)

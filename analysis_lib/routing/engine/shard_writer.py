@@ -34,7 +34,7 @@ def stored_routing(chain: Chain, routed: Routed, num_experts: int) -> RecordRout
                 f"Record {chain.idx!r} got {name} that are not finite: the model overflows in this dtype, or has NaN "
                 "weights. Try dtype float32."
             )
-    ids, gates = tensors.pop("topk_ids"), tensors.pop("topk_gates")
+    ids, gates = tensors.pop("topk_ids"), tensors.pop("topk_gates", None)
     if ids.min() < 0 or ids.max() >= num_experts:
         raise InputError(f"The model chose ids outside its {num_experts} experts: it is not supported.")
     token_ids, offsets = torch.tensor(chain.token_ids), torch.tensor(chain.offsets)
@@ -70,6 +70,7 @@ def fill(
         routed = {i: stored_routing(missing[i][1], tensors, details["num_experts"]) for i, tensors in wave.items()}
         details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
         details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in wave)
+        details["layouts_refused"] = engine.planner.refusals
         details.update(layout=engine.planner.layout, top_k=next(iter(routed.values())).topk_ids.shape[-1])
         for i, record in routed.items():
             missing[i][0].done[missing[i][1].key] = record

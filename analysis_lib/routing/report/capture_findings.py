@@ -13,6 +13,7 @@ import polars as pl
 from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.errors import counted, some
 from analysis_lib.core.runs import Run
+from analysis_lib.models.parameters import model_notes
 from analysis_lib.routing.engine.preflight import Survey, beyond_training
 from analysis_lib.routing.load import count_load, layer_evenness
 from analysis_lib.routing.shards import Shard, shard_names
@@ -36,41 +37,65 @@ def survey_figures(survey: Survey, tokenizer: Any | None) -> dict[str, Any]:
     }
 
 # %% ../../../nbs/routing/report/capture_findings.ipynb #80bfdced
-def capture_report(run: Run, shards_made: int) -> dict[str, Any]:
-    """The contents of `report.json` for the capture `run`, all of whose shards are written."""
+def load_figures(run: Run) -> dict[str, Any]:
+    """The sizes of the routing in the shards of `run`, and how evenly its experts are used."""
     manifest, details = run.manifest, run.manifest.details
     shards = (Shard(run.folder / name) for name in shard_names(list(manifest.outputs)).values())
     ids = (shard.arrays(at, ["topk_ids"])["topk_ids"] for shard in shards for at in range(len(shard.sample_ids)))
     load = count_load(ids, details["layers"], details["num_experts"])
     layers = layer_evenness(load)
     return {
+        **{name: details[name] for name in ("layers", "num_experts", "top_k", "tensors")},
+        "evenness": layers["evenness"].to_list(),
+        "collapsed_evenness": layers["collapsed"][0],
+        "dead_experts": load.filter(pl.col("tokens") == 0).select("layer", "expert").to_dicts(),
+    }
+
+
+def capture_report(run: Run, shards_made: int) -> dict[str, Any]:
+    """The contents of `report.json` for the capture `run`, all of whose shards are written."""
+    manifest, details = run.manifest, run.manifest.details
+    return {
         "status": "complete",
         "model": details["model"],
         **{name: manifest.identity[name] for name in ("revision", "dtype", "device")},
-        **{name: details[name] for name in ("layers", "num_experts", "top_k", "layout", "tensors")},
+        "layout": details["layout"],
+        "model_notes": model_notes(details) + [f"{why}." for why in details.get("layouts_refused", [])],
         **details["survey"],
         "shards_reused": details["survey"]["shards"] - shards_made,
         "seconds": details["seconds"],
         "tokens_per_second": details["tokens_read"] / details["seconds"],
-        "evenness": layers["evenness"].to_list(),
-        "collapsed_evenness": layers["collapsed"][0],
-        "dead_experts": load.filter(pl.col("tokens") == 0).select("layer", "expert").to_dicts(),
+        **load_figures(run),
     }
 
 # %% ../../../nbs/routing/report/capture_findings.ipynb #c8102b20
 _LAYOUTS = {"packed": "packed end to end", "padded": "in length-sorted batches", "alone": "one at a time"}
 
 
-def capture_findings(report: dict[str, Any]) -> list[str]:
-    """`report` in plain sentences."""
+def shape_words(report: dict[str, Any]) -> str:
+    """The model of `report`, and its sizes."""
+    layers = counted(len(report["layers"]), "layer")
+    return f"{report['model']}, which chooses {report['top_k']} of {report['num_experts']} experts in {layers}"
+
+
+def load_findings(report: dict[str, Any]) -> list[str]:
+    """`load_figures` in sentences."""
     evenness, dead = report["evenness"], report["dead_experts"]
     where = some((f"layer {cell['layer']} expert {cell['expert']}" for cell in dead), 3)
-    rounding = "In 16 bits, rounding alone changes some tokens' experts. For repeatable ones, use dtype float32."
     experts = len(report["layers"]) * report["num_experts"]
     return [
+        f"Evenness runs from {min(evenness):.2f} to {max(evenness):.2f} across layers, where 1 is an even load and "
+        f"{report['collapsed_evenness']:.2f} is the same experts for every token.",
+        f"Dead experts, chosen by none of these tokens: {len(dead):,} of {experts:,}{f' ({where})' if dead else ''}.",
+    ]
+
+
+def capture_findings(report: dict[str, Any]) -> list[str]:
+    """`report` in plain sentences."""
+    rounding = "In 16 bits, rounding alone changes some tokens' experts. For repeatable ones, use dtype float32."
+    return [
         f"Captured {counted(report['tokens'], 'token')} of {counted(report['records'], 'record')} from "
-        f"{report['model']}, which chooses {report['top_k']} of {report['num_experts']} experts in "
-        f"{counted(len(report['layers']), 'layer')}.",
+        f"{shape_words(report)}.",
         *report.get("reading", []),
         *(report["left_out"] or ["No record was skipped or truncated."]),
         *beyond_training(report),
@@ -79,11 +104,10 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
             for name in report["tensors"]
             if name not in ALWAYS_RECORDED
         ),
-        f"Evenness runs from {min(evenness):.2f} to {max(evenness):.2f} across layers, where 1 is an even load and "
-        f"{report['collapsed_evenness']:.2f} is the same experts for every token.",
-        f"Dead experts, chosen by none of these tokens: {len(dead):,} of {experts:,}{f' ({where})' if dead else ''}.",
+        *load_findings(report),
         f"The model read {report['tokens_per_second']:,.0f} tokens a second on {report['device']} in "
         f"{report['dtype']}, with records {_LAYOUTS[report['layout']]}.",
+        *report.get("model_notes", []),
         *([] if report["dtype"] == "float32" else [rounding]),
         f"It read a prompt before {counted(report['prompted_records'], 'record')}. "
         f"Those {counted(report['prompt_tokens'], 'token')} are not stored."
