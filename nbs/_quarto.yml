@@ -23,6 +23,7 @@ website:
           - guide/labelling.ipynb
           - guide/records.ipynb
           - guide/capture.ipynb
+          - guide/importing.ipynb
           - guide/labels.ipynb
           - guide/specialists.ipynb
           - guide/steering.ipynb

@@ -17,7 +17,6 @@ from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing.causal.settings import Setting, read_setting
 from analysis_lib.routing.results import read_attribution
 from analysis_lib.runner.verifying import verify_run
-from analysis_lib.steering import writing
 from analysis_lib.steering.changes import claims, paired_interval
 from analysis_lib.steering.findings import behaviour_findings
 from analysis_lib.widgets import RoutingExplorer
@@ -217,7 +216,7 @@ def test_a_stopped_run_writes_no_reply_twice(planted, tmp_path, monkeypatch, mod
         wb.steer_specialists(out=tmp_path / "run", **given)
     assert wb.steer_specialists(out=tmp_path / "run", **given) == expected and len(written) == len(set(written)) == 32
     before = snapshot(tmp_path)
-    monkeypatch.setattr(writing, "load_weights", None)
+    monkeypatch.setattr("analysis_lib.models.run_identity.placed_model", None)
     assert wb.steer_specialists(out=tmp_path / "run", **given) == expected and snapshot(tmp_path) == before
 
 

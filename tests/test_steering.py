@@ -165,7 +165,7 @@ def test_a_stopped_run_repeats_no_pass_and_a_finished_one_loads_no_model(run, re
     assert steer_specialists(run, tmp_path, **SETTINGS) == report and len(passes) == 6
 
     before = snapshot(tmp_path)
-    monkeypatch.setattr(loss_experiment, "load_weights", None)
+    monkeypatch.setattr("analysis_lib.models.run_identity.placed_model", None)
     assert steer_specialists(run, tmp_path, **SETTINGS) == report
     with pytest.raises(InputError, match="made with factor = 0"):
         steer_specialists(run, tmp_path, factor=2, **SETTINGS)

@@ -75,8 +75,6 @@ def _runs_kernels(config: Any, device: torch.device) -> bool:
 # %% ../../nbs/models/loading.ipynb #e2b2d2c8
 def _text_part(hollow: HollowModel, device: torch.device) -> Any:
     spread(hollow, device, [device] * len(hollow.layers), with_head=True)
-    for weight in hollow.model.parameters():
-        weight.requires_grad_(weight.is_floating_point())
     return hollow.model
 
 

@@ -134,9 +134,9 @@ class HollowModel(_Planned):
         _replace(self.model.eval(), device)
         return self.model
 
-    def _put(self, name: str, weight: Tensor) -> None:
+    def _put(self, name: str, weight: Tensor, requires_grad: bool = False) -> None:
         owner, _, own = name.rpartition(".")
-        setattr(self.model.get_submodule(owner), own, nn.Parameter(weight, requires_grad=False))
+        setattr(self.model.get_submodule(owner), own, nn.Parameter(weight, requires_grad))
 
     @torch.inference_mode(False)  # a backward pass may meet the same weights
     def fill(self, number: int, device: torch.device, spare: list[Tensor] | None = None) -> None:
@@ -152,10 +152,9 @@ class HollowModel(_Planned):
             weight, wanted = found.pop(name), self.model.get_parameter(name)
             weight = new_tensor(wanted.shape, wanted.dtype, device) if weight is None else weight
             stretches.copy_to(weight, check=number not in self._checked)
-            self._put(name, weight)
+            self._put(name, weight, weight.is_floating_point())  # as a whole model's: torch picks its kernels by that
         if others:
             self._convert(others, device)
-            self.layers[number].requires_grad_(False)  # a graph would keep its weights in memory
         self._checked.add(number)
 
     @torch.inference_mode(False)

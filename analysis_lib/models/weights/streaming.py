@@ -44,6 +44,8 @@ class LayerStream:
             except BaseException:
                 self._hollow.empty(number, self._device)
                 raise
+            if torch.is_grad_enabled():  # a graph would keep every layer's weights in memory
+                self._hollow.layers[number].requires_grad_(False)
             self._held, self.reads = number, self.reads + 1
             self._look_ahead(number - 1 if number and before == number + 1 else number + 1)  # a backward pass goes down
 
