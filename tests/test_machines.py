@@ -43,20 +43,19 @@ CPU, GB = torch.device("cpu"), 10**9
 
 @pytest.mark.filterwarnings("ignore")
 def test_steer_attribute_and_score_give_the_same_streamed_or_spread(model_dir, captured, tmp_path, monkeypatch):
-    analyse_routing(captured, out=tmp_path / "routing", holdout=0.3)
+    routing, found = tmp_path / "routing", []
+    analyse_routing(captured, out=routing, holdout=0.3)
     monkeypatch.setattr(placement, "share_out", lambda *_: [0, 0, 1, 1])
-    found, ways = (
-        [],
-        {"whole": {}, "Streaming": {"max_memory": "1MB"}, "Layers: 2 on cpu,": {"device_map": "cpu,cpu:0"}},
-    )
+    ways = {"whole": {}, "Streaming": {"max_memory": "1MB"}, "Layers: 2 on cpu,": {"device_map": "cpu,cpu:0"}}
     for number, (said, how) in enumerate(ways.items()):
         out, short = tmp_path / str(number), {"label": "restate", "max_tokens": 24} | how
         writing = {"model": model_dir, "experts": "1:1", "mode": "force", "limit": 2, "max_new_tokens": 3} | how
+        folds = tmp_path / "0/d/folds" if number else None
         found.append([
-            attribute(tmp_path / "routing", out / "a", target="likelihood", candidates=1, **short)["top"],
-            steer_specialists(tmp_path / "routing", out / "b", experts="1:1", controls=3, new_tokens=2, **short)["changes"],
+            attribute(routing, out / "a", target="likelihood", candidates=1, **short)["top"],
+            steer_specialists(routing, out / "b", experts="1:1", controls=3, new_tokens=2, **short)["changes"],
             steer_specialists(out=out / "c", **writing) and snapshot(out / "c", "records.jsonl"),
-            score_folds(number and tmp_path / "0/d/folds" or None, model_dir, out / "d", resamples=100, **how)["measures"],
+            score_folds(folds, model_dir, out / "d", resamples=100, **how)["measures"],
         ])  # fmt: skip
         assert {said in (out / name / "run.log").read_text() for name in "abcd"} == {bool(how)}
     assert found[0] == found[1] == found[2]
@@ -91,7 +90,7 @@ def test_eager_attention_keeps_within_the_memory_that_is_left(tmp_path, monkeypa
     rows = []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].numel()))
     list(engine.route([torch.arange(2000) % 512]))
-    assert 100 < max(rows[-3:]) and max(rows) * 2000 * 4 * 16 < 8 * 10**7  # four heads, and four copies in float32
+    assert max(rows[-3:]) > 100 and max(rows) * 2000 * 4 * 16 < 8 * 10**7  # four heads, and four copies in float32
 
 
 def test_a_batch_grows_back_when_memory_does(model):

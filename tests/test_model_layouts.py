@@ -1,4 +1,4 @@
-"""Checkpoints as they are published: prediction layers, multimodal wrappers, bare vocabularies, and Phi's long context."""
+"""Published checkpoints: prediction layers, multimodal wrappers, bare vocabularies, and Phi's long context."""
 
 import base64
 import io
