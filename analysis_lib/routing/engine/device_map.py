@@ -62,9 +62,8 @@ def _resident(placer: Placer, record: Sequence[str]) -> CaptureEngine | None:
     model = placer.resident(per_token * usual_batch_tokens(torch.device("cpu")), with_head=False)
     if model is None:
         return None
-    longest = (
-        room // per_token if placer.device.type == "cpu" and not is_spread else None
-    )  # a GPU says when it runs out
+    # A GPU says when it runs out.
+    longest = room // per_token if placer.device.type == "cpu" and not is_spread else None
     return CaptureEngine(model, None, placer.note, None, longest, record, None if is_spread else for_pairs)
 
 # %% ../../../nbs/routing/engine/device_map.ipynb #912bc6f0

@@ -59,10 +59,8 @@ def _recovered(sent: Sent, tokenizer: Any, channel: Channel | None) -> list[int]
         is_open = sent.is_cut and not sent.content
         rest = sent.reasoning.lstrip() if is_open else sent.reasoning.strip() + channel.closing + text.lstrip()
         text = opening + rest
-    ids, wanted = (
-        tokenize(tokenizer, text)[0],
-        (sent.tokens or 0) - (not sent.is_cut),
-    )  # a stop token is not in the text
+    ids = tokenize(tokenizer, text)[0]
+    wanted = (sent.tokens or 0) - (not sent.is_cut)  # a stop token is not in the text
     if len(ids) != wanted:
         raise Skip("token_mismatch", f"it has no token ids, and its text has {len(ids):,} tokens for {wanted:,}")
     return ids
@@ -71,7 +69,9 @@ def _recovered(sent: Sent, tokenizer: Any, channel: Channel | None) -> list[int]
 def _check_spelling(sent: Sent, tokenizer: Any) -> None:
     ids = [*(sent.prompt_ids or ()), *(sent.token_ids or ())]  # a completion may echo its prompt
     opening = "".join((sent.reasoning or sent.content).split())[:24].partition("\ufffd")[0]
-    spellings = (tokenizer.decode(ids, skip_special_tokens=skip) for skip in (True, False))
+    spellings = (
+        tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False) for skip in (True, False)
+    )
     if max(ids) >= 2**31 or not any(opening in "".join(each.split()) for each in spellings):
         raise InputError("its token ids do not spell its text with this model's tokenizer")
 

@@ -38,13 +38,8 @@ class Sent:
 
 _WRAPPERS = ("response.body", "response", "reply", "result", "output")
 ENGINE_FIELDS = {"choices", "meta_info", "sglext", "usage", "object", "created", "text", "output_ids", "input_ids"}
-ENGINE_FIELDS |= {
-    "prompt_routed_experts",
-    "prompt_logprobs",
-    "system_fingerprint",
-    "service_tier",
-    "kv_transfer_params",
-}
+ENGINE_FIELDS |= {"prompt_routed_experts", "prompt_logprobs", "kv_transfer_params"}
+ENGINE_FIELDS |= {"system_fingerprint", "service_tier"}
 
 
 def body_of(row: Mapping[str, Any]) -> tuple[str | None, Mapping[str, Any] | None]:
