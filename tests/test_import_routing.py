@@ -187,7 +187,8 @@ def test_routing_that_does_not_fit_is_refused_by_name(served, tmp_path, monkeypa
         ("vllm 0.21", lambda row: row["choices"][0]["routed_experts"].pop(), "call for"),
         ("sglang chat", lambda row: row["choices"].append(row["choices"][0]), "one choice in each request"),
         ("sglang chat", lambda row: row.pop("usage"), "return_token_ids"),
-        ("sglang chat", lambda row: row.pop("choices"), "Save each reply whole"),
+        ("sglang chat", lambda row: row.pop("choices"), "neither choices nor meta_info"),
+        ("vllm completion", lambda row: row.update(response=str(row["response"])), "response is not JSON"),
     ],
 )
 def test_a_reply_that_contradicts_itself_is_refused(served, tmp_path, form, change, message):

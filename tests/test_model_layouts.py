@@ -45,8 +45,8 @@ def test_prediction_layers_are_spared_by_their_count(tmp_path, family):
     edit_weights(tmp_path, {f"model.layers.{layer}.eh_proj.weight": torch.ones(2, 2) for layer in (4, 5)})
     edit_config(tmp_path, num_nextn_predict_layers=2)
     assert_loads_as(tmp_path, model)
-    edit_weights(tmp_path, {f"model.layers.{layer}.eh_proj.weight": torch.ones(2, 2) for layer in (46, 61)})
-    with pytest.raises(InputError, match="unexpected: model.layers.46.* model.layers.61"):
+    edit_weights(tmp_path, {f"model.layers.{layer}.eh_proj.weight": torch.ones(2, 2) for layer in (46, 6, 61)})
+    with pytest.raises(InputError, match="unexpected: model.layers.46.* model.layers.6[.].* model.layers.61"):
         load_model_and_tokenizer(tmp_path)
 
 

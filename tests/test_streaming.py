@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.models import placement as placing
+from analysis_lib.models.tiny import tiny_model
 from analysis_lib.models.weights import meta_model as hollow
+from analysis_lib.models.weights.checkpoints import locate_checkpoint
 from analysis_lib.models.weights.meta_model import HollowModel
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.engine import device_map
@@ -49,6 +51,15 @@ def test_little_memory_gives_small_batches_and_pieces(model_dir, captured, tmp_p
     pairs = list(zip(RoutingStore(tmp_path).values(), RoutingStore(captured).values(), strict=True))
     assert max(len(one.topk_ids) for one, _ in pairs) > 300
     assert torch.cat([one.topk_ids == other.topk_ids for one, other in pairs]).float().mean() > 0.999
+
+
+@pytest.mark.parametrize(("family", "count"), [("qwen3_moe", "num_experts"), ("mixtral", "num_local_experts")])
+def test_experts_are_read_in_the_order_of_their_numbers(tmp_path, family, count):
+    (model := tiny_model(family, **{count: 24})).save_pretrained(tmp_path)
+    assert any(".experts.23." in key for key in load_file(tmp_path / "model.safetensors"))
+    (empty := HollowModel(locate_checkpoint(tmp_path), model.config, torch.float32)).start(cpu := torch.device("cpu"))
+    empty.fill(1, cpu)
+    torch.testing.assert_close(empty.layers[1].state_dict(), model.model.layers[1].state_dict(), rtol=0, atol=0)
 
 
 def test_a_streamed_model_is_checked_as_strictly(model_dir, tmp_path, heavy):

@@ -77,9 +77,8 @@ def answer_rows(
     prompts: list[Any] = list(map(prompter.ids, rows))
     answers = [_described(fold, row, ids, window_of(model)) for row, ids in zip(rows, prompts, strict=True)]
     fitting = [at for at, answer in enumerate(answers) if answer["skipped"] is None]
-    most = min(
-        batch_tokens, rope_threshold(model.config.get_text_config())
-    )  # a row past that would change its neighbours
+    # A row past the threshold would change its neighbours.
+    most = min(batch_tokens, rope_threshold(model.config.get_text_config()))
     for batch in padded_batches([len(prompts[at]) for at in fitting], most):
         members = [fitting[each] for each in batch]
         try:

@@ -62,7 +62,7 @@ class ReplyFile:
         if body is None:
             failure = failure_of(Record(given, 0, row.place, row.values))
             if failure is None and row.values.get("object") != "error":
-                raise InputError("it has neither choices nor meta_info. Save each reply whole, as the server sent it")
+                raise InputError("it has neither choices nor meta_info, as the server's reply has")
             self._skip(namer.names([given], [()])[0], row, "failed_request", failure or str(row.values.get("message")))
             return
         choices, own = sent_in(body, row.values), own_fields(row.values, wrapper)

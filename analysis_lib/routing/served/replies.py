@@ -48,6 +48,8 @@ def body_of(row: Mapping[str, Any]) -> tuple[str | None, Mapping[str, Any] | Non
         body = decoded(value)
         if isinstance(body, Mapping) and first_of(body, ("choices", "meta_info"))[0]:
             return name and name.partition(".")[0], body
+        if isinstance(body, str) and body.lstrip().startswith("{") and "routed_experts" in body:
+            raise InputError(f"its {name} is not JSON: it was cut short, or written with str in place of json.dumps")
     return None, None
 
 # %% ../../../nbs/routing/served/replies.ipynb #adbc7fe3
