@@ -80,11 +80,18 @@ def reply_in(form, prompt, text, is_cut=False, start=0):
         return vllm | {"choices": [choice], "prompt_routed_experts": npy(apart)}
     if form == "sglang generate":
         meta = counts | {"finish_reason": {"type": ending}, "routed_experts": raw(rows)}
-        return {"text": text, "output_ids": ids, "meta_info": meta, "request": {"input_ids": prompt}}
+        request = {"input_ids": prompt} | ({"routed_experts_start_len": start} if start else {})
+        return {"text": text, "output_ids": ids, "meta_info": meta, "request": request}
+    if form == "sglang chat, ids":
+        choice = chat | {"response_token_ids": ids, "prompt_token_ids": prompt}
+        return {"choices": [choice], "usage": counts, "sglext": {"routed_experts": raw(rows)}}
+    if form == "sglang chat, ids apart":
+        return {"choices": [chat], "sglext": {"routed_experts": raw(rows), "input_ids": prompt, "output_ids": [ids]}}
     return {"choices": [chat], "usage": counts, "sglext": {"routed_experts": raw(rows)}}
 
 
 FORMS = ["vllm chat", "vllm completion", "vllm 0.21", "sglang generate", "sglang chat"]
+FORMS += ["sglang chat, ids", "sglang chat, ids apart"]
 THINKING = "<think>\nSo 2 + 2 is 4. Wait, check.\n</think>\n\nIt is 4."
 
 
@@ -106,7 +113,8 @@ def test_each_token_gets_its_own_row(served, tmp_path, form):
         assert (record.text, record.token_ids.tolist(), record.topk_gates) == (text, ids, None)
         assert record.topk_ids.tolist() == torch.stack([ids for ids, _ in expected.values()], 1)[len(before) :].tolist()
     said = " ".join(report["findings"])
-    assert "after the first token of the prompt: 1" in said and "no stop token: 1" in said
+    assert ("after the first token of the prompt: 1" in said) == (form != "sglang generate")
+    assert "no stop token: 1" in said
     assert ("tokenized again" in said) == ("No prompt was saved" in said) == (form == "sglang chat")
     verify_run(tmp_path / "run")
 
@@ -132,6 +140,9 @@ def test_routing_and_steering_find_what_they_do_in_a_capture(served, tmp_path, f
         found.append((read_analysis(run / "routing").tables["specialists"].to_dicts(), own, effects))
     assert found[0] == found[1] and found[0][0]
     assert read_analysis(tmp_path / "imported/routing").tables["load"]["gate_share"].is_null().all()
+
+    banned = steer_specialists(tmp_path / "imported/routing", tmp_path / "ban", experts="2:1", mode="ban", **options)
+    assert any("same layers and like load" in line for line in banned["findings"])
 
     tiny_model("deepseek_v3", seed=1).save_pretrained(model)
     with pytest.raises(InputError, match="of the choices stored"):
@@ -177,11 +188,16 @@ def test_routing_that_does_not_fit_is_refused_by_name(served, tmp_path, monkeypa
     assert not Path("unpickled").exists() and not (tmp_path / "run/shards").exists()
 
 
+def all_but_last(row):
+    return raw(engine_rows(row["request"]["input_ids"], row["output_ids"])[:-1])
+
+
 @pytest.mark.parametrize(
     ("form", "change", "message"),
     [
         ("vllm chat", lambda row: row["choices"][0]["token_ids"].pop(), "completion_tokens is"),
         ("vllm chat", lambda row: row.update(request={"routed_experts_prompt_start": 1}), "call for"),
+        ("sglang generate", lambda row: row["meta_info"].update(routed_experts=all_but_last(row)), "save that too"),
         ("vllm chat", lambda row: row["choices"][0]["message"].update(content="Another"), "do not spell its text"),
         ("vllm chat", lambda row: row["choices"][0].pop("routed_experts"), "--enable-return-routed-experts"),
         ("vllm 0.21", lambda row: row["choices"][0]["routed_experts"].pop(), "call for"),
@@ -218,6 +234,30 @@ def test_choices_failures_repeats_and_replies_added_later(served, tmp_path):
     assert len(RoutingStore(out)) == 3
 
 
+def test_white_space_that_a_server_leaves_around_reasoning_is_kept(served, tmp_path):
+    row = reply_in("sglang chat", "Why?", text := "<think>\nSo it is.\n\n</think>\nIt is 4.")
+    row["choices"][0]["message"] = {"reasoning_content": "\nSo it is.\n\n", "content": "\nIt is 4."}
+    import_routing(write_jsonl(tmp_path / "in.jsonl", [row]), served, tmp_path / "run")
+    assert RoutingStore(tmp_path / "run")[0].token_ids.tolist() == TOKENIZER.encode(text)
+    assert read_jsonl(tmp_path / "run/records.jsonl")[0]["retokenized"]
+
+
+def test_endings_wrapped_errors_and_lists_of_samples(served, tmp_path):
+    rows = [{"idx": n, "response": each} for n, each in enumerate([{"error": {"message": "no"}}, {"object": "error"}])]
+    for ending in ("abort", "repetition", "tool_calls"):
+        row = reply_in("vllm chat", "Why?", "Hi <tool_call>f</tool_call> then", is_cut=ending != "tool_calls")
+        row["choices"][0]["finish_reason"] = ending
+        rows.append(row | {"idx": ending})
+    rows[-1]["choices"][0]["message"]["content"] = "Hi then"
+    rows.append({"idx": "n", "response": [reply_in("sglang generate", "Why?", text) for text in ("One", "Other")]})
+    import_routing(write_jsonl(tmp_path / "in.jsonl", rows), served, out := tmp_path / "run")
+    skipped = {each["idx"]: each["reason"] for each in read_jsonl(out / "skipped.jsonl")}
+    assert skipped == {0: "failed_request", 1: "failed_request", "abort": "unusable_reply"}
+    kept = {each["idx"]: each["finish_reason"] for each in read_jsonl(out / "records.jsonl")}
+    assert kept == {"repetition": "length", "tool_calls": "stop", "n/0": "stop", "n/1": "stop"}
+    assert RoutingStore(out)["n/1"].text == "Other"
+
+
 def test_the_first_version_of_the_format_opens():
     folder = ROOT / "tests/fixtures/routing_import_v1"
     verify_run(folder)
@@ -243,6 +283,7 @@ def test_generate_asks_an_endpoint_for_routing_and_stores_it_as_an_import(served
     assert all(each["return_token_ids"] and each["return_routed_experts"] for each in server.seen)
     assert (report["samples"], report["routed_samples"], report["accuracy"]) == (3, 2, 1)
     assert any("The others came with none" in line for line in report["findings"])
+    assert any("no token ids for 2 samples" in line for line in report["findings"]) == (form == "sglang chat")
     replies = write_jsonl(tmp_path / "in.jsonl", [reply(f"Is it {n}?", 0)[1] for n in range(2)])
     import_routing(replies, served, tmp_path / "imported")
     for own, other in zip(*(RoutingStore(tmp_path / name).values() for name in ("run", "imported")), strict=True):
@@ -250,6 +291,12 @@ def test_generate_asks_an_endpoint_for_routing_and_stores_it_as_an_import(served
     verify_run(tmp_path / "run")
     with pytest.warns():
         assert analyse_routing(tmp_path / "run", out=tmp_path / "routing", patterns={"doubt": "Wait"})["status"]
+
+
+def test_generate_refuses_routing_that_lacks_rows(served, tmp_path):
+    reply = 200, reply_in("vllm chat", "Is it so?", THINKING, start=1), {}
+    with scripted(lambda *_: reply) as server, pytest.raises(InputError, match="call for"):
+        ask(tmp_path, server, model=served)
 
 
 def test_a_server_that_refuses_to_be_asked_for_routing_is_not_asked_again(tmp_path):

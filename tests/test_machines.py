@@ -20,7 +20,9 @@ from analysis_lib.core.system import memory
 from analysis_lib.core.tables import read_rows
 from analysis_lib.core.tokenization import hub
 from analysis_lib.folds import workers
+from analysis_lib.generation.pipeline import generate
 from analysis_lib.models import corrections, devices, placement
+from analysis_lib.models.decoding import loop
 from analysis_lib.models.loading import load_config
 from analysis_lib.models.placement import Placement
 from analysis_lib.models.tiny import tiny_model
@@ -106,6 +108,23 @@ def test_a_batch_grows_back_when_memory_does(model):
     with memory_for(model, 64):  # and where it does not, the tries grow rarer
         assert sum(map(len, CaptureEngine(model, 128, notes.append).route(sequences))) == 200
     assert len(notes) <= 5
+
+
+def test_a_layout_is_proven_again_if_its_proof_ran_out_of_memory(model):
+    engine = CaptureEngine(model, batch_tokens=256)
+    waves = engine.route([torch.arange(20, 24)] * 2000)
+    with memory_for(model, 4):
+        next(waves)
+        assert engine.planner.layout == "alone"
+    assert max(map(len, waves)) == 64 and engine.planner.layout == "packed"
+
+
+def test_generate_keeps_its_cache_within_max_memory(model_dir, tmp_path, monkeypatch):
+    sizes, write = [], loop._continuously
+    monkeypatch.setattr(loop, "_continuously", lambda *given: (sizes.append(given[2]), write(*given)))
+    for limit in ("auto", "1MB"):
+        generate(model=model_dir, out=tmp_path / limit, limit=2, samples=2, max_new_tokens=2, max_memory=limit)
+    assert sizes == [4, 1]
 
 
 @pytest.mark.parametrize("where", ["reading", "converting"])

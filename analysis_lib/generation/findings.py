@@ -60,6 +60,7 @@ def generation_report(run: Run) -> dict[str, Any]:
         "problems": frame["problem_hash"].n_unique(),
         "samples": len(frame),
         "routed_samples": manifest.details.get("records"),
+        "retokenized": sum(record.get("retokenized") is True for record in stored_records(run)),
         "accuracy": whole.get("accuracy"),
         "cut_off": whole["cut off"],
         "figures": table.to_dicts(),
@@ -123,6 +124,9 @@ def _findings(report: dict[str, Any]) -> list[str]:
         found.append(f"The server gave the experts of {counted(report['routed_samples'], 'sample')}, and no gates.")
         if report["routed_samples"] < report["samples"]:
             found[-1] += " The others came with none, or with no token ids and a text that does not give their count."
+        if report["retokenized"]:
+            count = counted(report["retokenized"], "sample")
+            found.append(f"It gave no token ids for {count}: the text was tokenized again, and checked by its count.")
     else:
         when = "as the model wrote" if report["way"] == "continuous" else "afterwards"
         found.append(f"The routing of {counted(report['routed_samples'], 'sample')} was recorded {when}.")

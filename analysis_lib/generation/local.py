@@ -151,7 +151,7 @@ class Local(_Model):
         given, model, details = self._given, self.loaded, self._run.manifest.details
         tokenizer: Any = self._encoder.tokenizer
         sampling = Sampling(given.temperature, given.top_p, len(tokenizer))
-        writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size)
+        writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size, self.placement.room)
         requests = [each.request(given.max_new_tokens, self._encoder.context_length) for each in opened]
         options, steerer = dict[str, Any](), Steerer(model, [self._setting], tokenizer) if self._setting else None
         if steerer:

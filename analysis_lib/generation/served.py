@@ -70,7 +70,7 @@ class Served(_Asker):
             return {"record": record}
         model = self._model
         try:
-            received = model.receive(sent_in(answer.body, {})[0])
+            received = model.receive(sent_in(answer.body, {"request": _FOR_ROUTING})[0])
         except Skip:
             return {"record": record}
         except InputError as error:

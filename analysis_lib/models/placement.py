@@ -139,6 +139,8 @@ class Placer:
 
     def streamed(self, wave_tokens: int, with_head: bool, how: str) -> LayerStream:
         """What reads the layers of `hollow.model` as they are reached."""
+        if self.hollow.config.model_type == "rwkv":  # it rescales its weights in place, once
+            raise InputError("RWKV-4 cannot be streamed, and does not fit whole. Give it more memory.")
         sizes = f"{gigabytes(max(self.hollow.layer_bytes, default=0))} of {gigabytes(self.hollow.whole_bytes)}"
         self.note(f"Streaming one layer at a time ({sizes}), {how}")
         try:

@@ -93,12 +93,12 @@ class RunModel:
 
     def __init__(self, run: Run, checkpoint: Checkpoint, config: Any, given: Any) -> None:
         self._run, self.checkpoint, self.config = run, checkpoint, config
-        self._placement = Placement.of(given.max_memory, given.device_map)
-        device = self._placement.first_device(given.device)
+        self.placement = Placement.of(given.max_memory, given.device_map)
+        device = self.placement.first_device(given.device)
         self.device, self.dtype = require_same_arithmetic(run, checkpoint, config, device, given.dtype)
 
     @cached_property
     def loaded(self) -> Any:
         """The model with its head: whole, spread or streamed."""
         device, note = resolve_device(self.device), self._run.log.say
-        return placed_model(self.checkpoint, self.config, self.dtype, device, self._placement, note)
+        return placed_model(self.checkpoint, self.config, self.dtype, device, self.placement, note)

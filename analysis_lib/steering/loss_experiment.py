@@ -161,6 +161,7 @@ def loss_experiment(run: Run, given: SteerParameters, choice: Choice) -> dict[st
     names = ("changes", "experts", "generations")
     tables = {name: read_table(run.folder, run.manifest, f"tables/{name}.parquet") for name in names}
     summary = run.manifest.details | {"by": choice.by, "mode": given.mode, "where": given.where}
+    summary["matched_on"] = "load" if choice.analysis.tables["load"]["gate_share"].is_null().all() else "gate mass"
     findings = []
     for factor in factors:
         own = steering_findings(summary | {"factor": factor}, tables["changes"].filter(factor=factor), experts)

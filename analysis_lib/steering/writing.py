@@ -133,7 +133,7 @@ class SteeredWriter(_Model):
         settings = [self.design.setting(conditions[each.sample.condition], each.sample.key, load) for each in opened]
         given, model, tokenizer = self._given, self._model, cast(Any, self.encoder.tokenizer)
         sampling = Sampling(given.temperature, given.top_p, len(tokenizer))
-        writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size)
+        writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size, self.placement.room)
         steerer = Steerer(model, settings, tokenizer)
         requests = [each.request(given.max_new_tokens, self.encoder.context_length) for each in opened]
         requests = [steerer.under(number, request) for number, request in enumerate(requests, 1)]

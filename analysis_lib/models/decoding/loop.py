@@ -75,9 +75,20 @@ def _continuously(
 
 # %% ../../../nbs/models/decoding/loop.ipynb #d311e14a
 class Writer:
-    """Writes replies with `model`, up to `batch_size` at a time. It tries the model, so make it before steering."""
+    """Writes replies with `model`, up to `batch_size` at a time. It tries the model, so make it before steering.
 
-    def __init__(self, model: Any, sampling: Sampling, stops: Iterable[int], batch_size: int = 64) -> None:
+    `room` gives the bytes that may still be taken on a device, which the cache is kept within.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        sampling: Sampling,
+        stops: Iterable[int],
+        batch_size: int = 64,
+        room: Callable[[torch.device], int] | None = None,
+    ) -> None:
+        self._room = room or free_memory
         self.model, self.sampling, self.stops, self.batch_size = model, sampling, frozenset(stops), batch_size
         self.refusals: list[str] = []  # why a faster way is not used
         tried = proven_rows(model, self.refusals.append)
@@ -123,4 +134,4 @@ class Writer:
 
     def _affordable(self, longest: int, wanted: int) -> int:
         row_bytes = (self._token_bytes or 0) * (longest + longest // 4 + 128)
-        return max(1, min(wanted, self.batch_size, int(0.7 * free_memory(self.model.device)) // max(1, row_bytes)))
+        return max(1, min(wanted, self.batch_size, int(0.7 * self._room(self.model.device)) // max(1, row_bytes)))

@@ -40,7 +40,8 @@ class QuantisedTensor(StoredTensor):
         return sum(part.form.nbytes for part in self.stored) + 20 * math.prod(self.form.shape[-2:])
 
     def copy_to(self, tensor: Tensor) -> None:
-        parts = [part.read(part.form.dtype, tensor.device) for part in self.stored]
+        device = tensor.device if tensor.is_cuda else "cpu"  # Apple's GPUs have no 8-bit floats
+        parts = [part.read(part.form.dtype, device) for part in self.stored]
         if tensor.ndim == 2:
             tensor.copy_(self.decode(*parts))
         else:

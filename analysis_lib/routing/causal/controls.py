@@ -157,7 +157,8 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame, experts
         effect += f", and by {_change(rows['specialists', 'rest'])} on the other {summary['rest_tokens']:,}"
     if not summary["controls"]:
         return [NO_CONTROL, f"{effect}.", _damage(rows)]
-    control = f"{summary['controls']} controls {CONTROL_WORDS[summary['mode']]}. "
+    words = CONTROL_WORDS[summary["mode"]].replace("gate mass", summary.get("matched_on", "gate mass"))
+    control = f"{summary['controls']} controls {words}. "
     control += f"That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
     if summary["rest_tokens"]:
         control += f", and by {_change(rows['random', 'rest'])} on the rest"

@@ -93,8 +93,7 @@ class _Sizes:
     def shrink(self, wave: list[list[int]]) -> None:
         """Plan for less than a `wave` that ran out of memory, given as the lengths in each batch."""
         failed = list(chain(*wave))
-        if failed:  # or else the proof itself did not fit, and no larger batch is proven
-            self._larger.append((self.batch_tokens, self.wave_tokens, self._piece_tokens))
+        self._larger.append((self.batch_tokens, self.wave_tokens, self._piece_tokens))
         self._calm, self._patience, self._has_grown = 0, self._patience * (2 if self._has_grown else 1), False
         if len(wave) > 1:
             self.wave_tokens = sum(failed) // 2
@@ -136,6 +135,7 @@ class BatchPlanner(_Sizes):
         super().__init__(batch_tokens, wave_tokens, longest or _NO_LIMIT, pairs, note)
         self._model, self._rope_threshold = model, rope_threshold(text_decoder(model).config)
         self.layout: str | None = None
+        self._proven_tokens = _NO_LIMIT
         self.refusals: list[str] = []  # why a faster layout is not used
 
     def waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:
@@ -155,9 +155,11 @@ class BatchPlanner(_Sizes):
         return max(sum(rows), self.wave_tokens * sum(length**2 for length in rows) // self._wave_pairs)
 
     def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
-        if self.layout is None:
+        if self.layout is None or self.batch_tokens > self._proven_tokens:
+            self.refusals.clear()
             is_proven = partial(batching_holds, self._model, batch_tokens=self.batch_tokens, note=self.refusals.append)
             self.layout = next(filter(is_proven, ("packed", "padded")), "alone")
+            self._proven_tokens = self.batch_tokens
         limit = 0 if self.layout == "alone" else self._rope_threshold
         shared = [index for index, length in lengths.items() if length <= min(limit, self.piece_size(length))]
         sizes = [lengths[index] for index in shared]

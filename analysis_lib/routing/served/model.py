@@ -56,9 +56,10 @@ def _recovered(sent: Sent, tokenizer: Any, channel: Channel | None) -> list[int]
         )
     if sent.reasoning and channel:
         opening = channel.lead.removeprefix(channel.usual) if channel.lead.startswith(channel.usual) else ""
-        is_open = sent.is_cut and not sent.content
-        rest = sent.reasoning.lstrip() if is_open else sent.reasoning.strip() + channel.closing + text.lstrip()
-        text = opening + rest
+        opening = opening.rstrip() if sent.reasoning[0].isspace() else opening
+        closing = channel.closing.lstrip() if sent.reasoning[-1].isspace() else channel.closing
+        closing = closing.rstrip() if text[:1].isspace() else closing
+        text = opening + sent.reasoning + ("" if sent.is_cut and not text else closing + text)
     ids = tokenize(tokenizer, text)[0]
     wanted = (sent.tokens or 0) - (not sent.is_cut)  # a stop token is not in the text
     if len(ids) != wanted:
@@ -68,7 +69,8 @@ def _recovered(sent: Sent, tokenizer: Any, channel: Channel | None) -> list[int]
 
 def _check_spelling(sent: Sent, tokenizer: Any) -> None:
     ids = [*(sent.prompt_ids or ()), *(sent.token_ids or ())]  # a completion may echo its prompt
-    opening = "".join((sent.reasoning or sent.content).split())[:24].partition("\ufffd")[0]
+    words = (sent.reasoning or sent.content).split()[: 1 if sent.ending == "tool_calls" else 24]  # calls are cut out
+    opening = "".join(words)[:24].partition("\ufffd")[0]
     spellings = (
         tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False) for skip in (True, False)
     )
@@ -113,7 +115,9 @@ class ServedModel:
         return find_channel(template) if self._tokenizer.chat_template else None
 
     def receive(self, sent: Sent) -> Received:
-        """`sent` as a record and its experts. Raises `Skip` if it has no routing, or its tokens cannot be known."""
+        """`sent` as a record and its experts. Raises `Skip` if it was aborted, or its routing or tokens are unknown."""
+        if not sent.is_cut and sent.ending not in (None, "stop", "eos", "eos_token", "tool_calls", "function_call"):
+            raise Skip("unusable_reply", f"the reply ended with {sent.ending!r:.60}")
         if sent.routing is None:
             raise Skip("no_routing", "the reply has no routed_experts")
         rows, start = reply_rows(sent, *self._sizes)
@@ -123,7 +127,10 @@ class ServedModel:
         else:
             _check_spelling(sent, self._tokenizer)
             ids = ids[:-1] if special_ends(self._tokenizer, ids[-1:]) == (0, 0) else ids
-        fields = {"cot": decode(self._tokenizer, ids), "token_ids": ids, "prompt_token_ids": sent.prompt_ids}
+        fields: dict[str, Any] = {"cot": decode(self._tokenizer, ids), "token_ids": ids}
+        fields["prompt_token_ids"] = sent.prompt_ids
+        if sent.token_ids is None:
+            fields["retokenized"] = True
         return Received(fields | {"unrouted_tokens": len(ids) - len(experts)}, experts, start)
 
 

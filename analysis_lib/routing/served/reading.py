@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from analysis_lib.chains.encoding import Skip
-from analysis_lib.chains.field_paths import first_of
+from analysis_lib.chains.field_paths import decoded, first_of
 from analysis_lib.chains.record_ids import Namer, SampleId, is_sample_id
 from analysis_lib.chains.records import Record, failure_of
 from analysis_lib.core.errors import InputError, counted, some
@@ -22,7 +22,7 @@ from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.tables import Row, read_rows
 from analysis_lib.routing.served.model import ServedModel
-from analysis_lib.routing.served.replies import ENGINE_FIELDS, Sent, body_of, sent_in
+from analysis_lib.routing.served.replies import ENGINE_FIELDS, WRAPPERS, Sent, body_of, sent_in
 
 # %% ../../../nbs/routing/served/reading.ipynb #2cb81f6c
 def own_fields(values: dict[str, Any], wrapper: str | None) -> dict[str, Any]:
@@ -35,6 +35,15 @@ def own_fields(values: dict[str, Any], wrapper: str | None) -> dict[str, Any]:
 
 # %% ../../../nbs/routing/served/reading.ipynb #d915ac43
 _IDS = ("idx", "custom_id", "id", "meta_info.id")
+
+
+def _failure(row: Row) -> str | None:
+    for values in (row.values, *(decoded(first_of(row.values, [name])[1]) for name in WRAPPERS)):
+        if isinstance(values, dict) and values.get("object") == "error":
+            return str(values.get("message"))
+        if isinstance(values, dict) and (failure := failure_of(Record(0, 0, row.place, values))):
+            return failure
+    return None
 
 
 @dataclass
@@ -60,10 +69,10 @@ class ReplyFile:
     def _of_row(self, row: Row, given: SampleId, namer: Namer) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
         wrapper, body = body_of(row.values)
         if body is None:
-            failure = failure_of(Record(given, 0, row.place, row.values))
-            if failure is None and row.values.get("object") != "error":
+            failure = _failure(row)
+            if failure is None:
                 raise InputError("it has neither choices nor meta_info, as the server's reply has")
-            self._skip(namer.names([given], [()])[0], row, "failed_request", failure or str(row.values.get("message")))
+            self._skip(namer.names([given], [()])[0], row, "failed_request", failure)
             return
         choices, own = sent_in(body, row.values), own_fields(row.values, wrapper)
         self.served_as.update([body["model"]] if isinstance(body.get("model"), str) else [])

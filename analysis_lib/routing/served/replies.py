@@ -33,10 +33,14 @@ class Sent:
     start: int | None  # how many of the prompt's rows the request said to leave out
     reasoning: str
     content: str
-    is_cut: bool
+    ending: str | None
+
+    @property
+    def is_cut(self) -> bool:
+        return self.ending in ("length", "repetition")
 
 
-_WRAPPERS = ("response.body", "response", "reply", "result", "output")
+WRAPPERS = ("response.body", "response", "reply", "result", "output")
 ENGINE_FIELDS = {"choices", "meta_info", "sglext", "usage", "object", "created", "text", "output_ids", "input_ids"}
 ENGINE_FIELDS |= {"prompt_routed_experts", "prompt_logprobs", "kv_transfer_params"}
 ENGINE_FIELDS |= {"system_fingerprint", "service_tier"}
@@ -44,8 +48,10 @@ ENGINE_FIELDS |= {"system_fingerprint", "service_tier"}
 
 def body_of(row: Mapping[str, Any]) -> tuple[str | None, Mapping[str, Any] | None]:
     """The field of `row` that holds a server's reply, or None if `row` is one; and that reply, if there is any."""
-    for name, value in [(None, row), *(first_of(row, [name]) for name in _WRAPPERS)]:
+    for name, value in [(None, row), *(first_of(row, [name]) for name in WRAPPERS)]:
         body = decoded(value)
+        if isinstance(body, list) and body and all(isinstance(each, dict) and "meta_info" in each for each in body):
+            body = {"choices": body}  # SGLang's several samples
         if isinstance(body, Mapping) and first_of(body, ("choices", "meta_info"))[0]:
             return name and name.partition(".")[0], body
         if isinstance(body, str) and body.lstrip().startswith("{") and "routed_experts" in body:
@@ -74,20 +80,20 @@ def _count(name: str, stated: Any, ids: list[int] | None) -> int | None:
 # %% ../../../nbs/routing/served/replies.ipynb #fb7fe1e4
 _ROUTING = ("routed_experts", "meta_info.routed_experts", "sglext.routed_experts", "sgl_ext.routed_experts")
 _STARTS = ("routed_experts_prompt_start", "routed_experts_start_len")
+_REQUESTS = ("request.body", "request", "body", "request.extra_body")
 
 
-def _sent(choice: Mapping[str, Any], body: Mapping[str, Any], row: Mapping[str, Any], is_alone: bool) -> Sent:
-    requests = [
-        each for name in ("request.body", "request", "body") if isinstance(each := decoded(_found([row], name)), dict)
-    ]
-    own = [choice, body] if is_alone else [choice]
-    ids = _ids("token_ids", _found(own, "token_ids", "output_ids"))
-    prompt = _found([choice, body, row, *requests], "prompt_token_ids", "input_ids")
+def _sent(number: int, choices: Sequence[Mapping[str, Any]], body: Mapping[str, Any], row: Mapping[str, Any]) -> Sent:
+    requests = [each for name in _REQUESTS if isinstance(each := decoded(_found([row], name)), dict)]
+    choice, start = choices[number], _count("the request's start", _found([row, *requests], *_STARTS), None)
+    own = [choice, body] if len(choices) == 1 else [choice]
+    written = _found(own, "token_ids", "response_token_ids", "output_ids")
+    ids = _ids("token_ids", written or _found([body], f"sglext.output_ids.{number}"))
+    prompt = _found([choice, body, row, *requests], "prompt_token_ids", "sglext.input_ids", "input_ids")
     prompt_ids = _ids("prompt_token_ids", prompt)
     counts = {
         name: _found(own, f"usage.{name}", f"meta_info.{name}") for name in ("completion_tokens", "prompt_tokens")
     }
-    ending = _found([choice], "finish_reason", "meta_info.finish_reason.type")
     return Sent(
         _found(own, *_ROUTING),
         _found([choice, body], "prompt_routed_experts"),
@@ -95,9 +101,9 @@ def _sent(choice: Mapping[str, Any], body: Mapping[str, Any], row: Mapping[str, 
         prompt_ids,
         _count("completion_tokens", counts["completion_tokens"], ids),
         _count("prompt_tokens", counts["prompt_tokens"], prompt_ids),
-        _count("the request's start", _found([row, *requests], *_STARTS), None),
+        0 if start is None and requests else start,
         *reply_texts(_found([choice], "message", "text")),
-        ending == "length",
+        _found([choice], "finish_reason", "meta_info.finish_reason.type"),
     )
 
 
@@ -113,7 +119,7 @@ def sent_in(body: Mapping[str, Any], row: Mapping[str, Any]) -> list[Sent]:
         raise InputError("choices must be a list of objects")
     if len(choices) > 1 and _found([body], *_ROUTING) is not None:
         raise InputError(f"there is one routed_experts for {len(choices)} choices. Ask for one choice in each request")
-    return [_sent(choice, body, row, len(choices) == 1) for choice in choices]
+    return [_sent(number, choices, body, row) for number in range(len(choices))]
 
 # %% ../../../nbs/routing/served/replies.ipynb #71c5474a
 def as_text(array: np.ndarray) -> str:
@@ -144,7 +150,8 @@ def rows_in(value: Any, layers: int, slots: int) -> np.ndarray:
         raise InputError(f"its routing is no array in base64 ({cause:.80})") from None
     if array.dtype.kind not in "iu" or array.shape[1:] != (layers, slots):
         found = f"{array.dtype} in the shape {array.shape}"
-        raise InputError(f"its routing is {found}, and the model has {layers} layers with {slots} slots")
+        mend = ". vLLM's compact_layers must be off" if array.ndim == 3 and array.shape[1] < layers else ""
+        raise InputError(f"its routing is {found}, and the model has {layers} layers with {slots} slots{mend}")
     return array
 
 # %% ../../../nbs/routing/served/replies.ipynb #5695061a
@@ -155,9 +162,11 @@ def reply_rows(sent: Sent, layers: int, slots: int) -> tuple[np.ndarray, int]:
     own, wanted = rows_in(sent.routing, layers, slots), max(0, sent.tokens - 1)
     apart = 0 if sent.prompt_routing is None else len(rows_in(sent.prompt_routing, layers, slots))
     start = sent.prompt_tokens + wanted - apart - len(own)
-    if not 0 <= start <= sent.prompt_tokens or sent.start not in (None, start) or (apart and len(own) != wanted):
+    as_asked = sent.start in (None, start) or start == sent.prompt_tokens
+    if not 0 <= start <= sent.prompt_tokens or not as_asked or (apart and len(own) != wanted):
         sizes = f"{sent.prompt_tokens:,} tokens of prompt and {sent.tokens:,} of reply"
         rows = f"{apart:,} and {len(own):,}" if apart else f"{len(own):,}"
         needed = f"{sent.prompt_tokens - (sent.start or 0):,} and {wanted:,}"
-        raise InputError(f"its routing has {rows} rows, and {sizes} call for {needed}")
+        mend = f". If the request had {' or '.join(_STARTS)}, save that too" if 0 < start < sent.prompt_tokens else ""
+        raise InputError(f"its routing has {rows} rows, and {sizes} call for {needed}{mend}")
     return own[len(own) - wanted :], start
