@@ -113,6 +113,9 @@ def _from_fp8(block: list[int] | None, codes: Tensor, scales: Tensor) -> Tensor:
     from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
 
     powers = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+    if codes.is_cpu:  # a table is three times as fast there as torch's cast
+        values = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
+        codes = values.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
     return _dequantize_fp8_weight(codes, powers, block, torch.float32)
 
 
