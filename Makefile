@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Named by what these files hold, and not by their times: nbdev rewrites pyproject.toml at every export.
 INSTALLED := .venv/.installed-$(firstword $(shell cat settings.ini setup.py pyproject.toml constraints.txt | cksum))
 STUDIES := nbs/guide/tutorial.ipynb nbs/guide/steering_study.ipynb nbs/guide/thought_anchors.ipynb nbs/guide/labelling.ipynb nbs/guide/crop_study.ipynb nbs/guide/yamlbert_study.ipynb
-EXECUTE := .venv/bin/jupyter execute --inplace --timeout=-1
+EXECUTE := HF_HUB_DISABLE_PROGRESS_BARS=1 .venv/bin/jupyter execute --inplace --timeout=-1
 
 .PHONY: help demo test test-slow lint export hooks docs bench lab
 
