@@ -3418,6 +3418,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                              'analysis_lib/routing/causal/controls.py'),
                                                       'analysis_lib.routing.causal.controls.loss_changes': ( 'routing/causal/controls.html#loss_changes',
                                                                                                              'analysis_lib/routing/causal/controls.py'),
+                                                      'analysis_lib.routing.causal.controls.matched_on': ( 'routing/causal/controls.html#matched_on',
+                                                                                                           'analysis_lib/routing/causal/controls.py'),
                                                       'analysis_lib.routing.causal.controls.steering_findings': ( 'routing/causal/controls.html#steering_findings',
                                                                                                                   'analysis_lib/routing/causal/controls.py')},
             'analysis_lib.routing.causal.gate_effects': { 'analysis_lib.routing.causal.gate_effects.Passes': ( 'routing/causal/gate_effects.html#passes',

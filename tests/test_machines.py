@@ -11,7 +11,7 @@ import pytest
 import torch
 from family_check import memory_for
 from helpers import samples, snapshot, write_jsonl
-from transformers import AttentionInterface
+from transformers import AttentionInterface, RwkvConfig, RwkvForCausalLM
 from transformers.core_model_loading import MergeModulelist
 
 from analysis_lib.core import manifest
@@ -117,6 +117,13 @@ def test_a_layout_is_proven_again_if_its_proof_ran_out_of_memory(model):
         next(waves)
         assert engine.planner.layout == "alone"
     assert max(map(len, waves)) == 64 and engine.planner.layout == "packed"
+
+
+def test_rwkv4_is_not_streamed(tmp_path):
+    config = RwkvConfig(vocab_size=64, hidden_size=16, num_hidden_layers=2)
+    RwkvForCausalLM(config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="RWKV-4 cannot be streamed"):
+        placement.placed_model(locate_checkpoint(tmp_path), config, torch.float32, CPU, Placement(1), len)
 
 
 def test_generate_keeps_its_cache_within_max_memory(model_dir, tmp_path, monkeypatch):

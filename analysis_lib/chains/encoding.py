@@ -102,7 +102,7 @@ def _difference(tokenizer: Any, ids: list[int], text: str) -> str:
 def _read_chain(record: Record, tokenizer: Any | None, vocab_size: int) -> tuple[str, list[int], list[Span]]:
     text, ids = record.text, record.token_ids
     if not ids and not (text or "").strip():
-        failure = failure_of(record)
+        failure = failure_of(record.values)
         raise Skip("failed_request" if failure else "empty", failure or "the record has no text and no token ids")
     if ids is None:
         ids, offsets = tokenize(_tokenizer_for(record, tokenizer), _valid(text or ""))

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
-from analysis_lib.chains.replies import reply_texts
+from analysis_lib.chains.replies import STOPS, reply_texts
 from analysis_lib.core.errors import InputError, RunFailed, first_line, some
 from analysis_lib.core.parameters import Operational
 from analysis_lib.core.runs import Run
@@ -64,7 +64,7 @@ def _answer_in(response: Any, most: int | None) -> Answer:
     choice = response["choices"][0]
     (reasoning, content), ending = reply_texts(choice["message"]), choice.get("finish_reason")
     tokens = (response.get("usage") or {}).get("completion_tokens")
-    if ending not in ("stop", "length", "eos", "eos_token"):
+    if ending not in (*STOPS, "length"):
         return Answer(f"the reply ended with {ending!r}", "unusable_reply")
     if not (reasoning + content).strip() and ending != "length":  # hidden reasoning may have used every token
         return Answer(f"the reply is empty, and ended with {ending!r}", "empty")
@@ -73,7 +73,7 @@ def _answer_in(response: Any, most: int | None) -> Answer:
     is_cut = ending == "length" or bool(most and tokens and tokens >= most)  # some servers say "stop" even then
     return Answer(content, None, "length" if is_cut else "stop", tokens, response)
 
-
+# %% ../../nbs/chains/endpoint.ipynb #3be56b6f
 class Endpoint:
     """The server at `url`. Without a `model`, it must serve just one."""
 

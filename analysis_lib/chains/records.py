@@ -118,9 +118,9 @@ def _record(values: dict[str, Any], place: str, column: str, fields: Fields) -> 
     return replace(record, question=asked.question, system=asked.system, template_options=asked.options)
 
 
-def failure_of(record: Record) -> str | None:
-    """What went wrong, if `record` is a request that has an error in place of a reply."""
-    _, error = first_of(record.values, ("error", "response.body.error", "result.error"))
+def failure_of(values: Mapping[str, Any]) -> str | None:
+    """What went wrong, if the row `values` is a request that has an error in place of a reply."""
+    _, error = first_of(values, ("error", "response.body.error", "result.error"))
     if isinstance(decoded(error), dict):
         error = first_of(decoded(error), ("message", "error.message", "code"))[1] or error
     return str(error)[:200] if error else None

@@ -66,6 +66,9 @@ def _pieces(value: Any, is_reasoning: bool = False) -> Iterator[tuple[bool, str]
         yield from _pieces(_first(value, (*_BODIES, "summary") if is_reasoning else _BODIES), is_reasoning)
 
 
+STOPS = ("stop", "eos", "eos_token")  # what servers call the ending of a reply that the model finished
+
+
 def reply_texts(reply: Any) -> tuple[str, str]:
     """The reasoning that `reply` holds apart from its content, and that content."""
     pieces = list(_pieces(reply))

@@ -53,6 +53,7 @@ def generation_report(run: Run) -> dict[str, Any]:
         samples=pl.len(), shortest=tokens.min(), median=tokens.median(), mean=tokens.mean(), longest=tokens.max()
     )
     whole = dict(accuracy_table(frame.with_columns(condition=None)).select("figure", "estimate").rows())
+    served = stored_records(run) if manifest.details.get("way") == "endpoint" else ()
     report = {
         "status": "complete",
         **{name: manifest.details.get(name) for name in ("model", "way", "tokens_per_second", "reading_notes")},
@@ -60,7 +61,7 @@ def generation_report(run: Run) -> dict[str, Any]:
         "problems": frame["problem_hash"].n_unique(),
         "samples": len(frame),
         "routed_samples": manifest.details.get("records"),
-        "retokenized": sum(record.get("retokenized") is True for record in stored_records(run)),
+        "retokenized": sum(record.get("retokenized") is True for record in served),
         "accuracy": whole.get("accuracy"),
         "cut_off": whole["cut off"],
         "figures": table.to_dicts(),

@@ -157,7 +157,7 @@ def behaviour_findings(summary: Mapping[str, Any], changes: pl.DataFrame) -> lis
     findings.append(
         f"The experts of {summary['model']}, as layer:expert, are {named}. They are steered {_WHERE[summary['where']]}."
     )
-    control = f"The controls, new for each reply, {CONTROL_WORDS[summary['mode']]}."
+    control = f"The controls, new for each reply, {CONTROL_WORDS[summary['mode']].format('gate mass')}."
     findings.append(
         f"{control} The excess over them is {in_points(rows[excess], 'change')} points."
         if excess in rows

@@ -23,7 +23,7 @@ from analysis_lib.models.decoding.sampling import Sampling
 from analysis_lib.models.loading import load_config
 from analysis_lib.models.parameters import model_notes
 from analysis_lib.models.run_identity import RunModel, run_tokenizer
-from analysis_lib.routing.causal.controls import basis_words, control_of, loss_changes, steering_findings
+from analysis_lib.routing.causal.controls import basis_words, control_of, loss_changes, matched_on, steering_findings
 from analysis_lib.routing.causal.held_out_loss import Trial, continuations, lead_in, make_trials, trial_losses
 from analysis_lib.routing.causal.settings import Setting, setting_bytes
 from analysis_lib.routing.causal.steerer import Steerer
@@ -161,7 +161,7 @@ def loss_experiment(run: Run, given: SteerParameters, choice: Choice) -> dict[st
     names = ("changes", "experts", "generations")
     tables = {name: read_table(run.folder, run.manifest, f"tables/{name}.parquet") for name in names}
     summary = run.manifest.details | {"by": choice.by, "mode": given.mode, "where": given.where}
-    summary["matched_on"] = "load" if choice.analysis.tables["load"]["gate_share"].is_null().all() else "gate mass"
+    summary["matched_on"] = matched_on(choice.analysis.tables["load"])
     findings = []
     for factor in factors:
         own = steering_findings(summary | {"factor": factor}, tables["changes"].filter(factor=factor), experts)

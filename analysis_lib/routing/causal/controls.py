@@ -20,9 +20,14 @@ from analysis_lib.routing.causal.settings import Cell, Setting, action_words
 from analysis_lib.routing.report.analysis_findings import with_interval
 
 # %% ../../../nbs/routing/causal/controls.ipynb #c89e7eff
+def matched_on(load: pl.DataFrame) -> str:
+    """What controls drawn from `load` have like the specialists: "gate mass", or "load" for a store without gates."""
+    return "load" if load["gate_share"].is_null().all() else "gate mass"
+
+
 def draw_control(load: pl.DataFrame, specialists: Sequence[Cell], random: np.random.Generator) -> list[Cell]:
     """Other experts like `specialists` in layer and in `gate_share`, or in `rate` for a store without gates."""
-    column = "rate" if load["gate_share"].is_null().all() else "gate_share"
+    column = "rate" if matched_on(load) == "load" else "gate_share"
     drawn: list[Cell] = []
     for layer, expert in specialists:
         rates = load.filter(layer=layer).sort("expert")[column].to_numpy()
@@ -104,8 +109,8 @@ BY_WORDS = {
 }
 CONTROL_WORDS = {
     "scale": "make the same change of gate, at the same tokens, to other experts chosen there",
-    "force": "force other experts of the same layers and like gate mass",
-    "ban": "ban other experts of the same layers and like gate mass",
+    "force": "force other experts of the same layers and like {}",
+    "ban": "ban other experts of the same layers and like {}",
 }
 
 
@@ -157,7 +162,7 @@ def steering_findings(summary: Mapping[str, Any], changes: pl.DataFrame, experts
         effect += f", and by {_change(rows['specialists', 'rest'])} on the other {summary['rest_tokens']:,}"
     if not summary["controls"]:
         return [NO_CONTROL, f"{effect}.", _damage(rows)]
-    words = CONTROL_WORDS[summary["mode"]].replace("gate mass", summary.get("matched_on", "gate mass"))
+    words = CONTROL_WORDS[summary["mode"]].format(summary["matched_on"])
     control = f"{summary['controls']} controls {words}. "
     control += f"That changes the loss by {_change(rows['random', 'label'])} nats a token on the label"
     if summary["rest_tokens"]:

@@ -16,6 +16,7 @@ import torch
 from analysis_lib.chains.channels import Channel, Template, find_channel
 from analysis_lib.chains.encoding import Chain, Skip
 from analysis_lib.chains.records import Record
+from analysis_lib.chains.replies import STOPS
 from analysis_lib.chains.token_offsets import decode, special_ends, tokenize
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath
@@ -116,7 +117,7 @@ class ServedModel:
 
     def receive(self, sent: Sent) -> Received:
         """`sent` as a record and its experts. Raises `Skip` if it was aborted, or its routing or tokens are unknown."""
-        if not sent.is_cut and sent.ending not in (None, "stop", "eos", "eos_token", "tool_calls", "function_call"):
+        if not sent.is_cut and sent.ending not in (None, *STOPS, "tool_calls", "function_call"):
             raise Skip("unusable_reply", f"the reply ended with {sent.ending!r:.60}")
         if sent.routing is None:
             raise Skip("no_routing", "the reply has no routed_experts")

@@ -16,7 +16,7 @@ import numpy as np
 from analysis_lib.chains.encoding import Skip
 from analysis_lib.chains.field_paths import decoded, first_of
 from analysis_lib.chains.record_ids import Namer, SampleId, is_sample_id
-from analysis_lib.chains.records import Record, failure_of
+from analysis_lib.chains.records import failure_of
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
@@ -41,7 +41,7 @@ def _failure(row: Row) -> str | None:
     for values in (row.values, *(decoded(first_of(row.values, [name])[1]) for name in WRAPPERS)):
         if isinstance(values, dict) and values.get("object") == "error":
             return str(values.get("message"))
-        if isinstance(values, dict) and (failure := failure_of(Record(0, 0, row.place, values))):
+        if isinstance(values, dict) and (failure := failure_of(values)):
             return failure
     return None
 
