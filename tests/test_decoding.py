@@ -9,7 +9,7 @@ from scipy import stats
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
-from analysis_lib.models.cpu import writing_kernels
+from analysis_lib.models.cpu import kernel_dispatch
 from analysis_lib.models.decoding.loop import Writer
 from analysis_lib.models.decoding.replies import Request
 from analysis_lib.models.decoding.rows import rows_for
@@ -42,8 +42,8 @@ def test_a_model_without_experts_writes_what_generate_does(family):
 
 
 def test_the_kernels_are_used_and_the_cache_survives_growing(monkeypatch):
-    calls, own = [], writing_kernels.thin_attention
-    monkeypatch.setattr(writing_kernels, "thin_attention", lambda *given: calls.append(1) or own(*given))
+    calls, own = [], kernel_dispatch.thin_attention
+    monkeypatch.setattr(kernel_dispatch, "thin_attention", lambda *given: calls.append(1) or own(*given))
     model = dense("llama")
     requests = [Request((5, 6), 150), Request((7,), 3), Request(tuple(range(10, 210)), 9), Request((8, 9), 140)]
     found = written(Writer(model, Sampling(), [], batch_size=2), requests)

@@ -178,7 +178,7 @@ def test_bfloat16_is_chosen_on_arm_and_mps_where_torch_computes_it(monkeypatch, 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64", "bf16": True})
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: has_kernels)
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: has_kernels)
-    chosen = {devices.fastest_dtype(torch.bfloat16, torch.device(name)) for name in ("cpu", "mps")}
+    chosen = {devices.default_dtype(torch.bfloat16, torch.device(name)) for name in ("cpu", "mps")}
     assert chosen == {torch.bfloat16 if has_kernels else torch.float32}
 
 

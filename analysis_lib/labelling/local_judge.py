@@ -22,7 +22,7 @@ from analysis_lib.core.manifest import library_versions
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.labelling.questions import Questions
-from analysis_lib.models.cpu.writing_kernels import tuned_for_writing
+from analysis_lib.models.cpu.expert_loop import tuned_for_writing
 from analysis_lib.models.decoding.rows import proven_rows
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.families import text_decoder

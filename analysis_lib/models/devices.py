@@ -69,16 +69,12 @@ def declared_dtype(dtype: str | torch.dtype) -> torch.dtype:
 def _is_native(dtype: torch.dtype, device: torch.device) -> bool:
     if device.type == "cuda":
         return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device)[0] >= 8
-    if device.type == "cpu":
-        features = torch.cpu.get_capabilities()
-        on_arm = features.get("bf16") and torch.backends.mkldnn.is_available()  # Apple's builds lack those kernels
-        return dtype == torch.bfloat16 and bool(features.get("amx_bf16") or features.get("avx512_bf16") or on_arm)
     return device.type != "mps" or dtype != torch.bfloat16 or torch.backends.mps.is_macos_or_newer(14, 0)
 
 
-def fastest_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
-    """The fastest precision on `device` that holds weights of precision `stored` exactly."""
-    return stored if _is_native(stored, device) else torch.float32
+def default_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """What `auto` computes in on `device`, for weights of precision `stored`."""
+    return stored if device.type != "cpu" and _is_native(stored, device) else torch.float32
 
 # %% ../../nbs/models/devices.ipynb #fbe66eba
 def free_memory(device: torch.device) -> int:

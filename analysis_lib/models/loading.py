@@ -17,7 +17,7 @@ from transformers import GenerationConfig
 from analysis_lib.core.errors import InputError, first_line
 from analysis_lib.core.files import StrPath
 from analysis_lib.models.corrections import correct_rotary, fuse_attention
-from analysis_lib.models.devices import declared_dtype, dtype_name, fastest_dtype, parse_dtype, resolve_device
+from analysis_lib.models.devices import declared_dtype, default_dtype, dtype_name, parse_dtype, resolve_device
 from analysis_lib.models.rwkv.config import RWKV7Config, require_backend
 from analysis_lib.models.rwkv.loading import plan_rwkv7
 from analysis_lib.models.rwkv.sizes import declared_config, describes_rwkv7, inferred_config
@@ -61,7 +61,7 @@ def resolve_dtype(
         stored = declared_dtype(declared) if declared else commonest_dtype(checkpoint.tensors)
         if dtype == "auto":  # a config may understate what is stored
             stored = torch.promote_types(stored, commonest_dtype(checkpoint.tensors))
-        precision = stored if dtype is None else fastest_dtype(stored, device)
+        precision = stored if dtype is None else default_dtype(stored, device)
         if dtype == "auto" and stored == torch.bfloat16 and _runs_kernels(config, device):
             precision = stored  # the kernels widen it themselves, and have half as much to read
     if getattr(config, "kernel_backend", None) == "numba" and (device.type != "cpu" or precision == torch.float16):

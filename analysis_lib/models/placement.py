@@ -77,6 +77,10 @@ def pair_bytes(model: Any) -> int:
     return 16 * getattr(config, "num_attention_heads", 0) if config._attn_implementation == "eager" else 0
 
 # %% ../../nbs/models/placement.ipynb #c54eea86
+def _changes_weights(config: Any) -> bool:
+    return bool(config.model_type == "rwkv")  # RWKV-4 rescales them in place, once
+
+
 class Placer:
     """Puts the model of `checkpoint` on `device`, as `placement` allows. `note` is told how."""
 
@@ -90,7 +94,8 @@ class Placer:
         note: Note,
     ) -> None:
         self._checkpoint, self.device, self.placement, self.note = checkpoint, device, placement, note
-        self._afresh = partial(HollowModel, checkpoint, config, dtype)
+        widens = device.type == "cpu" and dtype == torch.float32 and not placement.devices
+        self._afresh = partial(HollowModel, checkpoint, config, dtype, widens and not _changes_weights(config))
         self.hollow = self._afresh()
 
     def room(self, weights: int, device: torch.device | None = None) -> int:
@@ -115,6 +120,9 @@ class Placer:
         return hollow.model
 
     def _whole(self, with_head: bool) -> Any:
+        if self.hollow.narrow:
+            spread(self.hollow, self.device, [self.device] * len(self.hollow.layers), with_head)
+            return self.hollow.model
         names = self.placement.devices
         if self.device.type != "cpu" and self.hollow.whole_bytes > 0.8 * available_memory() / self.placement.sharers:
             names = names or (str(self.device),)  # it then does not pass whole through main memory
@@ -139,7 +147,7 @@ class Placer:
 
     def streamed(self, wave_tokens: int, with_head: bool, how: str) -> LayerStream:
         """What reads the layers of `hollow.model` as they are reached."""
-        if self.hollow.config.model_type == "rwkv":  # it rescales its weights in place, once
+        if _changes_weights(self.hollow.config):
             raise InputError("RWKV-4 cannot be streamed, and does not fit whole. Give it more memory.")
         sizes = f"{gigabytes(max(self.hollow.layer_bytes, default=0))} of {gigabytes(self.hollow.whole_bytes)}"
         self.note(f"Streaming one layer at a time ({sizes}), {how}")

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from analysis_lib.models.cpu.expert_loop import one_expert_at_a_time, project, shares_of, switched
+from analysis_lib.models.cpu.expert_loop import by_kernel, one_expert_at_a_time, project, shares_of, switched
 from analysis_lib.models.cpu.matmul import fast_products, product
 
 # %% ../../../nbs/models/cpu/expert_gradients.ipynb #f6c31a31
@@ -67,7 +67,7 @@ def _with_gradients(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) ->
         return one_expert_at_a_time(experts, hidden, ids, gates)
     carrier = _Carrier.apply(experts, hidden, ids, gates)
     with torch.no_grad():
-        output = one_expert_at_a_time(experts, hidden, ids, gates)
+        output = by_kernel(experts, hidden, ids, gates)
     return carrier + output
 
 

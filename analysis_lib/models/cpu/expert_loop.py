@@ -8,15 +8,15 @@ __all__ = []
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #4274f0c8
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from analysis_lib.models.cpu.grouped_matmul import grouped_linear, tileable
-from analysis_lib.models.cpu.matmul import fast_products
-from analysis_lib.models.cpu.numba_jit import kernel_threads
+from analysis_lib.models.cpu.kernel_dispatch import CpuKernels
+from analysis_lib.models.cpu.widening import grouped, held_as, suits_kernels
 from analysis_lib.models.families import text_decoder
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #4730d829
@@ -49,33 +49,31 @@ def one_expert_at_a_time(experts: Any, hidden: Tensor, ids: Tensor, gates: Tenso
         output.index_add_(0, tokens, rows.float().mul_(gates.flatten()[choices, None]))
     return output.to(hidden.dtype)
 
-# %% ../../../nbs/models/cpu/expert_loop.ipynb #0f2db203
-_MOST_ROWS = 48  # for each expert; with more, the matrix library is as fast
+# %% ../../../nbs/models/cpu/expert_loop.ipynb #bae0b718
+_ROUND_ROWS = 768  # for each thread
 
 
-def _suits_kernel(experts: Any) -> bool:
-    if not experts.has_gate or experts.has_bias or experts.is_transposed or experts.has_post_expert_norm:
-        return False
-    weights = experts.gate_up_proj, experts.down_proj
-    return all(each.dtype == torch.float32 and each.is_contiguous() and tileable(*each.shape[1:]) for each in weights)
-
-
-def grouped(rows: Tensor, weight: Tensor, starts: Tensor) -> Tensor:
-    """`grouped_linear` of tensors."""
-    with kernel_threads() as threads:
-        found = grouped_linear(rows.contiguous().numpy(), weight.detach().numpy(), starts.numpy(), threads)
-    return torch.from_numpy(found)
-
-
-def _all_at_once(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor) -> Tensor:
-    count = len(experts.down_proj)
-    if not _suits_kernel(experts) or ids.numel() > _MOST_ROWS * count or ids.max() >= count:
+def by_kernel(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor, writing: bool = False) -> Tensor:
+    first, activate = ("gate_up_proj", experts._apply_gate) if experts.has_gate else ("up_proj", experts.act_fn)
+    weights = {name: getattr(experts, name) for name in (first, "down_proj")}
+    weights = {name: weight.mT if experts.is_transposed else weight for name, weight in weights.items()}
+    if torch.is_grad_enabled() or not suits_kernels(hidden, weights[first]) or ids.max() >= len(weights[first]):
         return one_expert_at_a_time(experts, hidden, ids, gates)
-    chosen, order = ids.flatten().sort(stable=True)
-    starts, tokens = torch.searchsorted(chosen, torch.arange(count + 1)), order // ids.shape[-1]
-    rows = experts._apply_gate(grouped(hidden.index_select(0, tokens), experts.gate_up_proj, starts))
-    rows = grouped(rows, experts.down_proj, starts).mul_(gates.flatten()[order, None])
-    return torch.zeros_like(hidden).index_add_(0, tokens, rows)
+
+    def through(name: str, rows: Tensor, chosen: Tensor) -> Tensor:
+        weight = held_as(weights[name])
+        found = grouped(rows, weight, torch.searchsorted(chosen, torch.arange(len(weight) + 1)).tolist(), writing)
+        return found.add_(getattr(experts, f"{name}_bias")[chosen]) if experts.has_bias else found
+
+    output = torch.zeros_like(hidden)
+    rounds = (each.split(_ROUND_ROWS * torch.get_num_threads()) for each in ids.flatten().sort(stable=True))
+    for chosen, places in zip(*rounds, strict=True):
+        tokens = places // ids.shape[-1]
+        rows = through("down_proj", activate(through(first, hidden.index_select(0, tokens), chosen)), chosen)
+        if experts.has_post_expert_norm:
+            rows = experts._apply_post_expert_norm(rows, chosen)
+        output.index_add_(0, tokens, rows.mul_(gates.flatten()[places, None]))
+    return output
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #70779f15
 @contextmanager
@@ -98,11 +96,17 @@ def tuned_experts(model: Any, writing: bool = False) -> Iterator[None]:
 
     For inference only.
     """
-    if model.device.type == "cpu":
-        ExpertsInterface.register("workbench_cpu", one_expert_at_a_time)
-        ExpertsInterface.register("workbench_cpu_writing", _all_at_once)
+    if model.device.type == "cpu" and model.config.model_type != "rwkv7":  # which has kernels of its own
         name = "workbench_cpu_writing" if writing else "workbench_cpu"
-        with switched(model, "_experts_implementation", name), fast_products():
+        ExpertsInterface.register(name, partial(by_kernel, writing=writing))
+        with switched(model, "_experts_implementation", name), CpuKernels(writing):
             yield
     else:
+        yield
+
+
+@contextmanager
+def tuned_for_writing(model: Any) -> Iterator[None]:
+    """A block of inference in which calls of `model` have few tokens."""
+    with torch.inference_mode(), tuned_experts(model, writing=True):
         yield

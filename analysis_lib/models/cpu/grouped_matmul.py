@@ -31,19 +31,20 @@ def _keep_three(out: np.ndarray, three: Any, unit: int, sums: Any) -> None:
 
 
 @inlined
-def _tile(rows: np.ndarray, three: Any, weight: np.ndarray, start: int, ahead: int, step: int) -> Any:
-    """The sums of `three` of the rows with the four units from `start` on. It fetches from `ahead` on."""
+def _tile(rows: np.ndarray, three: Any, weight: np.ndarray, start: int, spare: int, ahead: int, step: int) -> Any:
+    """The sums of `three` rows with the unit at `start` and the `spare` after it. It fetches from `ahead` on."""
     width, zeros = rows.shape[1], (spread(0), spread(0), spread(0))
     a, b, c = three[0] * width, three[1] * width, three[2] * width
+    e, f, g = start + min(1, spare) * width, start + min(2, spare) * width, start + spare * width
     first = second = third = fourth = zeros
     for at in range(0, width, LANES):
         prefetch(weight, ahead)
         ahead += step
         inputs = _whole(rows, a + at), _whole(rows, b + at), _whole(rows, c + at)
         first = _add_three(first, inputs, _whole(weight, start + at))
-        second = _add_three(second, inputs, _whole(weight, start + width + at))
-        third = _add_three(third, inputs, _whole(weight, start + 2 * width + at))
-        fourth = _add_three(fourth, inputs, _whole(weight, start + 3 * width + at))
+        second = _add_three(second, inputs, _whole(weight, e + at))
+        third = _add_three(third, inputs, _whole(weight, f + at))
+        fourth = _add_three(fourth, inputs, _whole(weight, g + at))
     return first, second, third, fourth
 
 # %% ../../../nbs/models/cpu/grouped_matmul.ipynb #bba37e1d
@@ -52,25 +53,27 @@ def _grouped_part(
     rows: np.ndarray, weight: np.ndarray, starts: np.ndarray, out: np.ndarray, part: int, parts: int
 ) -> None:
     _, units, width = weight.shape
+    fours = (units + 3) // 4
     for expert in range(len(starts) - 1):
         begin, last = starts[expert], starts[expert + 1] - 1
         tiles = (last - begin + 3) // 3
-        for unit in range(units // 4 * part // parts * 4, units // 4 * (part + 1) // parts * 4 if tiles else 0, 4):
-            start = (expert * units + unit) * width
+        for four in range(fours * part // parts, fours * (part + 1) // parts if tiles else 0):
+            unit = 4 * four
+            start, spare = (expert * units + unit) * width, min(3, units - 1 - unit)
             for tile in range(tiles):
                 row = begin + 3 * tile
                 three, ahead = (
                     (row, min(row + 1, last), min(row + 2, last)),
-                    start + 4 * width + 4 * width * tile // tiles,
+                    start + 4 * width * (tiles + tile) // tiles,
                 )
-                sums = _tile(rows, three, weight, start, ahead, -(-4 * LANES // tiles))
+                sums = _tile(rows, three, weight, start, spare, ahead, -(-4 * LANES // tiles))
                 for which in range(4):
-                    _keep_three(out, three, unit + which, sums[which])
+                    _keep_three(out, three, unit + min(which, spare), sums[which])
 
 
 @parallel_kernel
 def grouped_linear(rows: np.ndarray, weight: np.ndarray, starts: np.ndarray, threads: int) -> np.ndarray:
-    """`rows[starts[e] : starts[e + 1]] @ weight[e].T` for each expert `e`. The shape of `weight` must be `tileable`."""
+    """`rows[starts[e] : starts[e + 1]] @ weight[e].T` for each expert `e`. Its width must be `tileable`."""
     out = aligned(len(rows), weight.shape[1])
     if threads == 1:
         _grouped_part(rows, weight, starts, out, threads - 1, threads)
@@ -80,6 +83,6 @@ def grouped_linear(rows: np.ndarray, weight: np.ndarray, starts: np.ndarray, thr
     return out
 
 
-def tileable(units: int, width: int) -> bool:
-    """Whether a matrix of this shape is made of whole tiles."""
-    return units % 4 == 0 and width % LANES == 0
+def tileable(width: int) -> bool:
+    """Whether rows of `width` are made of whole registers."""
+    return width % LANES == 0

@@ -83,6 +83,16 @@ def total(typing: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def larger(typing: Any, left: Any, right: Any) -> Any:
+    """The larger of two, lane by lane."""
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *given), *given)
+
+    return _lanes(_lanes, _lanes), build
+
+
+@intrinsic
 def clip(typing: Any, lanes: Any, least: Any, most: Any) -> Any:
     """`lanes`, held between two bounds."""
 
@@ -181,6 +191,57 @@ def aligned(rows: int, columns: int) -> np.ndarray:
     spare = np.empty(rows * columns + 16, np.float32)
     start = -np.int64(spare.ctypes.data) % 64 // 4
     return spare[start : start + rows * columns].reshape(rows, columns)
+
+# %% ../../../nbs/models/cpu/simd.ipynb #3619c0ba
+@intrinsic
+def _transpose_square(typing: Any, source: Any, at: Any, step: Any, target: Any, to: Any, stride: Any, add: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        def places(array: Any, start: Any, gap: Any) -> list[Any]:
+            offsets = (builder.add(start, builder.mul(gap, gap.type(row))) for row in range(LANES))
+            addresses = (_address(context, builder, source, (array, offset)) for offset in offsets)
+            return [builder.bitcast(address, _FLOATS.as_pointer()) for address in addresses]
+
+        rows, half = [builder.load(place, align=1) for place in places(*given[:3])], LANES // 2
+        orders = [_INTS([first + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for first in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [builder.shuffle_vector(rows[n], rows[n + half], order) for n in range(half) for order in orders]
+        with builder.if_else(given[6]) as branches:
+            for branch, adds in zip(branches, (True, False), strict=True):
+                with branch:
+                    for row, place in zip(rows, places(*given[3:6]), strict=True):
+                        builder.store(builder.fadd(row, builder.load(place, align=1)) if adds else row, place, align=1)
+
+    place = (source, types.int64, types.int64)
+    return (types.none(*place, *place, types.boolean), build) if source == target == types.float32[::1] else None
+
+
+@kernel
+def transpose(
+    source: Any, at: int, step: int, rows: int, columns: int, target: Any, to: int, stride: int, add: bool
+) -> None:
+    """Write, or `add`, the transpose of a block of `source` to `target`.
+
+    Both are flat. The block starts at `at` and its rows are `step` apart; the result starts at `to`, with `stride`.
+    """
+    whole_rows, whole_columns = rows - rows % LANES, columns - columns % LANES
+    for row in range(0, whole_rows, LANES):
+        for column in range(0, whole_columns, LANES):
+            _transpose_square(source, at + row * step + column, step, target, to + column * stride + row, stride, add)
+    for row in range(0 if whole_columns < columns else whole_rows, rows):
+        for column in range(whole_columns if row < whole_rows else 0, columns):
+            value, place = source[np.uint64(at + row * step + column)], np.uint64(to + column * stride + row)
+            target[place] = target[place] + value if add else value
+
+# %% ../../../nbs/models/cpu/simd.ipynb #c8f37a09
+@intrinsic
+def next_task(typing: Any, counter: Any) -> Any:
+    """The number in `counter[0]`, which goes up by one. No two threads get the same."""
+
+    def build(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        place = context.make_array(counter)(context, builder, given[0]).data
+        return builder.atomic_rmw("add", place, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), build
 
 # %% ../../../nbs/models/cpu/simd.ipynb #87a5b45e
 @intrinsic

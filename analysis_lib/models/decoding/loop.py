@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from analysis_lib.core.system.allocator import reusing_memory
-from analysis_lib.models.cpu.writing_kernels import tuned_for_writing
+from analysis_lib.models.cpu.expert_loop import tuned_for_writing
 from analysis_lib.models.decoding.fallback import generate_batch, padding_holds, unheard
 from analysis_lib.models.decoding.replies import Reply, Request
 from analysis_lib.models.decoding.rows import proven_rows, rows_for

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analysis_lib.models.cpu.writing_kernels import tuned_for_writing
+from analysis_lib.models.cpu.expert_loop import tuned_for_writing
 from analysis_lib.models.decoding.row_cache import RowCache
 from analysis_lib.models.devices import Note, holds
 from analysis_lib.models.rwkv.config import RWKV7Config

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #be895c0d
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,13 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from analysis_lib.core.errors import InputError
+from analysis_lib.models.cpu.widening import Widened, held_as
 from analysis_lib.models.weights.checkpoints import Checkpoint
-from analysis_lib.models.weights.layer_reading import read_ahead, stretches_of
+from analysis_lib.models.weights.layer_reading import Stretches, read_ahead, stretches_of
 from analysis_lib.models.weights.load_plan import Faults
 from analysis_lib.models.weights.multimodal import in_tower
 from analysis_lib.models.weights.pretrained import Route, Unread, quiet_loading, rehearsed, tied_groups
-from analysis_lib.models.weights.tensor_files import new_tensor
+from analysis_lib.models.weights.tensor_files import StoredTensor, new_tensor
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #7f96aafd
 def _absent(weight: Tensor, device: torch.device) -> nn.Parameter:
@@ -37,14 +38,14 @@ def _replace(module: nn.Module, device: torch.device) -> None:
         for name, weight in part.named_parameters(recurse=False):
             if weight.is_meta:
                 setattr(part, name, _absent(weight, device))
-            elif weight.untyped_storage().nbytes() >= weight.nbytes:
+            elif not isinstance(weight, Widened) and weight.untyped_storage().nbytes() >= weight.nbytes:
                 weight.data = weight.data.to(device)
         for name, buffer in part.named_buffers(recurse=False):
             setattr(part, name, buffer.to(device))
 
 
-def _size(module: nn.Module) -> int:
-    return sum(weight.nbytes for weight in module.parameters())
+def _size(module: nn.Module, halved: Collection[int] = ()) -> int:
+    return sum(weight.nbytes // (2 if id(weight) in halved else 1) for weight in module.parameters())
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #a905e3b0
 def _split_routes(
@@ -66,27 +67,48 @@ def _split_routes(
 
 # %% ../../../nbs/models/weights/meta_model.ipynb #0f3ce494
 class _Planned:
-    """The `plan` for `checkpoint`, its `model` on the meta device, and the sizes of that."""
+    """The `plan` for `checkpoint`, its `model` on the meta device, and the sizes of that.
 
-    def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype) -> None:
+    With `narrow`, the matrices that are stored in bfloat16 are to be held so, and `Widened`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, config: Any, dtype: torch.dtype, narrow: bool = False) -> None:
         self.plan, self.model, self._routes = rehearsed(checkpoint, config, dtype)
         self.config, self._where, self._dtype, decoder = config, checkpoint.folder, dtype, self.model.get_decoder()
         self._conversions = get_model_conversion_mapping(self.model)
         self._buffers = dict(self.model.named_buffers()).keys()
-        weights = self.model.state_dict()
-        self._dtypes = {name: weight.dtype for name, weight in weights.items()}
+        self._dtypes = {name: weight.dtype for name, weight in self.model.state_dict().items()}
         lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
         self.layers: list[nn.Module] = list(max(lists, key=_size, default=[]))
-        self.layer_bytes, self.whole_bytes = list(map(_size, self.layers)), _size(self.model)
-        self.other_bytes, self._groups = _size(decoder) - sum(self.layer_bytes), tied_groups(self.model)
-        self.whole_bytes -= sum(weights[key].nbytes for group in self._groups for key in group[1:])
+        self._groups = tied_groups(self.model)
         self._once, self._by_layer = _split_routes(self.model, self.layers, self._routes, self._groups)
+        self._inside = {route.targets[0] for routes in self._by_layer for route in routes}
+        self._has_own_layers = bool(self.layers) and all(map(self._inside.isdisjoint, self._groups))
+        self.narrow = self._narrow_weights() if narrow and self._has_own_layers else {}
+        halved = {id(self.model.get_parameter(key)) for name in self.narrow for key in self._tied_to(name)}
+        self.layer_bytes = [_size(layer, halved) for layer in self.layers]
+        self.other_bytes = _size(decoder, halved) - sum(self.layer_bytes)
+        copies = [self.model.get_parameter(key) for group in self._groups for key in group[1:]]
+        self.whole_bytes = _size(self.model, halved) - _size(nn.ParameterList(copies), halved)
+
+    def _tied_to(self, name: str) -> list[str]:
+        return next((group for group in self._groups if name in group), [name])
+
+    def _narrow_weights(self) -> dict[str, Stretches]:
+        direct, _ = stretches_of(self._routes, self._conversions)
+        return {
+            name: stretches
+            for name, stretches in direct.items()
+            if name not in self._buffers
+            and self.model.get_parameter(name).ndim > 1
+            and all(type(each) is StoredTensor and each.form.dtype == torch.bfloat16 for each in stretches.stored)
+        }
 
     @property
     def passing_bytes(self) -> int:
         """The most that reading takes for a moment. A conversion holds a weight beside its parts."""
         converted = {each.targets[0] for routes in self._by_layer for each in routes if each.pattern}
-        largest = max((self.model.get_parameter(name).nbytes for name in converted), default=0)
+        largest = max((self.model.get_parameter(name).nbytes for name in converted - self.narrow.keys()), default=0)
         return largest + max(each.stored.reading_bytes for each in self._routes)
 
     def _convert(self, routes: list[Route], device: torch.device) -> tuple[Any, Any]:
@@ -112,15 +134,14 @@ class HollowModel(_Planned):
 
     def start(self, device: torch.device, with_head: bool = False) -> Any:
         """Read all that the decoder needs but the layers' weights, and put it on `device`. Logits need the head too."""
-        inside = {route.targets[0] for routes in self._by_layer for route in routes}
-        if not self.layers or not inside.isdisjoint(key for group in self._groups for key in group):
+        if not self._has_own_layers:
             raise InputError(f"{self._where}: this model's layers share weights, so it must be whole on one device.")
         self.plan.check_copies()
         self._readers = [stretches_of(routes, self._conversions) for routes in self._by_layer]
         self._checked = set[int]()
-        outside = [each for each in self._routes if each.targets[0] not in inside and not in_tower(each.targets[0])]
-        routes = {each.stored: each for each in (self._once + outside if with_head else self._once)}
-        settings, report = self._convert(list(routes.values()), torch.device("cpu"))
+        outside = [r for r in self._routes if r.targets[0] not in self._inside and not in_tower(r.targets[0])]
+        routes = {each.stored: each for each in (self._once + outside if with_head else self._once)}.values()
+        settings, report = self._convert([r for r in routes if r.targets[0] not in self.narrow], torch.device("cpu"))
         report.missing_keys -= {key for route in self._routes for key in route.targets}
         stored = {
             each.targets[0]: self.model.get_buffer(each.targets[0]).clone()
@@ -131,28 +152,37 @@ class HollowModel(_Planned):
             self.model._finalize_model_loading(self.model, settings, report)
         for name, buffer in stored.items():  # some families compute these afresh
             self.model.get_buffer(name).copy_(buffer)
+        for name in self.narrow.keys() & {route.targets[0] for route in routes}:
+            self._read(name, self.narrow[name], new_tensor(*self._form(name), device), check=True)
         _replace(self.model.eval(), device)
         return self.model
 
+    def _form(self, name: str) -> tuple[torch.Size, torch.dtype]:
+        wanted = self.model.get_parameter(name)
+        return wanted.shape, torch.bfloat16 if name in self.narrow else wanted.dtype
+
     def _put(self, name: str, weight: Tensor, requires_grad: bool = False) -> None:
-        owner, _, own = name.rpartition(".")
-        setattr(self.model.get_submodule(owner), own, nn.Parameter(weight, requires_grad))
+        parameter = nn.Parameter(weight, requires_grad)
+        for owner, _, own in (key.rpartition(".") for key in self._tied_to(name)):
+            setattr(self.model.get_submodule(owner), own, parameter)
+
+    def _read(self, name: str, stretches: Stretches, weight: Tensor, check: bool) -> None:
+        stretches.copy_to(weight, check)
+        # It wants a gradient as a whole model's does: torch picks its kernels by that.
+        self._put(name, Widened(weight) if name in self.narrow else weight, weight.is_floating_point())
 
     @torch.inference_mode(False)  # a backward pass may meet the same weights
     def fill(self, number: int, device: torch.device, spare: list[Tensor] | None = None) -> None:
         """Read the weights of the `number`th layer onto `device`. The tensors `spare` are used up, or freed."""
         (direct, others), spare, found = self._readers[number], spare or [], {}
         for name in direct:
-            wanted = self.model.get_parameter(name)
-            fitting = (at for at, each in enumerate(spare) if (each.shape, each.dtype) == (wanted.shape, wanted.dtype))
-            at = next(fitting, None)
+            at = next((at for at, each in enumerate(spare) if (each.shape, each.dtype) == self._form(name)), None)
             found[name] = None if at is None else spare.pop(at)
         spare.clear()
         for name, stretches in direct.items():
-            weight, wanted = found.pop(name), self.model.get_parameter(name)
-            weight = new_tensor(wanted.shape, wanted.dtype, device) if weight is None else weight
-            stretches.copy_to(weight, check=number not in self._checked)
-            self._put(name, weight, weight.is_floating_point())  # as a whole model's: torch picks its kernels by that
+            weight = found.pop(name)
+            weight = new_tensor(*self._form(name), device) if weight is None else weight
+            self._read(name, stretches, weight, check=number not in self._checked)
         if others:
             self._convert(others, device)
         self._checked.add(number)
@@ -160,7 +190,7 @@ class HollowModel(_Planned):
     @torch.inference_mode(False)
     def empty(self, number: int, device: torch.device) -> list[Tensor]:
         """Take away what `fill` read. Returns those tensors of it that can be filled again."""
-        spare = [self.model.get_parameter(name).data for name in self._readers[number][0]]
+        spare = [held_as(self.model.get_parameter(name)).data for name in self._readers[number][0]]
         for name in {key for route in self._by_layer[number] for key in route.targets}:
             self._put(name, _absent(self.model.get_parameter(name), device))
         return [each for each in spare if each.is_contiguous()]
