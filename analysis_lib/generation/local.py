@@ -8,15 +8,13 @@ __all__ = []
 # %% ../../nbs/generation/local.ipynb #60926f82
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 from analysis_lib.chains.encoding import Chain, Skip
 from analysis_lib.chains.reading_notes import template_notes
 from analysis_lib.chains.records import Record
-from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.journal import Journal
@@ -24,23 +22,20 @@ from analysis_lib.core.manifest import library_versions
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.generation.parameters import GenerateParameters
-from analysis_lib.generation.recording import packed, write_shards
+from analysis_lib.generation.recording import write_shards
 from analysis_lib.generation.samples import Sample
-from analysis_lib.models.decoding.loop import Writer, stop_tokens
-from analysis_lib.models.decoding.replies import Reply, Request
-from analysis_lib.models.decoding.sampling import Sampling
+from analysis_lib.generation.writing import Opened, Writing, write_samples
 from analysis_lib.models.families import has_experts
 from analysis_lib.models.loading import load_config
 from analysis_lib.models.parameters import model_notes
 from analysis_lib.models.run_identity import RunModel, locate_for_run, require_same_model
 from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.routing.causal.settings import Setting, read_setting, setting_bytes
-from analysis_lib.routing.causal.steerer import Steerer, require_experts
+from analysis_lib.routing.causal.steerer import require_experts
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.capturing import routing_shape, run_encoder
-from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs, route_alone
+from analysis_lib.routing.engine.recorder import Routed
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES
-from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../nbs/generation/local.ipynb #e9a2005c
 def _steering(run: Run, given: GenerateParameters, config: Any) -> Setting | None:
@@ -56,12 +51,12 @@ def _steering(run: Run, given: GenerateParameters, config: Any) -> Setting | Non
 
 
 class _Model(RunModel):
-    def __init__(self, run: Run, given: GenerateParameters) -> None:
+    def __init__(self, run: Run, given: GenerateParameters, stack: ExitStack | None = None) -> None:
         self._given = given
         checkpoint = locate_for_run(run, given.local_model(), given.revision)
         config = load_config(checkpoint)
         require_same_model(run, checkpoint)
-        super().__init__(run, checkpoint, config, given)
+        super().__init__(run, checkpoint, config, given, stack)
         run.manifest.details["reading_notes"] += model_notes(run.manifest.details)
         self._routes = config.model_type != "rwkv7" and has_experts(skeleton_of(config))
         if self._routes or given.record:
@@ -72,60 +67,21 @@ class _Model(RunModel):
         run.manifest.details["reading_notes"] += template_notes(self._encoder, asks=True)
         self._setting = _steering(run, given, config)
 
+    def writing(self) -> Writing:
+        given, encoder = self._given.model_copy(update={"scheduler": None}), self._encoder
+        return Writing(given, encoder.tokenizer, encoder.context_length, self._setting, self._routes, self.placement)
+
     def store_routing(self, journal: Journal) -> None:
         """Write the shards, if the model has experts."""
         if self._routes:
             engine = cache(lambda: CaptureEngine(self.loaded, note=self._run.log.say, record=self._given.record))
-            write_shards(self._run, journal, self._encoder, engine, self._steered if self._setting else None)
+            otherwise = self._routed if self._setting or self.is_remote else None
+            write_shards(self._run, journal, self._encoder, engine, otherwise)
 
-    def _steered(self, chain: Chain, record: Record) -> Routed:
-        """The routing of a `chain` that was not watched as it was written, under the same steering."""
-        assert self._setting is not None
-        steerer = Steerer(self.loaded, [self._setting], self._encoder.tokenizer)
+    def _routed(self, chain: Chain, record: Record) -> Routed:
         read_first = len(record.prompt_token_ids or ()) + len(record.token_ids or ()) - record.values["tokens"]
-        steerer.announce([1], [read_first])
-        with steerer.hooks():
-            return route_alone(self.loaded, chain.prompt_ids + chain.token_ids, self._given.record)
-
-# %% ../../nbs/generation/local.ipynb #92d57e3a
-@dataclass(frozen=True)
-class Opened:
-    """A sample, the tokens of its `prompt`, and those of the prefill with which its reply is to `start`."""
-
-    sample: Sample
-    prompt: list[int]
-    start: list[int]
-
-    def request(self, most: int, context_length: int | None) -> Request:
-        room = (context_length or 2**62) - len(self.prompt + self.start)
-        return Request(tuple(self.prompt + self.start), min(most, room), self.sample.key)
-
-    def record(self, reply: Reply, tokenizer: Any) -> dict[str, Any]:
-        ids = self.start + reply.token_ids
-        written: dict[str, Any] = {"prompt_token_ids": self.prompt, "token_ids": ids, "cot": decode(tokenizer, ids)}
-        written |= {"written_from": len(decode(tokenizer, self.start))} if self.start else {}
-        return self.sample.record(**written, tokens=len(reply.token_ids), finish_reason=reply.finish_reason)
-
-
-def write_samples(
-    writer: Writer,
-    opened: Sequence[Opened],
-    requests: Sequence[Request],
-    tokenizer: Any,
-    journal: Journal,
-    **options: Any,
-) -> float:
-    """Add the reply to each of `requests` to `journal` as it ends. Returns the tokens written in a second."""
-
-    def finished(reply: Reply) -> None:
-        own = opened[reply.number]
-        journal.add(own.sample.idx, {"record": own.record(reply, tokenizer), "routing": packed(reply.seen)})
-        bar.total -= reply.request.most - len(reply.token_ids)
-
-    with progress_bar("Generating", sum(request.most for request in requests), "tokens") as bar:
-        started = time.perf_counter()
-        writer.write(requests, finished, advance=bar.update, **options)
-        return bar.n / (time.perf_counter() - started)
+        (found,) = self.map(self.writing().routed, [(chain.prompt_ids + chain.token_ids, read_first)])
+        return found
 
 # %% ../../nbs/generation/local.ipynb #d9a9cc4c
 _SLOWER = {"batches": "in fixed batches", "alone": "one sample at a time"}
@@ -144,26 +100,32 @@ class Local(_Model):
                 skips[sample.idx] = skip.reason, skip.detail
         if opened:
             self._run.manifest.versions = library_versions(*CAPTURE_LIBRARIES, "math-verify")
-            self._write(opened, journal)
+            (self._write_remotely if self.is_remote else self._write_here)(opened, journal)
         return skips
 
-    def _write(self, opened: list[Opened], journal: Journal) -> None:
-        given, model, details = self._given, self.loaded, self._run.manifest.details
-        tokenizer: Any = self._encoder.tokenizer
-        sampling = Sampling(given.temperature, given.top_p, len(tokenizer))
-        writer = Writer(model, sampling, stop_tokens(model, tokenizer), given.batch_size, self.placement.room)
-        requests = [each.request(given.max_new_tokens, self._encoder.context_length) for each in opened]
-        options, steerer = dict[str, Any](), Steerer(model, [self._setting], tokenizer) if self._setting else None
-        if steerer:
-            requests, options["announce"] = [steerer.under(1, request) for request in requests], steerer.announce
-        details["way"] = way = writer.way(max(len(each.prompt) + each.most for each in requests))
+    def _note_way(self, way: str) -> None:
+        self._run.manifest.details["way"] = way
         if way in _SLOWER:
             self._run.log.say(f"This model's cache cannot be shared, so transformers' generate writes {_SLOWER[way]}.")
-        for why in writer.refusals:
-            self._run.log.note(why)
-        if self._routes:
-            recorder = Recorder(model, recorded_tensors(given.record))
-            options["observe"] = lambda step: record_runs(recorder, [step], stop_early=False)[0]
 
-        with steerer.hooks() if steerer else nullcontext():
-            details["tokens_per_second"] = write_samples(writer, opened, requests, tokenizer, journal, **options)
+    def _write_here(self, opened: list[Opened], journal: Journal) -> None:
+        with self.writing().set_up(self.loaded, opened) as (writer, requests, options):
+            self._note_way(writer.way(max(len(each.prompt) + each.most for each in requests)))
+            for why in writer.refusals:
+                self._run.log.note(why)
+            speed = write_samples(writer, opened, requests, self._encoder.tokenizer, journal, **options)
+        self._run.manifest.details["tokens_per_second"] = speed
+
+    def _write_remotely(self, opened: list[Opened], journal: Journal) -> None:
+        workers, ways, tokens, started = len(self.cluster.client.nthreads()), set(), 0, time.perf_counter()
+        size = min(2 * self._given.batch_size, -(-len(opened) // max(1, workers)))
+        tasks = (opened[start : start + size] for start in range(0, len(opened), size))
+        with progress_bar("Generating", len(opened), "samples") as bar:
+            for way, entries in self.map(self.writing().entries, tasks):
+                for idx, entry in entries.items():
+                    journal.add(idx, entry)
+                    tokens += entry["record"]["tokens"]
+                ways.add(way)
+                bar.update(len(entries))
+        self._note_way(min(ways))
+        self._run.manifest.details["tokens_per_second"] = tokens / (time.perf_counter() - started)

@@ -16,7 +16,7 @@ from analysis_lib.chains.prompt_fields import PromptForm
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, sample_path
 from analysis_lib.core.manifest import recorded_name, relative_path
-from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Resolved
+from analysis_lib.core.parameters import Extendable, Identity, Operational, Out, Parameters, Place, Resolved, Scheduler
 from analysis_lib.core.readers.shards import is_hub_address
 from analysis_lib.models.parameters import Device, DeviceMap, Dtype, MaxMemory, Revision, TokenizerName
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters, Recorded
@@ -79,6 +79,7 @@ class _Fields(Parameters):
     tokenizer: TokenizerName = None
     max_memory: MaxMemory = "auto"
     device_map: DeviceMap = None
+    scheduler: Scheduler = None
     batch_size: Annotated[PositiveInt, Operational("Samples written at once, where memory allows")] = 64
     endpoint: Annotated[
         Address | None, Resolved("Ask an OpenAI-compatible server, such as http://127.0.0.1:8000/v1")
@@ -103,6 +104,8 @@ class GenerateParameters(_Fields):
             raise InputError(f"prefill and record need a model on this machine: {cause}. Leave them out.")
         if self.served_model and not self.endpoint:
             raise InputError("served_model describes the model at an endpoint. Give endpoint, or give it as model.")
+        if self.endpoint and self.scheduler is not None:
+            raise InputError("scheduler shares out a model's work, which an endpoint does itself. Raise concurrency.")
         if self.endpoint and self.steering:
             raise InputError("steering needs a model on this machine: a server's experts cannot be reached.")
         return self

@@ -8,6 +8,7 @@ __all__ = ['generate']
 # %% ../../nbs/generation/pipeline.ipynb #52aa4216
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +37,17 @@ def verify_generation(folder: Path) -> list[str]:
     return verify_capture(folder) if read_manifest(folder).details.get("records") else []
 
 
-def _writer(run: Run, given: GenerateParameters) -> Any:
+def _writer(run: Run, given: GenerateParameters, stack: ExitStack) -> Any:
     if given.endpoint:
         return Served(run, given)
     from analysis_lib.generation.local import Local  # brings in torch, which an endpoint has no use for
 
-    return Local(run, given)
+    return Local(run, given, stack)
 
 
-def _complete(run: Run, given: GenerateParameters, plan: Mapping[str, Sample]) -> None:
+def _complete(run: Run, given: GenerateParameters, plan: Mapping[str, Sample], stack: ExitStack) -> None:
     journal, details = Journal(run, "unfinished.jsonl"), run.manifest.details
-    written, writer = written_ids(run, journal, plan), _writer(run, given)
+    written, writer = written_ids(run, journal, plan), _writer(run, given, stack)
     missing = [sample for idx, sample in plan.items() if idx not in written]
     run.log.say("\n".join([*details["reading_notes"], f"{len(missing):,} of {counted(len(plan), 'sample')} to write."]))
     for name in (RECORDS, "skipped.jsonl"):
@@ -84,10 +85,10 @@ def generate(given: GenerateParameters) -> dict[str, Any]:
     """
     problems, notes = read_problems(given.source(), Fields.among(dict(given)), given.answer_field)
     plan = planned_samples(with_ids(problems[: given.limit], given.only), given)
-    with open_pipeline(generate, given) as run:
+    with open_pipeline(generate, given) as run, ExitStack() as stack:
         run.manifest.parameters, run.manifest.details["reading_notes"] = given.as_recorded(run.folder), notes
         run.manifest.inputs = {relative_path(f, run.folder): sha256_file(f) for f in table_files(given.source())}
-        _complete(run, given, plan)
+        _complete(run, given, plan, stack)
         report = generation_report(run)
         run.finish(report)
     return report

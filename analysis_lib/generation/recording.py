@@ -21,8 +21,7 @@ from analysis_lib.core.runs import Run
 from analysis_lib.generation.samples import RECORDS
 from analysis_lib.routing.captured_records import read_copy
 from analysis_lib.routing.engine.batching import CaptureEngine
-from analysis_lib.routing.engine.capturing import chains_of
-from analysis_lib.routing.engine.preflight import by_shard, intact_shard
+from analysis_lib.routing.engine.preflight import by_shard, chains_of, intact_shard
 from analysis_lib.routing.engine.recorder import Routed
 from analysis_lib.routing.engine.shard_writer import Filling, fill, stored_routing
 from analysis_lib.routing.shards import shard_name, shard_names

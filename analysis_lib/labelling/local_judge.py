@@ -26,7 +26,8 @@ from analysis_lib.models.cpu.expert_loop import tuned_for_writing
 from analysis_lib.models.decoding.rows import proven_rows
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.families import text_decoder
-from analysis_lib.models.loading import load_config, load_weights
+from analysis_lib.models.loading import load_config
+from analysis_lib.models.placement import Placement, placed_model
 from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model
 from analysis_lib.models.weights.pretrained import rope_threshold
 from analysis_lib.routing.engine.capturing import run_encoder
@@ -70,7 +71,8 @@ class LocalJudge:
     def judge(self, questions: Questions, asked: Iterable[tuple[str, str]], keep: Callable[[str, Any], None]) -> None:
         """`keep` the verdict on each of `asked`, which are keys and questions."""
         codes, (device, precision) = self._codes(questions.labels), self._arithmetic
-        model = load_weights(self._checkpoint, self._config, precision, resolve_device(device))
+        place = resolve_device(device), Placement(), self._run.log.say
+        model = placed_model(self._checkpoint, self._config, precision, *place)
         rows, longest = proven_rows(model), rope_threshold(text_decoder(model).config)
         if rows is None:
             self._run.log.say("This model's cache cannot be shared, so each question is read whole, which is slow.")

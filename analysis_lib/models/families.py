@@ -304,6 +304,13 @@ def find_routers(model: nn.Module) -> list[Router]:
     return routers
 
 # %% ../../nbs/models/families.ipynb #8a10f2dd
+def decoder_layers(model: nn.Module) -> nn.ModuleList:
+    """The list of layers in which the routers of `model` are."""
+    lists = (each for each in text_decoder(model).modules() if isinstance(each, nn.ModuleList))
+    block = find_routers(model)[0].block
+    return next(each for each in lists if block in each.modules())
+
+
 def has_experts(model: nn.Module) -> bool:
     """Whether `model` is a mixture of experts."""
     return any(_router_of(0, block) for block in text_decoder(model).modules())

@@ -53,7 +53,7 @@ def configure_runtime(config: Any, backend: str, state_dtype: str | torch.dtype)
 def resolve_dtype(
     dtype: str | torch.dtype | None, checkpoint: Checkpoint, config: Any, device: torch.device
 ) -> torch.dtype:
-    """The precision to compute in: the one named, the stored one for None, the fastest sound one for "auto"."""
+    """The precision to compute in: the one named, the stored one for None, the pipelines' for "auto"."""
     if dtype is not None and dtype != "auto":
         precision = parse_dtype(dtype)
     else:
@@ -160,7 +160,7 @@ def load_model_and_tokenizer(
     """A causal language model in eval mode, and its tokenizer or None.
 
     `model` is a folder, a file or a hub name, whose commit is kept as `config._commit_hash`. `dtype` is a precision,
-    None for the checkpoint's own, or "auto" for the fastest sound one on `device`. `tokenizer` is a folder, a
+    None for the checkpoint's own, or "auto" for float32 on a CPU, as in a pipeline. `tokenizer` is a folder, a
     hub name, a World vocabulary file or "bytes". `backend` and `state_dtype` are for RWKV-7.
     """
     target = resolve_device(device)

@@ -43,7 +43,7 @@ Device = Annotated[DeviceName, Resolved("auto, cpu, cuda, cuda:N or mps")]
 Dtype = Annotated[
     str,
     PlainValidator(_dtype),
-    Resolved("auto (the fastest that holds the weights exactly), float32, bfloat16 or float16"),
+    Resolved("auto (float32 on a CPU, the checkpoint's own on a GPU), float32, bfloat16 or float16"),
 ]
 Backend = Annotated[str, PlainValidator(_backend), Identity("For RWKV-7: auto, reference, chunked or numba")]
 TokenizerName = Annotated[

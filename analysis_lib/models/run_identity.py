@@ -7,7 +7,8 @@ __all__ = []
 
 # %% ../../nbs/models/run_identity.ipynb #012ee5bd
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.runs import Run
+from analysis_lib.core.system.cluster import open_cluster
 from analysis_lib.models.devices import dtype_name, parse_device, resolve_device
 from analysis_lib.models.loading import resolve_dtype
+from analysis_lib.models.on_workers import ModelJob, ModelPlace, ModelWorkers, remote_arithmetic, shared_placement
 from analysis_lib.models.parameters import model_notes
 from analysis_lib.models.placement import Placement, placed_model
 from analysis_lib.models.tokenizer_choice import choose_tokenizer, tokenizer_hash
@@ -87,18 +90,45 @@ def run_tokenizer(run: Run, checkpoint: Checkpoint, config: Any, named: StrPath 
     run.require_identity({"tokenizer": named and tokenizer_hash(tokenizer)})
     return tokenizer
 
-# %% ../../nbs/models/run_identity.ipynb #821fcf66
+# %% ../../nbs/models/run_identity.ipynb #69879580
 class RunModel:
-    """The model of `run`, by the `device`, `dtype`, `max_memory` and `device_map` of the parameters `given`."""
+    """The model of `run`, by the `device`, `dtype`, `max_memory` and `device_map` of the parameters `given`.
 
-    def __init__(self, run: Run, checkpoint: Checkpoint, config: Any, given: Any) -> None:
+    With a `stack`, it is on the workers of their `scheduler`, if that is set, until the stack is closed.
+    """
+
+    def __init__(
+        self, run: Run, checkpoint: Checkpoint, config: Any, given: Any, stack: ExitStack | None = None
+    ) -> None:
         self._run, self.checkpoint, self.config = run, checkpoint, config
-        self.placement = Placement.of(given.max_memory, given.device_map)
-        device = self.placement.first_device(given.device)
-        self.device, self.dtype = require_same_arithmetic(run, checkpoint, config, device, given.dtype)
+        self._stack, self._scheduler = stack, None if stack is None else given.scheduler
+        self.is_remote, self.placement = self._scheduler is not None, Placement.of(given.max_memory, given.device_map)
+        device, elsewhere = self.placement.first_device(given.device), self._resolved if self.is_remote else None
+        self.device, self.dtype = require_same_arithmetic(run, checkpoint, config, device, given.dtype, elsewhere)
+
+    @cached_property
+    def cluster(self) -> Any:
+        assert self._stack is not None
+        cluster = self._stack.enter_context(open_cluster(self._scheduler))
+        assert cluster is not None
+        self.placement = shared_placement(cluster, self.placement, self._run.log.say)
+        return cluster
+
+    def _resolved(self, device: str, dtype: str) -> tuple[str, str]:
+        return remote_arithmetic(self.cluster, ModelPlace.of(self._run, self.checkpoint), device, dtype)
+
+    @cached_property
+    def _workers(self) -> ModelWorkers:
+        cluster, place = self.cluster, ModelPlace.of(self._run, self.checkpoint)
+        job = ModelJob(placed_model, place, str(self.device), self.dtype, self.placement)
+        return ModelWorkers(cluster, job, self._run.log.say)
 
     @cached_property
     def loaded(self) -> Any:
-        """The model with its head: whole, spread or streamed."""
+        """The model with its head, in this process: whole, spread or streamed."""
         device, note = resolve_device(self.device), self._run.log.say
         return placed_model(self.checkpoint, self.config, self.dtype, device, self.placement, note)
+
+    def map(self, work: Callable[[Any, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """`work(model, item)` for each of `items`, wherever the model is. Workers give them in any order."""
+        return self._workers.map(work, items) if self.is_remote else (work(self.loaded, item) for item in items)

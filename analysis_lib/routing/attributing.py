@@ -7,6 +7,8 @@ __all__ = ['attribute']
 
 # %% ../../nbs/routing/attributing.ipynb #25bb2f7b
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,7 +24,7 @@ from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.intervals import MIN_GROUPS
 from analysis_lib.core.journal import Journal
 from analysis_lib.core.manifest import library_versions, read_manifest, recorded_name, relative_path
-from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Resolved
+from analysis_lib.core.parameters import Identity, Out, Parameters, Place, Resolved, Scheduler
 from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run
@@ -74,6 +76,7 @@ class AttributeParameters(Parameters):
     dtype: Dtype = "auto"
     max_memory: MaxMemory = "auto"
     device_map: DeviceMap = None
+    scheduler: Scheduler = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -165,10 +168,17 @@ def _tables(
     return {"attribution": table.drop("cell"), "ablations": ablations}
 
 # %% ../../nbs/routing/attributing.ipynb #868168b9
-def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting) -> None:
+def _tried(model: Any, given: tuple[LabelledRouting, Any]) -> tuple[bool, list[str]]:
+    """Whether `model`, which must be the captured one, takes padded batches, and if not why."""
+    refusals: list[str] = []
+    require_same_routing(model, *given)
+    return batching_holds(model, "padded", 256, refusals.append), refusals
+
+
+def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting, stack: ExitStack) -> None:
     checkpoint = captured_model(run, labelled, given.model)
     config, details, label = load_config(checkpoint), run.manifest.details, run.manifest.identity["label"]
-    placed = RunModel(run, checkpoint, config, given)
+    placed = RunModel(run, checkpoint, config, given, stack)
     tokenizer = run_tokenizer(run, checkpoint, config, captured_tokenizer(labelled, given.tokenizer))
     if run.was_finished():
         run.log.say("The attribution is already done")
@@ -184,11 +194,13 @@ def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting) ->
     if details["words"]:
         run.log.say(f"The target is a sentence that opens with {some(map(repr, details['words']), 12)}")
 
-    model = placed.loaded
-    require_same_routing(model, labelled, tokenizer)
+    longest = replace(labelled, records=[max(labelled.records, key=lambda record: record.length)], token_texts={})
+    ((batched, refusals),) = placed.map(_tried, [(longest, tokenizer)])
+    for why in refusals:
+        run.log.note(why)
     run.manifest.versions = library_versions("torch", "transformers", "numpy", "scipy", "polars")
     journal, openers = Journal(run, "unfinished.jsonl"), [token for token, _ in details["opener_tokens"]]
-    passes = Passes(model, openers, batching_holds(model, "padded", 256, run.log.note), journal)
+    passes = Passes(placed.map, openers, batched, journal)
     cells = pl.DataFrame(cell_columns(labelled)).select(pl.lit(label, pl.String).alias("label"), pl.all())
     write_tables(run, _tables(passes, probes, cells, given), as_csv=("attribution", "ablations"))
     journal.remove()
@@ -204,7 +216,7 @@ def effect_and_preference(attribution: pl.DataFrame, analysis: RoutingAnalysis) 
 def _analysis_folder(run: Run, given: AttributeParameters) -> Path:
     if given.run is not None and is_analysis(given.run):
         return expanded(given.run)
-    analyse_routing(given.run, out=run.folder / "routing", overwrite=given.overwrite)
+    analyse_routing(given.run, out=run.folder / "routing", overwrite=given.overwrite, scheduler=given.scheduler)
     return run.folder / "routing"
 
 # %% ../../nbs/routing/attributing.ipynb #894222f6
@@ -224,7 +236,7 @@ def attribute(given: AttributeParameters) -> dict[str, Any]:
     the factor on its gate, with a 95% interval over groups. Returns the contents of `report.json`: the `findings`, the
     `top` experts, their real `ablations`, and the `correlation` of effect with preference.
     """
-    with open_pipeline(attribute, given) as run:
+    with open_pipeline(attribute, given) as run, ExitStack() as stack:
         source = _analysis_folder(run, given)
         analysis = read_analysis(source)
         needs_label = given.label or not (given.target == "answer" or given.target_tokens)
@@ -235,7 +247,7 @@ def attribute(given: AttributeParameters) -> dict[str, Any]:
         run.manifest.parameters = (
             given.identity() | places | {"label": label, "device": given.device, "dtype": given.dtype}
         )
-        _compute(run, given, analysed_groups(analysis, source))
+        _compute(run, given, analysed_groups(analysis, source), stack)
         tables = {
             name: read_table(run.folder, run.manifest, f"tables/{name}.parquet")
             for name in ("attribution", "ablations")

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from analysis_lib.core.errors import InputError
 from analysis_lib.models.cpu.expert_gradients import differentiable_experts
 from analysis_lib.models.cpu.matmul import fast_products
-from analysis_lib.models.families import find_routers, layer_numbers, text_decoder
+from analysis_lib.models.families import decoder_layers, find_routers, layer_numbers
 
 # %% ../../nbs/routing/attribution.ipynb #114455ea
 def _as_now(value: Any) -> Any:
@@ -69,8 +69,6 @@ def moe_layers(model: nn.Module) -> list[int]:
 @contextmanager
 def _with_factors(model: nn.Module, factors: Tensor) -> Iterator[None]:
     routers, numbers = find_routers(model), moe_layers(model)
-    lists = (each for each in text_decoder(model).modules() if isinstance(each, nn.ModuleList))
-    layers = next(each for each in lists if routers[0].block in each.modules())
 
     def scaled(index: int, visit: int) -> AbstractContextManager:
         for router in (router for router in routers if router.layer == index):
@@ -79,7 +77,7 @@ def _with_factors(model: nn.Module, factors: Tensor) -> Iterator[None]:
         return nullcontext()
 
     with ExitStack() as hooks:
-        for index, layer in enumerate(layers):
+        for index, layer in enumerate(decoder_layers(model)):
             hooks.enter_context(_recomputed(layer, partial(scaled, index)))
         yield
 

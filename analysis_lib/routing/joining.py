@@ -36,7 +36,7 @@ from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.pt_shards import with_tokens
 from analysis_lib.routing.shards import RecordRouting
 from analysis_lib.routing.sheets import is_sheet, with_sheet_labels
-from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
+from analysis_lib.routing.store import RoutingStore, StoredTokenIds, capture_manifest, checked_copy
 
 # %% ../../nbs/routing/joining.ipynb #3761c076
 def _records(
@@ -231,10 +231,13 @@ def _routing_of(store: RoutingStore, record: Record, is_capture: bool, tokenizer
     return routing
 
 
+_HELD_TOKENS = 4_000_000  # the ids of any more stay in the shards, and are read as they are used
+
+
 def _gather(
     store: RoutingStore, records: Iterable[Record], labeller: Labeller, grouper: Grouper, tokenizer: StrPath | None
 ) -> _Gathered:
-    manifest, gathered = capture_manifest(store), _Gathered()
+    manifest, gathered, tokens = capture_manifest(store), _Gathered(), 0
     loaded = named_tokenizer(tokenizer) if tokenizer and manifest is None else None
     for record in progress_bar("Joining labels", len(store), "records", iterable=records, delay=3):
         if record.idx not in store:
@@ -244,6 +247,10 @@ def _gather(
         was_cut = manifest is not None and len(routing.topk_ids) == manifest.identity["max_tokens"]
         marks = labeller.marks(record, routing, was_cut)
         gathered.add(routing, marks, labeller.cue_tokens(record, routing), keep_text=manifest is None)
+        tokens += len(routing.topk_ids)
+        if tokens > _HELD_TOKENS and manifest is not None:
+            key = id_key(routing.idx)
+            gathered.records[key] = replace(gathered.records[key], token_ids=StoredTokenIds(store, routing.idx))
         grouper.add(record, _chain_of(record, routing))
         if len(gathered.numbers) > MAX_LABELS:
             raise InputError(

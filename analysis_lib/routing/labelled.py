@@ -17,6 +17,7 @@ import polars as pl
 from analysis_lib.chains.record_ids import SampleId
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.routing.shards import RecordRouting
+from analysis_lib.routing.store import StoredTokenIds
 
 # %% ../../nbs/routing/labelled.ipynb #39f5ce6a
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,7 @@ class LabelledRecord:
     group: str
     length: int
     spans: np.ndarray  # (span, 3): first token, the token after the last, and the label's number
-    token_ids: np.ndarray | None = None  # (token,)
+    token_ids: np.ndarray | StoredTokenIds | None = None  # (token,)
     sentence_starts: np.ndarray | None = None  # the first token of each sentence, from 0 and rising
     offsets: np.ndarray | None = None
     text: str | None = None
@@ -95,7 +96,7 @@ class LabelledRouting:
         if stored.token_ids is not None or record.token_ids is None:
             return stored
         offsets = None if record.offsets is None else torch.from_numpy(record.offsets).long()
-        return replace(stored, token_ids=torch.from_numpy(record.token_ids).long(), offsets=offsets, text=record.text)
+        return replace(stored, token_ids=torch.from_numpy(ids_of(record)).long(), offsets=offsets, text=record.text)
 
     def label_spans(self) -> pl.DataFrame:
         """A row for each labelled run of tokens: `idx` as text, `group`, `label`, `first` and `stop`."""
@@ -130,7 +131,7 @@ def cell_columns(labelled: LabelledRouting, repeats: int = 1) -> dict[str, np.nd
 
 def ids_of(record: LabelledRecord) -> np.ndarray:
     """The token ids of `record`, or zeros if they are unknown."""
-    return np.zeros(record.length, dtype=np.int32) if record.token_ids is None else record.token_ids
+    return np.zeros(record.length, dtype=np.int32) if record.token_ids is None else np.asarray(record.token_ids)
 
 
 def without_cues(record: LabelledRecord) -> np.ndarray:
@@ -152,7 +153,10 @@ def gates_of(routing: RecordRouting) -> np.ndarray:
 
 def vocabulary_of(records: Iterable[LabelledRecord]) -> np.ndarray:
     """The token ids that occur in `records`, in rising order."""
-    return np.unique(np.concatenate([np.unique(ids_of(record)) for record in records]))
+    found = set[int]()
+    for record in records:
+        found.update(np.unique(ids_of(record)).tolist())
+    return np.array(sorted(found), dtype=np.int32)
 
 
 def has_tokens(labelled: LabelledRouting) -> bool:

@@ -7,29 +7,36 @@ __all__ = ['expert_load', 'layer_evenness']
 
 # %% ../../nbs/routing/load.ipynb #4eec9077
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 import polars as pl
 from scipy.special import entr
 
-from analysis_lib.routing.store import RoutingStore, stored_ids
+from analysis_lib.core.files import StrPath, expanded
+from analysis_lib.core.manifest import Manifest, read_manifest
+from analysis_lib.routing.shards import Shard, shard_names
+from analysis_lib.routing.store import RoutingStore, stored_loads
 
-# %% ../../nbs/routing/load.ipynb #21d3fd96
-def count_load(records: Iterable[np.ndarray], layers: Sequence[int], experts: int) -> pl.DataFrame:
-    """`expert_load` for any stream of records' ids, each (token, layer, slot)."""
-    counts, tokens = np.zeros(len(layers) * experts, dtype=np.int64), 0
-    first_cell = np.arange(len(layers))[:, None] * experts  # (layer, 1)
-    for ids in records:
-        counts += np.bincount((ids + first_cell).ravel(), minlength=len(counts))
-        tokens += len(ids)
+# %% ../../nbs/routing/load.ipynb #04a07dd6
+def _load_frame(parts: Iterable[np.ndarray], layers: Sequence[int], slots: int) -> pl.DataFrame:
+    counts = reduce(np.add, parts)  # (layer, expert)
     return pl.DataFrame(
         {
-            "layer": np.repeat(layers, experts),
-            "expert": np.tile(np.arange(experts), len(layers)),
-            "tokens": counts,
-            "rate": counts / tokens,
+            "layer": np.repeat(layers, counts.shape[1]),
+            "expert": np.tile(np.arange(counts.shape[1]), len(layers)),
+            "tokens": counts.ravel(),
+            "rate": counts.ravel() / (counts[0].sum() // slots),
         }
     )
+
+
+def written_load(folder: StrPath, manifest: Manifest | None = None) -> pl.DataFrame:
+    """`expert_load` for a run that has just written or checked the shards in `folder`, so that none is hashed again."""
+    manifest = manifest or read_manifest(expanded(folder))
+    details, names = manifest.details, shard_names(list(manifest.outputs)).values()
+    shards = (Shard(expanded(folder) / name) for name in names)
+    return _load_frame((shard.load(details["num_experts"]) for shard in shards), details["layers"], details["top_k"])
 
 # %% ../../nbs/routing/load.ipynb #fa0c9a0c
 def expert_load(store: RoutingStore) -> pl.DataFrame:
@@ -38,7 +45,7 @@ def expert_load(store: RoutingStore) -> pl.DataFrame:
     Returns one row for each `layer` and `expert`: the `tokens` that chose it, and their `rate` among all tokens. A
     layer's rates sum to its slots, so an even router gives `slots / experts`.
     """
-    return count_load(stored_ids(store), store.layers, store.num_experts)
+    return _load_frame(stored_loads(store), store.layers, store.top_k)
 
 # %% ../../nbs/routing/load.ipynb #503bb829
 def layer_evenness(load: pl.DataFrame) -> pl.DataFrame:

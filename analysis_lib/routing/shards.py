@@ -75,6 +75,11 @@ def shard_names(outputs: Sequence[str]) -> dict[int, str]:
     return dict(sorted((int(Path(name).stem.removeprefix("shard_")), name) for name in names))
 
 # %% ../../nbs/routing/shards.ipynb #8194ace0
+def load_counts(ids: np.ndarray, num_experts: int) -> np.ndarray:
+    """How many of the tokens of `ids`, (token, layer, slot), chose each expert: (layer, expert)."""
+    return np.stack([np.bincount(layer.ravel(), minlength=num_experts) for layer in ids.swapaxes(0, 1)])
+
+
 def shard_bytes(records: Sequence[RecordRouting], keys: Sequence[str], num_experts: int) -> bytes:
     """A shard of `records`. `keys` identify what the model read for each, for resuming."""
     texts = [(record.text or "").encode() for record in records]
@@ -86,6 +91,7 @@ def shard_bytes(records: Sequence[RecordRouting], keys: Sequence[str], num_exper
         name: np.concatenate([getattr(record, name).numpy() for record in records], dtype=dtype, casting="unsafe")
         for name, dtype in types.items()
     }
+    tensors["load"] = load_counts(tensors["topk_ids"], num_experts)
     tensors["text"] = np.frombuffer(b"".join(texts), dtype=np.uint8)
     header = {
         "sample_ids": [record.idx for record in records],
@@ -145,17 +151,29 @@ class Shard:
         text = slice(*self._text_starts[position : position + 2])
         types = {"token_ids": "int64", "offsets": "int64"} | {name: each.dtype for name, each in TENSORS.items()}
         with self._open() as file:
-            if file_stamp(self.path) != self._stamp:
-                raise ValueError("it has changed since the store was opened")
-            if self._unchecked_hash is not None and sha256_file(self.path) != self._unchecked_hash:
-                raise ValueError("its hash is not the manifest's")
-            self._unchecked_hash = None
+            self._check()
             return {
                 name: file.get_tensor(name)[text]
                 if name == "text"
                 else file.get_slice(name)[tokens].astype(types[name])
                 for name in names or usual
             }
+
+    def load(self, num_experts: int) -> np.ndarray:
+        """The `load_counts` of all its records."""
+        with self._open() as file:
+            self._check()
+            if "load" in set(file.keys()):
+                return np.asarray(file.get_tensor("load"))
+            return load_counts(file.get_tensor("topk_ids"), num_experts)
+
+    def _check(self) -> None:
+        if file_stamp(self.path) != self._stamp:
+            raise ValueError("it has changed since the store was opened")
+        if self._unchecked_hash is not None:
+            if sha256_file(self.path) != self._unchecked_hash:
+                raise ValueError("its hash is not the manifest's")
+            self._unchecked_hash = None
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

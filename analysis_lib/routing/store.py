@@ -27,6 +27,7 @@ from analysis_lib.routing.shards import (
     ROUTING_FORMAT,
     RecordRouting,
     Shard,
+    load_counts,
     shard_names,
 )
 from analysis_lib.routing.tensors import ALWAYS_RECORDED
@@ -196,6 +197,30 @@ def stored_ids(store: RoutingStore) -> Iterator[np.ndarray]:
             yield shard.arrays(position, ["topk_ids"])["topk_ids"]
         else:
             yield shard.record(position).topk_ids.numpy()
+
+
+def stored_loads(store: RoutingStore) -> Iterator[np.ndarray]:
+    """The `load_counts` of `store`, in parts."""
+    for shard in store._shards:
+        if isinstance(shard, Shard):
+            yield shard.load(store.num_experts)
+        else:
+            records = map(shard.record, range(len(shard.sample_ids)))
+            yield from (load_counts(record.topk_ids.numpy(), store.num_experts) for record in records)
+
+
+class StoredTokenIds:
+    """The token ids of the record `idx` of the capture `store`, as an array that is read when it is used."""
+
+    def __init__(self, store: RoutingStore, idx: SampleId) -> None:
+        self._shard, self._position = store._places[id_key(idx)]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        assert isinstance(self._shard, Shard)
+        return self._shard.arrays(self._position, ["token_ids"])["token_ids"].astype(dtype or np.int32)
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return np.asarray(self)[key]
 
 
 def first_arrays(store: RoutingStore) -> dict[str, np.ndarray]:

@@ -30,6 +30,7 @@ from papermill.parameterize import parameterize_notebook
 
 from analysis_lib.core.errors import InputError, RunFailed, first_line
 from analysis_lib.core.progress import TO_LOG_VARIABLE
+from analysis_lib.core.system.allocator import compact_heap
 from analysis_lib.core.system.signals import Stopped, die_with_parent, handling_stops
 
 # %% ../../nbs/runner/kernel.ipynb #1b1e60f3
@@ -144,6 +145,8 @@ def execute_notebook(
     environment = os.environ | {TO_LOG_VARIABLE: "0" if sys.stderr.isatty() else "1"}
     environment.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")  # other libraries' bars
     environment.setdefault("TQDM_DELAY", "1")
+    if any(re.search(r"^max_memory\b", cell.source, re.MULTILINE) for cell in notebook.cells):  # it runs a model
+        environment |= compact_heap()
     with open_kernel() if kernel is None else nullcontext(kernel) as manager:
         client = _Client(progress, km=manager, timeout=None, startup_timeout=300, store_widget_state=False)
         client.extra_arguments, client.quiet = list(_KERNEL_ARGUMENTS), quiet

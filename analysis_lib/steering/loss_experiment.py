@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import polars as pl
+import torch
 
 from analysis_lib.chains.token_offsets import decode
 from analysis_lib.core.errors import InputError, counted
@@ -17,6 +18,7 @@ from analysis_lib.core.manifest import library_versions
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table, write_table, write_tables
 from analysis_lib.core.runs import Run
+from analysis_lib.core.system.allocator import reusing_memory
 from analysis_lib.models.decoding.loop import Writer, stop_tokens
 from analysis_lib.models.decoding.replies import Request
 from analysis_lib.models.decoding.sampling import Sampling
@@ -25,6 +27,7 @@ from analysis_lib.models.parameters import model_notes
 from analysis_lib.models.run_identity import RunModel, run_tokenizer
 from analysis_lib.routing.causal.controls import basis_words, control_of, loss_changes, matched_on, steering_findings
 from analysis_lib.routing.causal.held_out_loss import Trial, continuations, lead_in, make_trials, trial_losses
+from analysis_lib.routing.causal.layer_cache import LayerCache, skipping_holds, untouched_layers
 from analysis_lib.routing.causal.settings import Setting, setting_bytes
 from analysis_lib.routing.causal.steerer import Steerer
 from analysis_lib.routing.causal.targets import (
@@ -53,18 +56,26 @@ def _conditions(experts: pl.DataFrame, factor: float, given: SteerParameters, wi
     return {"specialists": own} | controls
 
 # %% ../../nbs/steering/loss_experiment.ipynb #2959d238
+def _skipped_layers(run: Run, model: Any, passes: dict[str, Setting]) -> dict[str, int]:
+    """How many layers each pass may take from an earlier one. The plain pass keeps them for the first steered one."""
+    counts = {name: untouched_layers(model, setting) for name, setting in passes.items() if setting.factors}
+    proven = {count: count if skipping_holds(model, count, run.log.note) else 0 for count in set(counts.values())}
+    return {name: proven.get(counts.get(name, next(iter(counts.values()), 0)), 0) for name in passes}
+
+
 def _measure(
-    run: Run, model: Any, tokenizer: Any, trials: list[Trial], passes: dict[str, Setting]
+    run: Run, model: Any, tokenizer: Any, trials: list[Trial], passes: dict[str, Setting], room: int
 ) -> dict[str, pl.DataFrame]:
     files = {name: f"passes/{name.replace(' ', '_')}.parquet" for name in passes}
     waiting = [name for name in passes if not run.is_intact(files[name])]
     batched = bool(waiting) and batching_holds(model, "padded", 256, run.log.note)
     tokens = sum(len(trial.prompt_ids) + len(trial.token_ids) for trial in trials)
-    with progress_bar("Steering", tokens * len(waiting), "tokens") as bar:
+    skipped, cache = _skipped_layers(run, model, {name: passes[name] for name in waiting}), LayerCache(model, room)
+    with progress_bar("Steering", tokens * len(waiting), "tokens") as bar, reusing_memory():
         for name in waiting:
-            steerer = Steerer(model, [passes[name]], tokenizer)
+            steerer, around = Steerer(model, [passes[name]], tokenizer), partial(cache.skipping, skipped[name])
             with steerer.hooks():
-                losses = trial_losses(model, trials, batched, bar.update, partial(steerer.announce, [1]))
+                losses = trial_losses(model, trials, batched, bar.update, partial(steerer.announce, [1]), around)
             write_table(run, files[name], losses)
             run.log.note(f"Measured {name}")
     return {name: read_table(run.folder, run.manifest, file) for name, file in files.items()}
@@ -130,7 +141,8 @@ def _experiment(run: Run, given: SteerParameters, held_out: LabelledRouting, exp
     run.manifest.versions = library_versions("torch", "transformers", "numpy", "scipy", "polars")
     by_factor = {factor: _conditions(experts, factor, given, held_out.num_experts) for factor in given.factors()}
     passes = {f"{name} x{factor!r}": each for factor, own in by_factor.items() for name, each in own.items()}
-    losses, changes, generations = _measure(run, model, tokenizer, trials, {"plain": Setting()} | passes), [], []
+    room, changes, generations = placed.placement.room(torch.device("cpu")) // 4, [], []
+    losses = _measure(run, model, tokenizer, trials, {"plain": Setting()} | passes, room)
     for factor, conditions in by_factor.items():
         steered, *controls = (losses[f"{name} x{factor!r}"] for name in conditions)
         changes.append(loss_changes(losses["plain"], steered, controls).with_columns(factor=factor))

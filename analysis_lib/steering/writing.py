@@ -20,8 +20,8 @@ from analysis_lib.core.journal import Journal
 from analysis_lib.core.manifest import library_versions, read_manifest
 from analysis_lib.core.run_tables import read_table, write_table
 from analysis_lib.core.runs import Run
-from analysis_lib.generation.local import Opened, write_samples
 from analysis_lib.generation.samples import RECORDS, stored_records
+from analysis_lib.generation.writing import Opened, write_samples
 from analysis_lib.models.decoding.loop import Writer, stop_tokens
 from analysis_lib.models.decoding.sampling import Sampling
 from analysis_lib.models.families import find_routers

@@ -69,6 +69,12 @@ def apart_from_heap() -> Iterator[None]:
         if libc is not None:
             libc.mallopt(_MMAP_THRESHOLD, 256 * _MEGABYTE)
 
+# %% ../../../nbs/core/system/allocator.ipynb #1d64fa0c
+def compact_heap() -> dict[str, str]:
+    """The environment variables for a new process whose freed tensors should merge. The user's own settings win."""
+    settings = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, settings))}
+
 # %% ../../../nbs/core/system/allocator.ipynb #9a06b5ed
 def release_memory() -> None:
     """Hand freed memory back to the system."""

@@ -27,6 +27,30 @@ from analysis_lib.core.files import expanded, temporary_beside
 from analysis_lib.core.system.cluster_worker import Needs, do_task, forget_job, software
 from analysis_lib.core.system.environment import cores, temporary_environment
 
+# %% ../../../nbs/core/system/cluster.ipynb #232cd88b
+def _results(client: Any, submit: Callable[[Any], Any], items: Iterator[Any], ordered: bool) -> Iterator[Any]:
+    waiting: list[Any] = []
+    window, counted_at, news = 0, 0.0, threading.Event()
+    try:
+        while True:
+            if time.monotonic() - counted_at > 2:
+                window, counted_at = 2 * len(client.nthreads()) + 1, time.monotonic()
+            for future in map(submit, islice(items, max(0, window - len(waiting)))):
+                future.add_done_callback(lambda _: news.set())
+                waiting.append(future)
+            if not waiting:
+                return
+            news.clear()
+            ready = next((each for each in waiting[: 1 if ordered else None] if each.done()), None)
+            if ready:
+                yield ready.result()
+                waiting.remove(ready)
+            else:
+                news.wait(2)  # and no longer, to notice workers that have joined
+    finally:
+        for future in waiting:
+            future.release()
+
 # %% ../../../nbs/core/system/cluster.ipynb #cc6d899e
 @dataclass
 class Cluster:
@@ -34,6 +58,7 @@ class Cluster:
 
     client: Any
     needs: Needs = field(default_factory=lambda: Needs(software(), {}))
+    kept: set[str] = field(default_factory=set)
 
     def require(self, *paths: Path) -> None:
         """Refuse the workers, now or when they join, unless they have the software and the files `paths`."""
@@ -54,36 +79,19 @@ class Cluster:
         """Whether Dask would stop some worker for the memory that it holds."""
         return any(worker["memory_limit"] for worker in self.client.scheduler_info(n_workers=-1)["workers"].values())
 
-    def _results(self, submit: Callable[[Any], Any], items: Iterator[Any], ordered: bool) -> Iterator[Any]:
-        waiting: list[Any] = []
-        window, counted_at, news = 0, 0.0, threading.Event()
-        try:
-            while True:
-                if time.monotonic() - counted_at > 2:
-                    window, counted_at = 2 * len(self.client.nthreads()) + 1, time.monotonic()
-                for future in map(submit, islice(items, max(0, window - len(waiting)))):
-                    future.add_done_callback(lambda _: news.set())
-                    waiting.append(future)
-                if not waiting:
-                    return
-                news.clear()
-                ready = next((each for each in waiting[: 1 if ordered else None] if each.done()), None)
-                if ready:
-                    yield ready.result()
-                    waiting.remove(ready)
-                else:
-                    news.wait(2)  # and no longer, to notice workers that have joined
-        finally:
-            for future in waiting:
-                future.release()
+    def map(
+        self, job: Callable[[Any], Any], items: Iterable[Any], ordered: bool = True, keep_as: str = ""
+    ) -> Iterator[Any]:
+        """What `job` gives for each of `items`: in their order, or as they come. A task may be done twice.
 
-    def map(self, job: Callable[[Any], Any], items: Iterable[Any], ordered: bool = True) -> Iterator[Any]:
-        """What `job` gives for each of `items`: in their order, or as they come. A task may be done twice."""
+        With the name `keep_as`, workers keep the job and what it has loaded for the next `map` of that name.
+        """
         import cloudpickle
         from distributed import KilledWorker
         from distributed.client import FutureCancelledError
 
-        name, packed = uuid.uuid4().hex, cloudpickle.dumps(job)
+        name, packed = keep_as or uuid.uuid4().hex, cloudpickle.dumps(job)
+        self.kept.add(name)
 
         def submit(function: Callable, *arguments: Any) -> Any:
             with warnings.catch_warnings():
@@ -93,8 +101,8 @@ class Cluster:
         shared = packed if len(packed) < 100_000 else submit(bytes, packed)
         try:  # an item is packed too, or Dask would search it for tasks of its own
             packed_items = map(cloudpickle.dumps, items)
-            yield from self._results(
-                lambda item: submit(do_task, name, self.needs, shared, item), packed_items, ordered
+            yield from _results(
+                self.client, lambda item: submit(do_task, name, self.needs, shared, item), packed_items, ordered
             )
         except KilledWorker:
             mend = "They may have too little memory. The same command goes on from what is done"
@@ -106,6 +114,13 @@ class Cluster:
                 f"The cluster was lost ({first_line(error)}). The same command goes on from what is done."
             ) from None
         finally:
+            if not keep_as:
+                self.forget(name)
+
+    def forget(self, *names: str) -> None:
+        """Have the workers free the jobs `names`, or all of this cluster's."""
+        for name in names or list(self.kept):
+            self.kept.discard(name)
             with suppress(Exception):
                 self.client.run(forget_job, name, on_error="ignore")
 
@@ -186,4 +201,5 @@ def open_cluster(scheduler: Any, folder: Path | None = None) -> Iterator[Cluster
         elif max(threads.values()) > 1:
             warnings.warn("A worker does one task at a time. Start more workers, with one thread each.", stacklevel=3)
         cluster.require(*marks)
+        stack.callback(cluster.forget)
         yield cluster

@@ -61,7 +61,8 @@ def _product(operation: Any, args: tuple, kwargs: dict[str, Any]) -> Tensor | No
     """The result of `operation`, if it multiplies rows by a widened weight."""
     if operation not in (_ATEN.mm.default, _ATEN.addmm.default, _ATEN.bmm.default, _ATEN._grouped_mm.default) or kwargs:
         return None
-    bias, left, right, *ends = args if operation is _ATEN.addmm.default else (None, *args)
+    bias = args[0] if operation is _ATEN.addmm.default else None
+    left, right, *ends = args if bias is None else args[1:]
     if not isinstance(right, Widened) or not suits_kernels(left, right.mT):
         return None
     weight, rows = right.held.mT if right.ndim == 3 else right.held.mT[None], left.flatten(0, -2)

@@ -16,10 +16,11 @@ from numba import prange
 from numba.extending import overload
 from torch import Tensor, nn
 
-from analysis_lib.models.cpu.matmul import product, rounded_rows
 from analysis_lib.models.cpu.numba_jit import kernel, kernel_threads, parallel_kernel
 from analysis_lib.models.cpu.simd import aligned
 from analysis_lib.models.cpu.thin_matmul import thin_linear, thin_product
+from analysis_lib.models.cpu.tiled_matmul import tiled_linear
+from analysis_lib.models.cpu.widening import view_of
 from analysis_lib.models.rwkv.kernels import (
     SIGMOID,
     SQUARED_RELU,
@@ -37,25 +38,17 @@ from analysis_lib.models.rwkv.state import RWKV7State
 FEW_ROWS = 16
 
 
-def _as_tensor(weight: np.ndarray) -> Tensor:
-    return torch.from_numpy(weight).view(torch.bfloat16 if weight.dtype == np.int16 else torch.float32)
-
-
 def _linear(rows: np.ndarray, weight: np.ndarray, threads: int) -> np.ndarray:
-    left, right = rounded_rows(torch.from_numpy(rows)), _as_tensor(weight)
-    blocks = [right] if right.dtype == torch.float32 else right.split(8192)
-    results = [product(left, block.float().T) for block in blocks]
-    return (results[0] if len(results) == 1 else torch.cat(results, dim=1))[: len(rows)].numpy()
+    return tiled_linear(rows, weight[None], [0, len(rows)], threads)
 
 
 def _low_ranks(inputs: Any, downs: Any, ups: Any, threads: int) -> Any:
     """The four low-rank branches: for w, a, v and g."""
     results = []
-    for rows, down, up, between in zip(
-        inputs, downs, ups, (torch.tanh, torch.positive, torch.positive, torch.sigmoid), strict=True
-    ):
-        narrow = between(product(rounded_rows(torch.from_numpy(rows)), _as_tensor(down).float()))
-        results.append(product(narrow, _as_tensor(up).float())[: len(rows)].numpy())
+    for rows, down, up, between in zip(inputs, downs, ups, (TANH, None, None, SIGMOID), strict=True):
+        narrow = tiled_linear(rows, down[None], [0, len(rows)], threads, is_transposed=True)
+        narrow = narrow if between is None else activate(narrow, between)
+        results.append(tiled_linear(narrow, up[None], [0, len(rows)], threads, is_transposed=True))
     return results
 
 
@@ -109,11 +102,6 @@ def _layer(
 _compiled_layer = kernel(_layer)
 
 # %% ../../../nbs/models/rwkv/fused_pass.ipynb #349aaaad
-def view_of(weight: Tensor) -> np.ndarray:
-    """The memory of `weight`."""
-    return weight.detach().view(torch.int16 if weight.dtype == torch.bfloat16 else torch.float32).numpy()
-
-
 def layer_views(block: Any) -> Layer:
     """The weights of `block`, as the kernels take them."""
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/causal/gate_effects.ipynb #d4641a20
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,46 +26,65 @@ from analysis_lib.routing.causal.probes import Probe, ProbeBatch
 from analysis_lib.routing.causal.settings import Cell
 from analysis_lib.routing.steering import steer
 
-# %% ../../../nbs/routing/causal/gate_effects.ipynb #350f0c75
+# %% ../../../nbs/routing/causal/gate_effects.ipynb #09107ba2
+@dataclass(frozen=True)
+class _Pass:
+    """A batch of `probes`, for their gradients or else for their scores with the cells `ablated`."""
+
+    key: str
+    probes: list[Probe]
+    openers: Sequence[int]
+    ablated: list[Cell] | None
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(probe.ids) for probe in self.probes)
+
+
+def _carry_out(model: Any, own: _Pass) -> tuple[str, int, list]:
+    batch = ProbeBatch(own.probes, own.openers)
+    with batch.narrowing(model), reusing_memory():
+        if own.ablated is None:
+            found = gate_gradients(model, batch.input_ids, lambda logits: batch.scores(logits).sum()).flatten(1)
+        else:
+            with torch.no_grad(), tuned_experts(model), steer(model, dict.fromkeys(own.ablated, 0)):
+                found = batch.scores(model(batch.input_ids.to(model.device), use_cache=False).logits)
+    return own.key, own.tokens, found.tolist()
+
+# %% ../../../nbs/routing/causal/gate_effects.ipynb #56240742
 class Passes:
-    """Puts probes through `model`, in padded batches if it is `batched`. `openers` are as for a `ProbeBatch`."""
+    """Puts probes through a model, in padded batches if it is `batched`. `openers` are as for a `ProbeBatch`.
 
-    def __init__(self, model: Any, openers: Sequence[int], batched: bool, journal: Journal) -> None:
-        self._model, self._openers, self._batched, self._journal = model, openers, batched, journal
+    `with_model` is the `map` of a `RunModel`.
+    """
 
-    def _each(self, name: str, probes: Sequence[Probe], work: Callable, advance: Callable[[int], Any]) -> np.ndarray:
-        found: dict[int, Any] = {}
-        for indices in padded_batches([len(probe.ids) for probe in probes], 2048 if self._batched else 1):
-            key, batch = f"{name} {indices}", ProbeBatch([probes[index] for index in indices], self._openers)
-            if key not in self._journal:
-                with batch.narrowing(self._model), reusing_memory():
-                    self._journal.add(key, work(batch).tolist())
-            found |= dict(zip(indices, self._journal[key], strict=True))
-            advance(sum(len(probes[index].ids) for index in indices))
-        return np.array([found[index] for index in range(len(probes))])
+    def __init__(self, with_model: Callable, openers: Sequence[int], batched: bool, journal: Journal) -> None:
+        self._with_model, self._openers, self._batched, self._journal = with_model, openers, batched, journal
+
+    def _each(self, title: str, probes: Sequence[Probe], ways: dict[str, list[Cell] | None]) -> list[np.ndarray]:
+        batches = padded_batches([len(probe.ids) for probe in probes], 2048 if self._batched else 1)
+        passes = [
+            _Pass(f"{name} {indices}", [probes[index] for index in indices], self._openers, ablated)
+            for name, ablated in ways.items()
+            for indices in batches
+        ]
+        waiting = [each for each in passes if each.key not in self._journal]
+        with progress_bar(title, sum(each.tokens for each in waiting), "tokens") as bar:
+            for key, tokens, found in self._with_model(_carry_out, waiting):
+                self._journal.add(key, found)
+                bar.update(tokens)
+        order = np.argsort(np.concatenate(batches))
+        return [np.concatenate([self._journal[f"{name} {indices}"] for indices in batches])[order] for name in ways]
 
     def gradients(self, probes: Sequence[Probe]) -> np.ndarray:
         """The gradient of each probe's score, (probe, cell)."""
-
-        def work(batch: ProbeBatch) -> torch.Tensor:
-            return gate_gradients(self._model, batch.input_ids, lambda logits: batch.scores(logits).sum()).flatten(1)
-
-        with progress_bar("Attributing", sum(len(probe.ids) for probe in probes), "tokens") as bar:
-            return self._each("gradient", probes, work, bar.update)
+        return self._each("Attributing", probes, {"gradient": None})[0]
 
     def ablations(self, probes: Sequence[Probe], cells: Sequence[Cell]) -> np.ndarray:
         """The change in each probe's score with one of `cells` ablated, (probe, cell)."""
-
-        def work(batch: ProbeBatch) -> torch.Tensor:
-            with torch.no_grad(), tuned_experts(self._model):
-                return batch.scores(self._model(batch.input_ids.to(self._model.device), use_cache=False).logits)
-
-        scores = []
-        with progress_bar("Ablating", (len(cells) + 1) * sum(len(probe.ids) for probe in probes), "tokens") as bar:
-            for factors in ({}, *({cell: 0} for cell in cells)):
-                with steer(self._model, factors):
-                    scores.append(self._each(f"without {list(factors)}", probes, work, bar.update))
-        return np.stack(scores[1:], axis=1) - scores[0][:, None]
+        sets: list[list[Cell]] = [[], *([cell] for cell in cells)]
+        plain, *scores = self._each("Ablating", probes, {f"without {each}": each for each in sets})
+        return np.stack(scores, axis=1) - plain[:, None]
 
 # %% ../../../nbs/routing/causal/gate_effects.ipynb #c58fd01c
 def mean_effects(probes: Sequence[Probe], sums: np.ndarray) -> tuple[np.ndarray, Interval]:

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/causal/held_out_loss.ipynb #6848e1a2
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,16 +107,17 @@ def trial_losses(
     batched: bool,
     advance: Callable[[int], Any],
     announce: Callable[[list[int]], Any] = len,
+    around: Callable[[tuple[int, ...]], AbstractContextManager] = nullcontext,
 ) -> pl.DataFrame:
     """For each trial, the count of tokens and their summed loss in nats, on the label and on the rest.
 
-    `announce` hears the length of each row's prompt before a pass.
+    `announce` hears the length of each row's prompt before a pass, which runs within `around` the trials' numbers.
     """
     sequences, rows = [torch.tensor(trial.prompt_ids + trial.token_ids) for trial in trials], {}
     for batch in padded_batches(list(map(len, sequences)), _BATCH_TOKENS if batched else 1):
         padded = torch.nn.utils.rnn.pad_sequence([sequences[index] for index in batch], batch_first=True)
         announce([len(trials[index].prompt_ids) for index in batch])
-        with tuned_experts(model) if batched else nullcontext():
+        with tuned_experts(model) if batched else nullcontext(), around(tuple(batch)):
             logits = model(input_ids=padded.to(model.device), use_cache=False).logits
         for index, own in zip(batch, logits, strict=True):
             trial = trials[index]

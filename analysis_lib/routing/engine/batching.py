@@ -23,8 +23,9 @@ from analysis_lib.models.families import text_decoder
 from analysis_lib.models.placement import pair_bytes
 from analysis_lib.models.weights.pretrained import rope_threshold
 from analysis_lib.models.weights.streaming import LayerStream
-from analysis_lib.routing.engine.layout_checks import batching_holds, pieces_hold
-from analysis_lib.routing.engine.layouts import cut, laid_out, run_pieces, token_slices
+from analysis_lib.routing.engine.layout_checks import batching_holds, pieces_hold, sharing_holds
+from analysis_lib.routing.engine.layouts import cut, laid_out, run_pieces, token_places
+from analysis_lib.routing.engine.prefixes import prefix_groups
 from analysis_lib.routing.engine.recorder import Recorder, Routed, record_runs
 from analysis_lib.routing.tensors import recorded_tensors
 
@@ -135,40 +136,49 @@ class BatchPlanner(_Sizes):
         super().__init__(batch_tokens, wave_tokens, longest or _NO_LIMIT, pairs, note)
         self._model, self._rope_threshold = model, rope_threshold(text_decoder(model).config)
         self.layout: str | None = None
+        self.shares: bool | None = None
         self._proven_tokens = _NO_LIMIT
         self.refusals: list[str] = []  # why a faster layout is not used
 
     def waves(self, waiting: dict[int, Tensor], shards: Sequence[int]) -> list[list[list[int]]]:
         """The indices of `waiting`, in batches, in waves."""
         groups = groupby(waiting, lambda index: shards[index] if shards else 0)
-        batches = [
-            batch for _, group in groups for batch in self._plan({index: len(waiting[index]) for index in group})
-        ]
+        batches = [batch for _, group in groups for batch in self._plan({index: waiting[index] for index in group})]
         sizes = [self._slots([len(waiting[index]) for index in batch]) for batch in batches]
         return list(_waves(batches, sizes, self.wave_tokens))
 
     def _slots(self, lengths: list[int]) -> int:
-        """The size of a batch whose longest sequence is first, or -1 if it must be a wave by itself."""
+        """The size of a batch or -1 if it must be a wave by itself."""
         if lengths[0] > min(self.piece_size(lengths[0]), self._rope_threshold):
             return -1
         rows = [lengths[0]] * len(lengths) if self.layout == "padded" else lengths
         return max(sum(rows), self.wave_tokens * sum(length**2 for length in rows) // self._wave_pairs)
 
-    def _plan(self, lengths: dict[int, int]) -> list[list[int]]:
+    def _packed(self, sequences: list[Tensor]) -> list[list[int]]:
+        groups = prefix_groups(sequences, self.batch_tokens)
+        if self.shares is None and len(groups) < len(sequences):
+            self.shares = sharing_holds(self._model, self.refusals.append)
+        if not self.shares:
+            return packed_batches(list(map(len, sequences)), self.batch_tokens)
+        rows = packed_batches([size for _, size in groups], self.batch_tokens)
+        return [[at for group in row for at in groups[group][0]] for row in rows]
+
+    def _plan(self, sequences: dict[int, Tensor]) -> list[list[int]]:
+        lengths = {index: len(sequence) for index, sequence in sequences.items()}
         if self.layout is None or self.batch_tokens > self._proven_tokens:
-            self.refusals.clear()
+            self.refusals, self.shares = [], None
             is_proven = partial(batching_holds, self._model, batch_tokens=self.batch_tokens, note=self.refusals.append)
             self.layout = next(filter(is_proven, ("packed", "padded")), "alone")
             self._proven_tokens = self.batch_tokens
         limit = 0 if self.layout == "alone" else self._rope_threshold
-        shared = [index for index, length in lengths.items() if length <= min(limit, self.piece_size(length))]
-        sizes = [lengths[index] for index in shared]
+        batched = [index for index, length in lengths.items() if length <= min(limit, self.piece_size(length))]
+        sizes = [lengths[index] for index in batched]
         if self.layout == "packed":
-            planned = packed_batches(sizes, self.batch_tokens)
+            planned = self._packed([sequences[index] for index in batched])
         else:  # all the rows are in one call of attention
             planned = padded_batches(sizes, min(self.batch_tokens, self.piece_size(max(sizes, default=1))))
-        batches = [[shared[at] for at in batch] for batch in planned]
-        return [[index] for index in sorted(lengths.keys() - set(shared))] + batches
+        batches = [[batched[at] for at in batch] for batch in planned]
+        return [[index] for index in sorted(lengths.keys() - set(batched))] + batches
 
 # %% ../../../nbs/routing/engine/batching.ipynb #90009001
 class CaptureEngine:
@@ -218,7 +228,7 @@ class CaptureEngine:
             self.planner.shrink([[len(waiting[index]) for index in batch] for batch in wave])
 
     def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Routed]:
-        layout = self.planner.layout
+        layout = "shared" if self.planner.shares else self.planner.layout
         assert layout is not None
         with reusing_memory():
             first = wave[0][0]
@@ -229,8 +239,10 @@ class CaptureEngine:
                 turns: Any = {} if self.stream is None else {"together": self.stream.together}
                 runs = [partial(forward, batch) for batch in wave]
                 found = record_runs(self._recorder, runs, stop_early=True, advance=advance, **turns)
-        return [
-            {name: tensor[tokens] for name, tensor in routed.items()}
-            for routed, batch in zip(found, wave, strict=True)
-            for tokens in token_slices(layout, list(map(len, batch)))
-        ]
+        if self.planner.shares:
+            advance(sum(map(len, chain(*wave))) - sum(len(routed["topk_ids"]) for routed in found))
+        by_sequence = []
+        for batch in wave:
+            routed = found.pop(0)
+            by_sequence += [{name: each[own] for name, each in routed.items()} for own in token_places(layout, batch)]
+        return by_sequence

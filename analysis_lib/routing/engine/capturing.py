@@ -6,26 +6,27 @@
 __all__ = []
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #74ba3c61
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from analysis_lib.chains.contents import contents_of
-from analysis_lib.chains.encoding import Chain, Encoder, Skip
+from analysis_lib.chains.encoding import Encoder
 from analysis_lib.chains.reading_notes import capture_notes
-from analysis_lib.chains.records import Record, RecordFile
+from analysis_lib.chains.records import RecordFile
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import peak_memory, progress_bar
 from analysis_lib.core.runs import Run
-from analysis_lib.core.system.cluster import open_cluster
-from analysis_lib.models.devices import dtype_name, resolve_device
+from analysis_lib.core.system.cluster import Cluster, open_cluster
+from analysis_lib.models.devices import dtype_name, free_unused, resolve_device
 from analysis_lib.models.loading import load_config
+from analysis_lib.models.on_workers import ModelJob, ModelPlace, ModelWorkers, remote_arithmetic, shared_placement
 from analysis_lib.models.placement import Placement
 from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model, run_tokenizer
 from analysis_lib.models.weights.checkpoints import Checkpoint
@@ -33,13 +34,14 @@ from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.models.weights.pretrained import context_length, rope_threshold
 from analysis_lib.routing.captured_records import capture_encoder, read_copy
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
-from analysis_lib.routing.engine.cluster_capture import ModelPlace, fill_remotely, remote_arithmetic
+from analysis_lib.routing.engine.cluster_capture import ShardOpener, fill_remotely
 from analysis_lib.routing.engine.device_map import open_engine
-from analysis_lib.routing.engine.preflight import Survey, by_shard, intact_shard, survey_records
+from analysis_lib.routing.engine.float32_check import agreement, float32_engine, sample_of
+from analysis_lib.routing.engine.preflight import ShardTask, Survey, by_shard, chains_of, intact_shard, survey_records
 from analysis_lib.routing.engine.recorder import Recorder
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, fill_in_turn
 from analysis_lib.routing.report.capture_findings import survey_figures
-from analysis_lib.routing.shards import shard_name, shard_names
+from analysis_lib.routing.shards import Shard, shard_name, shard_names
 from analysis_lib.routing.tensors import recorded_tensors
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #e1514e0c
@@ -62,18 +64,11 @@ def run_encoder(run: Run, checkpoint: Checkpoint, config: Any, named: StrPath | 
     return capture_encoder(run.manifest, tokenizer, text_config.vocab_size, context_length(text_config), trained)
 
 
-def chains_of(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
-    """Those of `records` that can be captured."""
-    for record in records:
-        with suppress(Skip):
-            yield encoder.encode(record)
-
-
-def _unfinished(run: Run, survey: Survey, encoder: Encoder) -> Iterator[tuple[int, list[Chain]]]:
+def _tasks(run: Run, numbers: Collection[int]) -> Iterator[ShardTask]:
     records = read_copy(run.folder / "records.jsonl", run.manifest)
     for number, group in by_shard(records, run.manifest.identity["shard_size"]):
-        if number in survey.unfinished:
-            yield number, list(chains_of(group, encoder))
+        if number in numbers:
+            yield ShardTask.of(run, number, group)
 
 
 def require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
@@ -107,7 +102,7 @@ def _label_lines(records: RecordFile, given: CaptureParameters) -> list[str]:
         return [f"The labels cannot be analysed as they are. {error}"]
 
 
-def _store(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None] | None) -> None:
+def _store(run: Run, survey: Survey, fill: Callable[..., None] | None) -> None:
     run.adopt("records.jsonl", survey.records_copy)
     run.adopt("skipped.jsonl", survey.skipped_list)
     for number in shard_names(list(run.manifest.outputs)).keys() - survey.shards:
@@ -124,7 +119,7 @@ def _store(run: Run, survey: Survey, encoder: Encoder, fill: Callable[..., None]
         def advance(tokens: float) -> None:  # padding and retried batches would overfill the bar
             bar.update(min(tokens, survey.tokens_to_read - bar.n))
 
-        fill(_unfinished(run, survey, encoder), advance)
+        fill(_tasks(run, survey.unfinished), advance)
 
 
 def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
@@ -132,46 +127,98 @@ def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
     if placement.max_memory is not None and not placement.devices and peak > placement.max_memory:
         run.log.say(f"This process has taken up to {peak / 1e9:.2f} GB, which is over max_memory")
 
-# %% ../../../nbs/routing/engine/capturing.ipynb #680f485a
-def fill_capture(run: Run, given: CaptureParameters) -> int:
-    """Give `run` every shard that `given` asks for. Returns how many it lacked."""
-    placement, records = Placement.of(given.max_memory, given.device_map), given.record_file()
-    device = placement.first_device(given.device)
-    checkpoint = locate_for_run(run, given.model, given.revision)
-    config = load_config(checkpoint)
-    run.manifest.details.update(routing_shape(config, given.record))
-    encoder = run_encoder(run, checkpoint, config, given.tokenizer)
+# %% ../../../nbs/routing/engine/capturing.ipynb #df3d326c
+@dataclass(frozen=True)
+class _Model:
+    run: Run
+    checkpoint: Checkpoint
+    config: Any
+    device: torch.device
+    dtype: torch.dtype
+    placement: Placement
+    cluster: Cluster | None
+
+    def _open(self, opener: Callable[..., Any]) -> Any:
+        device = resolve_device(self.device)
+        return opener(self.checkpoint, self.config, self.dtype, device, self.placement, self.run.log.say)
+
+    def _workers(self, opener: Callable[..., Any]) -> ModelWorkers:
+        assert self.cluster is not None
+        job = ModelJob(opener, ModelPlace.of(self.run, self.checkpoint), str(self.device), self.dtype, self.placement)
+        return ModelWorkers(self.cluster, job, self.run.log.say)
+
+    def filler(self, survey: Survey, encoder: Encoder) -> Callable[..., None]:
+        """What fills shards, given their tasks and a function to hear of progress."""
+        run, details = self.run, self.run.manifest.details
+        if self.cluster is not None:
+            opener = ShardOpener(replace(encoder), details["num_experts"], details["tensors"])
+            return partial(fill_remotely, run, self._workers(opener))
+        engine = self._open(partial(open_engine, record=details["tensors"], most_tokens=survey.largest_batch()))
+        return lambda tasks, advance: fill_in_turn(
+            run, engine, ((task.number, list(chains_of(task.records, encoder))) for task in tasks), advance
+        )
+
+    def agreement(self, number: int, encoder: Encoder) -> dict[str, Any] | str:
+        """How far shard `number` agrees with float32, or why that is not known."""
+        chains = list(chains_of(next(_tasks(self.run, [number])).records, encoder))
+        longest = rope_threshold(self.config.get_text_config())
+        sample = sample_of(chains, Shard(self.run.folder / shard_name(number)), longest)
+        if not sample:
+            return "The records are too long to be read in part."
+        self.run.log.say("Routing a sample again in float32")
+        try:
+            if self.cluster is not None:
+                (found,) = self._workers(float32_engine).map(agreement, [sample])
+                return found
+            free_unused(self.device)
+            return agreement(self._open(float32_engine), sample)
+        except (InputError, MemoryError) as error:
+            return str(error)
+
+# %% ../../../nbs/routing/engine/capturing.ipynb #0fb9be49
+def _surveyed(
+    run: Run, given: CaptureParameters, records: RecordFile, encoder: Encoder, config: Any, cluster: Cluster | None
+) -> Survey:
     if run.outdated:
         _discard_outdated(run, records, encoder, config)
-    survey = survey_records(run, records, encoder, given.shard_size)
+    survey = survey_records(run, records, encoder, given.shard_size, cluster)
     survey.reading = capture_notes(records, encoder, survey.channel)
     run.log.say("\n".join([*survey.reading, *_label_lines(records, given)]))
     inputs = [file for file in records.rows.files if file.resolve() != (run.folder / "records.jsonl").resolve()]
     run.manifest.inputs = {relative_path(file, run.folder): sha256_file(file) for file in inputs}
     run.manifest.details["reading"] = records.found
-    require_same_model(run, checkpoint)
+    return survey
 
-    with open_cluster(given.scheduler if survey.unfinished else None, run.folder) as cluster, ExitStack() as stack:
-        place = ModelPlace.of(run, checkpoint)
-        elsewhere = None if cluster is None else partial(remote_arithmetic, cluster, place)
+
+def fill_capture(run: Run, given: CaptureParameters) -> int:
+    """Give `run` every shard that `given` asks for. Returns how many it lacked."""
+    placement, details = Placement.of(given.max_memory, given.device_map), run.manifest.details
+    device, records = placement.first_device(given.device), given.record_file()
+    checkpoint = locate_for_run(run, given.model, given.revision)
+    config = load_config(checkpoint)
+    details.update(routing_shape(config, given.record))
+    encoder = run_encoder(run, checkpoint, config, given.tokenizer)
+    with open_cluster(given.scheduler, run.folder) as cluster:
+        survey, elsewhere = _surveyed(run, given, records, encoder, config, cluster), None
+        require_same_model(run, checkpoint)
+        if cluster is not None:
+            elsewhere = partial(remote_arithmetic, cluster, ModelPlace.of(run, checkpoint))
+            placement = shared_placement(cluster, placement, run.log.say)
         target, precision = require_same_arithmetic(run, checkpoint, config, device, given.dtype, elsewhere)
         require_same_records(run, survey, given.source())
         where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.where, run.folder)
         run.manifest.parameters = given.as_recorded(run.folder) | {"model": where}
-        run.manifest.details["records"] = survey.totals["records"]
-        run.manifest.details["survey"] = survey_figures(survey, encoder.tokenizer)
-        run.manifest.details["model_files"] = given.model_files()
+        details |= {"records": survey.totals["records"], "survey": survey_figures(survey, encoder.tokenizer)}
+        details["model_files"] = given.model_files()
         run.log.say(survey.summary())
-        fill = None
-        if cluster is not None:
-            fill = partial(fill_remotely, run, cluster, place, (target, precision), placement)
-        elif survey.unfinished:
-            tensors, device_here = run.manifest.details["tensors"], resolve_device(target)
-            engine = open_engine(
-                checkpoint, config, precision, device_here, placement, run.log.say, tensors, survey.largest_batch()
-            )
-            fill = partial(fill_in_turn, run, engine)
-            stack.callback(_note_peak, run, placement, target)
-        run.log.note(f"The model runs on {target} in {dtype_name(precision)}" if fill else "No model is needed")
-        _store(run, survey, encoder, fill)
+        model = _Model(run, checkpoint, config, target, precision, placement, cluster)
+        run.log.note(
+            f"The model runs on {target} in {dtype_name(precision)}" if survey.unfinished else "No model is needed"
+        )
+        _store(run, survey, model.filler(survey, encoder) if survey.unfinished else None)
+        is_new = survey.unfinished or (run.previous is not None and run.previous.status != "complete")
+        if is_new and precision != torch.float32:
+            details["float32_agreement"] = model.agreement(min(survey.shards), encoder)
+        if survey.unfinished and cluster is None:
+            _note_peak(run, placement, target)
     return len(survey.unfinished)

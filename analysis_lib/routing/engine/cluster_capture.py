@@ -5,179 +5,70 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/routing/engine/cluster_capture.ipynb #61667ad1
+# %% ../../../nbs/routing/engine/cluster_capture.ipynb #20b5b32c
 import hashlib
 import os
 import platform
-import tempfile
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-import torch
-from filelock import FileLock, Timeout
-
-from analysis_lib.chains.encoding import Chain
-from analysis_lib.core.errors import InputError, RunFailed
-from analysis_lib.core.files import file_stamp, temporary_beside
-from analysis_lib.core.hashing import sha256_file
+from analysis_lib.chains.encoding import Encoder
+from analysis_lib.core.errors import RunFailed
+from analysis_lib.core.files import temporary_beside
 from analysis_lib.core.manifest import library_versions
 from analysis_lib.core.runs import Run
-from analysis_lib.core.system.cluster import Cluster
-from analysis_lib.models.devices import dtype_name, resolve_device
-from analysis_lib.models.loading import load_config, resolve_dtype
-from analysis_lib.models.placement import Placement
-from analysis_lib.models.weights.checkpoints import Checkpoint, locate_checkpoint
+from analysis_lib.models.on_workers import ModelWorkers
+from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.device_map import open_engine
+from analysis_lib.routing.engine.preflight import ShardTask, chains_of
 from analysis_lib.routing.engine.shard_writer import CAPTURE_LIBRARIES, Filling, fill
-from analysis_lib.routing.shards import Shard, shard_name
+from analysis_lib.routing.shards import shard_name
 
-# %% ../../../nbs/routing/engine/cluster_capture.ipynb #f261236e
+# %% ../../../nbs/routing/engine/cluster_capture.ipynb #f7b63917
 @dataclass(frozen=True)
-class ModelPlace:
-    """Where a worker finds the client's checkpoint. `files` has the stamp and the SHA-256 of a folder's."""
+class ShardOpener:
+    """Gives a worker its engine, beside what else it needs for any shard."""
 
-    name: str
-    commit: str | None
-    files: dict[Path, tuple[tuple[int, int], str]]
-
-    @classmethod
-    def of(cls, run: Run, checkpoint: Checkpoint) -> "ModelPlace":
-        if checkpoint.on_hub:
-            return cls("/".join(filter(None, [checkpoint.name, checkpoint.file])), checkpoint.commit, {})
-        inputs = {
-            Path(os.path.normpath(run.folder.resolve() / name)): digest for name, digest in run.manifest.inputs.items()
-        }
-        own = {
-            path: digest
-            for path, digest in inputs.items()
-            if path.parent == checkpoint.folder.resolve() and path.suffix in _MODEL_FILES
-        }
-        return cls(
-            str(checkpoint.folder.resolve() / (checkpoint.file or "")),
-            None,
-            {path: (file_stamp(path), own[path]) for path in own},
-        )
-
-    def open(self) -> Checkpoint:
-        for path, (stamp, digest) in self.files.items():
-            if not path.is_file() or (file_stamp(path) != stamp and sha256_file(path) != digest):
-                raise InputError(
-                    f"A worker on {platform.node()} does not have the client's {path}. Use a shared folder."
-                )
-        return locate_checkpoint(self.name, self.commit)
-
-
-_MODEL_FILES = (".safetensors", ".bin", ".pth", ".json")
-
-# %% ../../../nbs/routing/engine/cluster_capture.ipynb #0e6c6108
-@cache
-def claimed_gpu(names: tuple[str, ...], folder: Path) -> tuple[int, FileLock | None]:
-    """The place among `names` of this process's GPU. If all are taken, it shares one."""
-    for number, name in enumerate(names):
-        with suppress(Timeout):
-            lock = FileLock(folder / f"workbench-{os.getuid()}-{name}.lock", thread_local=False)
-            lock.acquire(blocking=False)
-            return number, lock
-    return os.getpid() % len(names), None
-
-
-def own_device(device: str | torch.device) -> torch.device:
-    """`device` on this worker."""
-    found = resolve_device(device)
-    if found.type != "cuda" or found.index is not None:
-        return found
-    names = tuple(str(torch.cuda.get_device_properties(each).uuid) for each in range(torch.cuda.device_count()))
-    return torch.device("cuda", claimed_gpu(names, Path(tempfile.gettempdir()))[0])
-
-# %% ../../../nbs/routing/engine/cluster_capture.ipynb #8021ba74
-def remote_arithmetic(cluster: Cluster, place: ModelPlace, device: str, dtype: str) -> tuple[str, str]:
-    """What `device` and `dtype` come to on a worker."""
-
-    def resolved(_: None) -> tuple[str, str]:
-        checkpoint, target = place.open(), resolve_device(device)
-        return str(target), dtype_name(resolve_dtype(dtype, checkpoint, load_config(checkpoint), target))
-
-    (found,) = cluster.map(resolved, [None])
-    return found
-
-# %% ../../../nbs/routing/engine/cluster_capture.ipynb #cdeb4547
-@dataclass
-class _ShardJob:
-    place: ModelPlace
-    device: str
-    dtype: torch.dtype
-    placement: Placement
-    folder: Path
+    encoder: Encoder
     num_experts: int
     record: list[str]
-    engine: Any = None
-    notes: list[str] = field(default_factory=list)
 
-    def __call__(self, item: tuple[int, list[Chain], bool]) -> dict[str, Any]:
-        number, chains, is_begun = item
-        if self.engine is None:
-            checkpoint, device = self.place.open(), own_device(self.device)
-            self.engine = open_engine(
-                checkpoint, load_config(checkpoint), self.dtype, device, self.placement, self.notes.append, self.record
-            )
-        filling = Filling(number, chains, Shard(self.folder / shard_name(number)) if is_begun else None)
-        details: dict[str, Any] = {"num_experts": self.num_experts}
-        for _ in fill([filling], self.engine, details, lambda tokens: None):
-            pass
-        with (path := temporary_beside(self.folder / "shard")).open("wb") as file:
-            data = filling.contents(self.num_experts)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        versions = library_versions(*CAPTURE_LIBRARIES)
-        made = {"number": number, "file": path.name, "sha256": hashlib.sha256(data).hexdigest(), "versions": versions}
-        return details | made | {"worker": f"{platform.node()}:{os.getpid()}", "notes": self.notes[:]}
+    def __call__(self, *placing: Any) -> tuple["ShardOpener", CaptureEngine]:
+        return self, open_engine(*placing, record=self.record)  # type: ignore[misc]
 
 
-_LIMITED = (
-    "Some workers have Dask's memory limit on. It counts the model, and pauses or kills a worker that nears it. "
-    "Start them with --memory-limit 0."
-)
+def _write_shard(opened: tuple[ShardOpener, CaptureEngine], task: ShardTask) -> dict[str, Any]:
+    opener, engine = opened
+    filling = Filling(task.number, list(chains_of(task.records, opener.encoder)), task.stored())
+    details: dict[str, Any] = {"num_experts": opener.num_experts}
+    for _ in fill([filling], engine, details, lambda tokens: None):
+        pass
+    data = filling.contents(opener.num_experts)
+    with (path := temporary_beside(task.folder / "shard")).open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    made = {"number": task.number, "file": path.name, "bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    maker = {"versions": library_versions(*CAPTURE_LIBRARIES), "worker": f"{platform.node()}:{os.getpid()}"}
+    return details | made | maker
 
-
-def fill_remotely(
-    run: Run,
-    cluster: Cluster,
-    place: ModelPlace,
-    arithmetic: tuple[torch.device, torch.dtype],
-    placement: Placement,
-    shards: Iterable[tuple[int, list[Chain]]],
-    advance: Callable[[float], Any],
-) -> None:
-    """Have `cluster` fill `shards` of `run`, and commit each as it comes."""
-    details, said, since = run.manifest.details, set(), time.perf_counter()
-    if cluster.limits_memory():
-        run.log.say(_LIMITED)
-    placement = replace(placement, sharers=cluster.most_on_a_host())
-    device, dtype, folder = str(arithmetic[0]), arithmetic[1], run.folder.resolve()
-    job = _ShardJob(place, device, dtype, placement, folder, details["num_experts"], details["tensors"])
-    items = ((number, chains, run.is_intact(shard_name(number))) for number, chains in shards)
-    for made in cluster.map(job, items, ordered=False):
+# %% ../../../nbs/routing/engine/cluster_capture.ipynb #4d97cef1
+def fill_remotely(run: Run, workers: ModelWorkers, tasks: Iterable[ShardTask], advance: Callable[[float], Any]) -> None:
+    """Have `workers`, whose opener is a `ShardOpener`, fill shards of `run`. Each is committed as it comes."""
+    details, since = run.manifest.details, time.perf_counter()
+    for made in workers.map(_write_shard, tasks):
         path = run.folder / made["file"]
-        if not path.is_file() or sha256_file(path) != made["sha256"]:
+        if not path.is_file() or path.stat().st_size != made["bytes"]:
             raise RunFailed(
                 f"{path} is not here as {made['worker']} wrote it. Check the shared file system, and run again."
             )
         seconds, since = time.perf_counter() - since, time.perf_counter()
-        details["seconds"], details["tokens_read"] = (
-            details.get("seconds", 0) + seconds,
-            details.get("tokens_read", 0) + made["tokens_read"],
-        )
+        details["seconds"] = details.get("seconds", 0) + seconds
+        details["tokens_read"] = details.get("tokens_read", 0) + made["tokens_read"]
         details |= {name: made[name] for name in ("layout", "layouts_refused", "top_k")}
         run.manifest.versions = made["versions"]
         run.adopt(shard_name(made["number"]), path, made["sha256"])
         run.log.note(f"Wrote {shard_name(made['number'])}, from {made['worker']}")
-        for note in (each for each in made["notes"] if each not in said):
-            run.log.say(note)
-            said.add(note)
         advance(made["tokens_read"])

@@ -76,15 +76,17 @@ def open_engine(
     note: Note,
     record: Sequence[str] = (),
     most_tokens: int | None = None,
+    stream: bool = False,
 ) -> CaptureEngine:
     """An engine for the model of `checkpoint`, placed as its size and `placement` allow.
 
     `most_tokens` bounds all that it will be given, if that is known. A layout is then proven only that far, and a large
     model is streamed for one batch: that reads each weight once as well, without first filling gigabytes of memory.
+    With `stream`, any model is.
     """
     placer = Placer(checkpoint, config, dtype, device, placement, note)
     one_batch = most_tokens is not None and most_tokens <= usual_batch_tokens(device)
     at_once = one_batch and device.type == "cpu" and placer.hollow.whole_bytes > 10**9 and not placement.devices
-    engine = (None if at_once else _resident(placer, record)) or _streamed(placer, record)
+    engine = (None if at_once or stream else _resident(placer, record)) or _streamed(placer, record)
     engine.planner.batch_tokens = min(engine.planner.batch_tokens, most_tokens or engine.planner.batch_tokens)
     return engine

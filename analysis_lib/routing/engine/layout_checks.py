@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from analysis_lib.models.devices import Note, holds
 from analysis_lib.models.families import find_routers, layer_numbers, text_decoder
-from analysis_lib.routing.engine.layouts import cut, run_alone, run_batch, run_pieces, token_slices
+from analysis_lib.routing.engine.layouts import cut, run_alone, run_batch, run_pieces, token_places
+from analysis_lib.routing.engine.prefixes import LEAST_SHARED
 from analysis_lib.routing.engine.recorder import Recorder, record_runs
 from analysis_lib.routing.tensors import NamedTensor
 
@@ -66,6 +67,14 @@ def _probe(model: Any, length: int) -> Tensor:
 _PROBE_TOKENS = 48
 
 
+def _with_poison(model: Any, layout: str, sequences: list[Tensor], places: Tensor) -> Tensor:
+    def poison(module: nn.Module, inputs: tuple, embeddings: Tensor) -> Tensor:
+        return embeddings.flatten(0, 1).index_fill(0, places.to(embeddings.device), torch.nan).view_as(embeddings)
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        return _router_inputs(model, partial(run_batch, model, layout, sequences))
+
+
 def batching_holds(model: Any, layout: str, batch_tokens: int, note: Note = len) -> bool:
     """Whether "packed" or "padded" batches of up to `batch_tokens` leave each sequence as it is alone."""
     if layout == "packed" and batch_tokens > 1024 and not batching_holds(model, layout, 256, note):
@@ -76,21 +85,28 @@ def batching_holds(model: Any, layout: str, batch_tokens: int, note: Note = len)
     filler = batch_tokens - 2 * length if layout == "packed" else length + length // 3
     probe = _probe(model, length)
     sequences = [probe, *_probe(model, filler).split(4 * _PROBE_TOKENS), probe]
-    first, *poisoned, last = token_slices(layout, [len(sequence) for sequence in sequences])
-
-    def poison(module: nn.Module, inputs: tuple, embeddings: Tensor) -> Tensor:
-        flat = embeddings.flatten(0, 1).clone()
-        flat[poisoned[0].start : poisoned[-1].stop] = torch.nan
-        return flat.view_as(embeddings)
+    first, *poisoned, last = token_places(layout, sequences)
 
     def check() -> bool:
-        with model.get_input_embeddings().register_forward_hook(poison):
-            batched = _router_inputs(model, partial(run_batch, model, layout, sequences))
+        batched = _with_poison(model, layout, sequences, torch.cat(poisoned))
         alone = _router_inputs(model, partial(run_alone, model, [probe]))
         anywhere = _agree(batched[last], batched[first], 2e-5 if layout == "packed" else _tolerance(model, 2))
         return anywhere and _agree(batched[first], alone, _tolerance(model, 8))
 
     return holds(f"{layout} batches", check, note)
+
+# %% ../../../nbs/routing/engine/layout_checks.ipynb #58a296b8
+def sharing_holds(model: Any, note: Note = len) -> bool:
+    """Whether a model that packs leaves a sequence with a shared prefix as it is alone."""
+    probe = _probe(model, _PROBE_TOKENS)
+    sequences = [probe[:LEAST_SHARED], torch.cat([probe[:LEAST_SHARED], probe[LEAST_SHARED:] + 1]), probe]
+    _, other, own = token_places("shared", sequences)
+
+    def check() -> bool:
+        batched = _with_poison(model, "shared", sequences, other[LEAST_SHARED:])
+        return _agree(batched[own], _router_inputs(model, partial(run_alone, model, [probe])), _tolerance(model, 8))
+
+    return holds("shared prefixes", check, note)
 
 # %% ../../../nbs/routing/engine/layout_checks.ipynb #d84a83ae
 def pieces_hold(model: Any, most_tokens: int, token_by_token: bool = False, note: Note = len) -> bool:

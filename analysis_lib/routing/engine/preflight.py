@@ -8,24 +8,35 @@ __all__ = []
 # %% ../../../nbs/routing/engine/preflight.ipynb #0ba5400a
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from analysis_lib.chains.encoding import LIKELY_CAUSES, Chain, Encoder, Skip
 from analysis_lib.chains.record_ids import SampleId
 from analysis_lib.chains.records import Record
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import json_bytes
+from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
+from analysis_lib.core.system.cluster import Cluster
 from analysis_lib.routing.shards import Shard, shard_name, shard_names
 
 # %% ../../../nbs/routing/engine/preflight.ipynb #d3ceac9a
 def by_shard(records: Iterable[Record], shard_size: int) -> Iterator[tuple[int, Iterator[Record]]]:
     """`records` in groups, each with the number of its shard."""
     return groupby(records, key=lambda record: record.position // shard_size)
+
+
+def chains_of(records: Iterable[Record], encoder: Encoder) -> Iterator[Chain]:
+    """Those of `records` that can be captured."""
+    for record in records:
+        with suppress(Skip):
+            yield encoder.encode(record)
 
 
 def beyond_training(totals: Mapping[str, Any]) -> list[str]:
@@ -41,13 +52,32 @@ def intact_shard(run: Run, number: int) -> Shard | None:
     """Shard `number` of the run, if it is there and undamaged."""
     return Shard(run.folder / shard_name(number)) if run.is_intact(shard_name(number)) else None
 
+# %% ../../../nbs/routing/engine/preflight.ipynb #f83b1e0e
+@dataclass(frozen=True)
+class ShardTask:
+    """The `records` of shard `number` in the run `folder`, and the hash that its manifest has for that, if any."""
+
+    folder: Path
+    number: int
+    records: list[Record]
+    sha256: str | None
+
+    @classmethod
+    def of(cls, run: Run, number: int, records: Iterable[Record]) -> "ShardTask":
+        return cls(run.folder.resolve(), number, list(records), run.manifest.outputs.get(shard_name(number)))
+
+    def stored(self) -> Shard | None:
+        """The shard, if it is there and undamaged."""
+        path = self.folder / shard_name(self.number)
+        return Shard(path) if self.sha256 and path.is_file() and sha256_file(path) == self.sha256 else None
+
 # %% ../../../nbs/routing/engine/preflight.ipynb #a093bb90
 @dataclass
 class Survey:
     """What a file of records holds, and how much of it a run folder lacks."""
 
-    records_copy: Path
-    skipped_list: Path
+    records_copy: Path = Path()
+    skipped_list: Path = Path()
     totals: Counter[str] = field(default_factory=Counter)
     skips: Counter[str] = field(default_factory=Counter)  # by reason
     first_skip: str = ""
@@ -59,27 +89,15 @@ class Survey:
     tokens_to_read: int = 0
     changed: list[SampleId] = field(default_factory=list)  # some that are captured, and no longer as they were
 
-    def add_shard(self, number: int, chains: list[Chain], stored: Shard | None) -> None:
-        """Count `chains`, and compare them with what shard `number` already holds."""
-        held = dict(zip(stored.keys, stored.sample_ids, strict=True)) if stored else {}
-        for chain in chains:
-            self.shards.add(number)
-            self.channel = self.channel or chain.channel
-            if chain.prompt_ids and self.first_prompted is None:
-                self.first_prompted = chain
-            self.totals.update(
-                records=1,
-                tokens=len(chain.token_ids),
-                prompted_records=int(bool(chain.prompt_ids)),
-                prompt_tokens=len(chain.prompt_ids),
-                truncated_records=int(chain.truncated_tokens > 0),
-                truncated_tokens=chain.truncated_tokens,
-                padding_tokens=chain.padding_tokens,
-            )
-            if held.pop(chain.key, None) is None:
-                self.unfinished.add(number)
-                self.tokens_to_read += len(chain.prompt_ids) + len(chain.token_ids)
-        self.changed = self.changed or list(held.values())
+    def absorb(self, part: "Survey") -> None:
+        """Add the counts of `part`, which is of later records."""
+        self.totals.update(part.totals)
+        self.skips.update(part.skips)
+        self.shards |= part.shards
+        self.unfinished |= part.unfinished
+        self.tokens_to_read += part.tokens_to_read
+        for name in ("first_skip", "first_prompted", "channel", "changed"):
+            setattr(self, name, getattr(self, name) or getattr(part, name))
 
     def largest_batch(self) -> int:
         """A bound on the tokens in any batch of these records, with its padding."""
@@ -112,30 +130,69 @@ class Survey:
         work = f"{len(self.unfinished):,} of {counted(len(self.shards), 'shard')} to compute"
         return "\n".join([f"{size}; {work}.", *self.left_out(), *beyond_training(self.totals)])
 
+# %% ../../../nbs/routing/engine/preflight.ipynb #8b060bfa
+def _count(part: Survey, chain: Chain, trained_length: int | None) -> None:
+    part.channel = part.channel or chain.channel
+    if chain.prompt_ids and part.first_prompted is None:
+        part.first_prompted = replace(chain, text="", prompt_ids=chain.prompt_ids[-200:], token_ids=[], offsets=[])
+    part.totals.update(
+        records=1,
+        tokens=len(chain.token_ids),
+        prompted_records=int(bool(chain.prompt_ids)),
+        prompt_tokens=len(chain.prompt_ids),
+        truncated_records=int(chain.truncated_tokens > 0),
+        truncated_tokens=chain.truncated_tokens,
+        padding_tokens=chain.padding_tokens,
+    )
+    if trained_length:
+        part.totals["tokens_beyond_training"] += len(chain.token_ids[max(0, trained_length - len(chain.prompt_ids)) :])
+
+
+def _survey_shard(encoder: Encoder, task: ShardTask) -> tuple[Survey, bytes]:
+    """The counts of one shard's records against what it holds, and the lines for those that are skipped."""
+    part, lines, stored = Survey(), [], task.stored()
+    held = dict(zip(stored.keys, stored.sample_ids, strict=True)) if stored else {}
+    for record in task.records:
+        try:
+            chain = encoder.encode(record)
+        except Skip as skip:
+            lines.append(json_bytes({"idx": record.idx, "reason": skip.reason, "detail": skip.detail}))
+            part.skips[skip.reason] += 1
+            part.first_skip = part.first_skip or f"{record.place}: {skip.detail}"
+            continue
+        _count(part, chain, encoder.trained_length)
+        part.shards.add(task.number)
+        if not held or held.pop(chain.key, None) is None:
+            part.unfinished.add(task.number)
+            part.tokens_to_read += len(chain.prompt_ids) + len(chain.token_ids)
+    part.changed = list(held.values())
+    return part, b"".join(lines)
+
 # %% ../../../nbs/routing/engine/preflight.ipynb #72f198cb
-def survey_records(run: Run, records: Iterable[Record], encoder: Encoder, shard_size: int) -> Survey:
-    """Encode all of `records` and compare them with the shards of `run`. Changes no output."""
-    survey, number = Survey(run.scratch_file(), run.scratch_file()), -1
-    bar = progress_bar("Checking", None, "records", delay=3)
+def _tasks(run: Run, records: Iterable[Record], shard_size: int, copy: BinaryIO) -> Iterator[ShardTask]:
+    number = -1
+    for number, group in by_shard(records, shard_size):
+        task = ShardTask.of(run, number, group)
+        copy.writelines(json_bytes(record.values) for record in task.records)
+        yield task
+    yield from (ShardTask.of(run, later, []) for later in shard_names(list(run.manifest.outputs)) if later > number)
+
+
+def survey_records(
+    run: Run, records: Iterable[Record], encoder: Encoder, shard_size: int, cluster: Cluster | None = None
+) -> Survey:
+    """Encode all of `records`, on `cluster` if any, and compare them with the shards of `run`. Changes no output."""
+    survey, bar = Survey(run.scratch_file(), run.scratch_file()), progress_bar("Checking", None, "records", delay=3)
     with survey.records_copy.open("wb") as copy, survey.skipped_list.open("wb") as skipped, bar:
-        for number, group in by_shard(records, shard_size):
-            chains = []
-            for record in group:
-                copy.write(json_bytes(record.values))
-                try:
-                    chains.append(encoder.encode(record))
-                except Skip as skip:
-                    skipped.write(json_bytes({"idx": record.idx, "reason": skip.reason, "detail": skip.detail}))
-                    survey.skips[skip.reason] += 1
-                    survey.first_skip = survey.first_skip or f"{record.place}: {skip.detail}"
-                bar.update()
-            survey.add_shard(number, chains, intact_shard(run, number))
-            for chain in chains if encoder.trained_length else ():
-                within = max(0, (encoder.trained_length or 0) - len(chain.prompt_ids))
-                survey.totals["tokens_beyond_training"] += len(chain.token_ids[within:])
-    for later in shard_names(list(run.manifest.outputs)):
-        if later > number:
-            survey.add_shard(later, [], intact_shard(run, later))
+        tasks = _tasks(run, records, shard_size, copy)
+        if cluster is None:
+            parts: Iterator = map(partial(_survey_shard, encoder), tasks)
+        else:
+            parts = cluster.map(partial(_survey_shard, replace(encoder)), tasks)  # without what it has cached
+        for part, lines in parts:
+            survey.absorb(part)
+            skipped.write(lines)
+            bar.update(part.totals["records"] + part.skips.total())
     if not survey.shards:
         raise InputError(
             f"Nothing is left to capture: {counted(survey.skips.total(), 'record')} skipped "

@@ -15,8 +15,7 @@ from analysis_lib.core.errors import counted, some
 from analysis_lib.core.runs import Run
 from analysis_lib.models.parameters import model_notes
 from analysis_lib.routing.engine.preflight import Survey, beyond_training
-from analysis_lib.routing.load import count_load, layer_evenness
-from analysis_lib.routing.shards import Shard, shard_names
+from analysis_lib.routing.load import layer_evenness, written_load
 from analysis_lib.routing.tensors import ALWAYS_RECORDED
 
 # %% ../../../nbs/routing/report/capture_findings.ipynb #f49edb5e
@@ -39,10 +38,7 @@ def survey_figures(survey: Survey, tokenizer: Any | None) -> dict[str, Any]:
 # %% ../../../nbs/routing/report/capture_findings.ipynb #80bfdced
 def load_figures(run: Run) -> dict[str, Any]:
     """The sizes of the routing in the shards of `run`, and how evenly its experts are used."""
-    manifest, details = run.manifest, run.manifest.details
-    shards = (Shard(run.folder / name) for name in shard_names(list(manifest.outputs)).values())
-    ids = (shard.arrays(at, ["topk_ids"])["topk_ids"] for shard in shards for at in range(len(shard.sample_ids)))
-    load = count_load(ids, details["layers"], details["num_experts"])
+    details, load = run.manifest.details, written_load(run.folder, run.manifest)
     layers = layer_evenness(load)
     return {
         **{name: details[name] for name in ("layers", "num_experts", "top_k", "tensors")},
@@ -63,6 +59,7 @@ def capture_report(run: Run, shards_made: int) -> dict[str, Any]:
         "model_notes": model_notes(details) + [f"{why}." for why in details.get("layouts_refused", [])],
         **details["survey"],
         "shards_reused": details["survey"]["shards"] - shards_made,
+        "float32_agreement": details.get("float32_agreement"),
         "seconds": details["seconds"],
         "tokens_per_second": details["tokens_read"] / details["seconds"],
         **load_figures(run),
@@ -90,9 +87,23 @@ def load_findings(report: dict[str, Any]) -> list[str]:
     ]
 
 
+def _rounding(found: dict[str, Any] | str | None) -> str:
+    advice = "For repeatable experts, use dtype float32."
+    if not isinstance(found, dict):
+        unknown = f" How many could not be measured: {found}" if found else ""
+        return f"In 16 bits, rounding alone changes some tokens' experts. {advice}{unknown}"
+    interval = "too few records for an interval"
+    if found["ci_low"] is not None:
+        interval = f"95% interval {found['ci_low']:.1%} to {found['ci_high']:.1%}"
+    return (
+        f"Routed again in float32, {counted(found['tokens'], 'token')} from the start of "
+        f"{counted(found['records'], 'record')} got the same set of experts in {found['same_sets']:.1%} of layers "
+        f"({interval}), and {found['same_experts']:.1%} of the single choices were the same. {advice}"
+    )
+
+
 def capture_findings(report: dict[str, Any]) -> list[str]:
     """`report` in plain sentences."""
-    rounding = "In 16 bits, rounding alone changes some tokens' experts. For repeatable ones, use dtype float32."
     return [
         f"Captured {counted(report['tokens'], 'token')} of {counted(report['records'], 'record')} from "
         f"{shape_words(report)}.",
@@ -108,7 +119,7 @@ def capture_findings(report: dict[str, Any]) -> list[str]:
         f"The model read {report['tokens_per_second']:,.0f} tokens a second on {report['device']} in "
         f"{report['dtype']}, with records {_LAYOUTS[report['layout']]}.",
         *report.get("model_notes", []),
-        *([] if report["dtype"] == "float32" else [rounding]),
+        *([] if report["dtype"] == "float32" else [_rounding(report.get("float32_agreement"))]),
         f"It read a prompt before {counted(report['prompted_records'], 'record')}. "
         f"Those {counted(report['prompt_tokens'], 'token')} are not stored."
         if report["prompted_records"]
