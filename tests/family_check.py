@@ -100,6 +100,9 @@ def check_family(family, device="cpu"):
     """Assert that hooks, batches and pieces all give the family's own choices. Returns its row of the table."""
     model, generator = tiny_model(family).to(device), torch.Generator().manual_seed(1)
     sequences = [torch.randint(3, 512, (length,), generator=generator) for length in (45, 60, 1, 52)]
+    sequences += [
+        torch.cat([sequences[0][:shared], sequences[3][:own]]) for shared, own in ((30, 25), (20, 1), (45, 0))
+    ]
     expected = [own_choices(family, model, sequence) for sequence in sequences]
 
     with RoutingCapture(model) as capture, torch.no_grad():
@@ -120,6 +123,7 @@ def check_family(family, device="cpu"):
         (batch,) = CaptureEngine(model, batch_tokens=32, note=notes.append).route(sequences[1:2])
         assert_same_choices(batch[0]["topk_ids"], batch[0]["topk_gates"], expected[1])
         long_record = "token by token" if "one token at a time" in notes[-1] else "in pieces"
+    assert bool(engine.planner.shares) == (engine.planner.layout == "packed")
     return f"| `{family}` | {engine.planner.layout} | {long_record} | {check_writing(model)} |"
 
 

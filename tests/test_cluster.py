@@ -1,4 +1,4 @@
-"""Capture, analysis and folds on real Dask processes, over TCP on the loopback address."""
+"""Capture, generation, attribution, analysis and folds on real Dask processes, over TCP on the loopback address."""
 
 import json
 import os
@@ -18,14 +18,22 @@ from distributed import Client
 from helpers import samples, snapshot, wait_for, workbench, write_jsonl
 from recipes import row, write_recipe
 
+from analysis_lib.chains import encoding
 from analysis_lib.core.errors import InputError, RunFailed
 from analysis_lib.core.system import cluster_worker as cluster_tasks
 from analysis_lib.core.system.cluster import Cluster, open_cluster
 from analysis_lib.core.system.cluster_worker import Needs, software
 from analysis_lib.folds import blocks
 from analysis_lib.folds.build import build
+from analysis_lib.generation.pipeline import generate
+from analysis_lib.models import run_identity
+from analysis_lib.models.tiny import tiny_model
+from analysis_lib.routing import shards
 from analysis_lib.routing.analysis import analyse_routing
+from analysis_lib.routing.attributing import attribute
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.causal.settings import Setting, setting_bytes
+from analysis_lib.routing.engine import preflight
 from analysis_lib.routing.results import read_analysis
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.runner.verifying import verify_run
@@ -145,6 +153,50 @@ def test_folds_equal_a_local_builds(client, model_dir, tmp_path, monkeypatch):
     )
     assert snapshot(tmp_path / "a", "*.jsonl") == snapshot(tmp_path / "b", "*.jsonl")
     assert here["parts"] == there["parts"] and there["parts"]["train/a"]["selected_near_duplicates"]
+
+
+def test_the_client_neither_tokenizes_nor_reads_a_shards_tokens(client, model_dir, tmp_path, monkeypatch):
+    records = write_jsonl(tmp_path / "in.jsonl", [*samples(11), {"idx": "none", "cot": ""}])
+    here = capture(model_dir, records, tmp_path / "here", shard_size=5, device="cpu")
+    for module, name in ((encoding, "_read_chain"), (preflight, "sha256_file"), (shards, "load_counts")):
+        monkeypatch.setattr(module, name, None)
+    there = capture(model_dir, records, tmp_path / "there", shard_size=5, scheduler=client, device="cpu")
+    assert there | {"seconds": 0, "tokens_per_second": 0} == here | {"seconds": 0, "tokens_per_second": 0}
+    assert (tmp_path / "there/skipped.jsonl").read_text() == (tmp_path / "here/skipped.jsonl").read_text() != ""
+
+
+def test_a_worker_measures_the_agreement_with_float32(client, model_dir, tmp_path):
+    here, there = (
+        capture(model_dir, out=tmp_path / name, dtype="bfloat16", max_tokens=20, scheduler=scheduler)
+        for name, scheduler in {"here": None, "there": client}.items()
+    )
+    assert there["float32_agreement"] == pytest.approx(here["float32_agreement"], abs=0.02)
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "jamba"])
+def test_workers_write_the_samples_that_this_process_would(client, tokenizer, tmp_path, family, monkeypatch):
+    tiny_model(family).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    (steering := tmp_path / "steering.json").write_bytes(setting_bytes(Setting({(1, 2): 0.0}), "model"))
+    run = partial(generate, tmp_path / "model", samples=2, max_new_tokens=6, batch_size=2, steering=steering)
+    run(out=tmp_path / "here", limit=6)
+    monkeypatch.setattr(run_identity.RunModel, "loaded", None)
+    for limit in (2, 6):
+        run(out=tmp_path / "there", limit=limit, scheduler=client)
+    assert (tmp_path / "here/records.jsonl").read_text() == (tmp_path / "there/records.jsonl").read_text()
+    pairs = zip(RoutingStore(tmp_path / "here").values(), RoutingStore(tmp_path / "there").values(), strict=True)
+    assert all(one.topk_ids.equal(other.topk_ids) for one, other in pairs)
+    assert set(client.run(lambda: len(sys.modules[cluster_tasks.__name__]._held)).values()) == {0}
+
+
+def test_workers_attribute_as_this_process_would(client, captured, tmp_path, monkeypatch):
+    analyse_routing(captured, out=tmp_path / "routing")
+    run = partial(attribute, tmp_path / "routing", target="likelihood", candidates=3)
+    here = run(out=tmp_path / "here")
+    monkeypatch.setattr(run_identity.RunModel, "loaded", None)
+    there = run(out=tmp_path / "there", scheduler=client)
+    for name, column in (("top", "effect"), ("ablations", "measured")):
+        assert [row[column] for row in there[name]] == pytest.approx([row[column] for row in here[name]], abs=1e-5)
 
 
 def test_a_worker_with_other_software_or_folders_is_refused(client, model_dir, tmp_path, monkeypatch):

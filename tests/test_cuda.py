@@ -10,10 +10,12 @@ from quantisers import LAYOUTS, write_pair
 from rwkv_models import peer_logits, random_weights, write_layouts
 from trainings import MOE, assert_same_run, config_of, run_until, small_store
 
+from analysis_lib.generation.pipeline import generate
 from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.models.weights.checkpoints import locate_checkpoint
 from analysis_lib.routing.analysis import analyse_routing
+from analysis_lib.routing.attributing import attribute
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.experiment import steer_specialists
@@ -27,14 +29,10 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available()
 torch.backends.cudnn.allow_tf32 = False  # the families with convolutions are compared to within float32 rounding
 
 
-def test_every_family_is_captured_and_steered(subtests):
-    for family in moe_families():
-        with subtests.test(family):
-            check_family(family, "cuda")
-            check_steering(family, "cuda")
-            check_forcing(family, "cuda")
-            check_attribution(family, "cuda")
-            check_extras(family, "cuda")
+@pytest.mark.parametrize("family", moe_families())
+def test_a_family_is_captured_and_steered(family):
+    for check in (check_family, check_steering, check_forcing, check_attribution, check_extras):
+        check(family, "cuda")
 
 
 @pytest.mark.parametrize(("dtype", "least"), [("float32", 0.9995), ("float16", 0.98), ("bfloat16", 0.93)])
@@ -43,6 +41,21 @@ def test_a_capture_agrees_with_the_cpus(model_dir, captured, tmp_path, dtype, le
     assert (report["device"], report["layout"]) == ("cuda", "packed")
     assert routing_overlap(RoutingStore(captured), RoutingStore(tmp_path))["overlap"].mean() >= least
     assert "gpu" in (tmp_path / "run.log").read_text()
+    assert dtype == "float32" or least <= report["float32_agreement"]["same_experts"] < 1
+
+
+@pytest.mark.parametrize("scheduler", [None, "local:2"])
+def test_samples_and_attributions_are_the_cpus(model_dir, captured, tmp_path, scheduler):
+    analyse_routing(captured, out=tmp_path / "routing")
+    records, effects = [], []
+    for device, where in {"cpu": None, "cuda": scheduler}.items():
+        options = {"device": device, "scheduler": where}
+        generate(model_dir, out=tmp_path / device, limit=6, samples=2, max_new_tokens=12, batch_size=4, **options)
+        records.append((tmp_path / device / "records.jsonl").read_text())
+        report = attribute(tmp_path / "routing", tmp_path / f"{device}-causes", target="likelihood", **options)
+        effects.append([row["effect"] for row in report["top"]] + [row["measured"] for row in report["ablations"]])
+    assert records[0] == records[1] and effects[1] == pytest.approx(effects[0], abs=1e-3)
+    assert routing_overlap(RoutingStore(tmp_path / "cpu"), RoutingStore(tmp_path / "cuda"))["overlap"].mean() > 0.999
 
 
 def test_a_gpu_that_is_not_there_is_refused(model_dir, tmp_path):

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from analysis_lib.core.bucketing import packed_batches, padded_batches
 from analysis_lib.core.errors import InputError
-from analysis_lib.models.cpu import matmul as products
 from analysis_lib.models.tiny import tiny_model
 from analysis_lib.routing.engine import batching as engine_module
 from analysis_lib.routing.engine.batching import CaptureEngine
@@ -129,14 +128,11 @@ def test_a_plan_covers_everything_fits_and_resumes(plan, lengths, limit):
     assert [[left[i] for i in batch] for batch in plan([lengths[i] for i in left], limit)] == batches[1:]
 
 
-@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "deepseek_v3"])
-def test_either_library_of_products_gives_the_same_choices(family, onednn, monkeypatch):
-    if onednn and not torch.backends.mkldnn.is_available():
-        pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(products, "_onednn_is_faster", lambda: onednn)
-    engine = CaptureEngine(tiny_model(family), batch_tokens=512)
+def test_the_kernels_do_the_products_of_a_batch_of_many_rounds(family):
+    engine, sequences = CaptureEngine(tiny_model(family), batch_tokens=1024), sequences_of(150, 3, 170, 200, 190, 180)
+    assert_routes_as_alone(family, engine, sequences)
     with torch.profiler.profile() as profiler:
-        assert_routes_as_alone(family, engine, sequences_of(150, 3, 170))  # enough for an expert's rows to be rounded
+        list(engine.route(sequences))
     assert engine.planner.layout == "packed"
-    assert any(event.key == "mkldnn::_linear_pointwise" for event in profiler.key_averages()) == onednn
+    assert {event.key for event in profiler.key_averages()}.isdisjoint({"aten::linear", "aten::_grouped_mm"})

@@ -11,25 +11,33 @@ from family_check import (
     check_forcing,
     check_padding,
     check_steering,
+    check_writing,
     manual_table,
     own_choices,
 )
 from helpers import write_jsonl
 
-from analysis_lib.models.families import slots_of
+from analysis_lib.models.cpu.widening import held_as
+from analysis_lib.models.families import slots_of, text_decoder
 from analysis_lib.models.loading import load_config, load_weights
+from analysis_lib.models.placement import Placement, placed_model
 from analysis_lib.models.tiny import moe_families, tiny_model
 from analysis_lib.models.weights.checkpoints import locate_checkpoint
 from analysis_lib.models.weights.meta_model import HollowModel, spread
 from analysis_lib.models.weights.streaming import LayerStream
+from analysis_lib.routing.attribution import attribute_experts, moe_layers
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.causal.layer_cache import LayerCache, skipping_holds, untouched_layers
+from analysis_lib.routing.causal.settings import Setting
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.engine.recorder import route_alone
+from analysis_lib.routing.steering import steer
 from analysis_lib.routing.store import RoutingStore
 
 # Every special router, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
 QUICK = {"granitemoe", "llama4", "jetmoe", "doge", "longcat_flash", "zaya"}
 QUICK |= {"gemma4", "deepseek_v3", "gpt_oss", "jamba", "inkling2_loop"}
+CANNOT_SKIP = set()
 FAMILIES = [pytest.param(family, marks=[] if family in QUICK else pytest.mark.slow) for family in moe_families()]
 
 
@@ -107,6 +115,38 @@ def test_a_saved_model_streams_and_spreads_to_the_same_bits(family, tmp_path):
         found = [{at: each for wave in engine.route(sequences) for at, each in wave.items()} for engine in engines]
         assert len({engine.planner.layout for engine in engines}) == 1
         torch.testing.assert_close(found[1:], [found[0]] * 2, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_weights_held_in_bfloat16_give_what_they_do_in_float32(family, tmp_path):
+    tiny_model(family).bfloat16().save_pretrained(tmp_path)
+    given = (checkpoint := locate_checkpoint(tmp_path)), load_config(checkpoint), torch.float32, torch.device("cpu")
+    plain, narrow, ids = load_weights(*given), placed_model(*given, Placement(), len), torch.arange(9, 49)
+    held = sum(held_as(weight).nbytes for weight in text_decoder(narrow).parameters())
+    assert held < 0.8 * sum(weight.nbytes for weight in text_decoder(plain).parameters())
+    ((routed,),) = (wave.values() for wave in CaptureEngine(narrow, 128).route([ids]))
+    assert_same_choices(routed["topk_ids"], routed["topk_gates"], own_choices(family, plain, ids))
+    found, expected = (attribute_experts(each, ids, lambda logits: logits[0, -1, 7]) for each in (narrow, plain))
+    assert (found - expected).norm() < 2e-3 * expected.norm()
+    check_writing(narrow)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_layers_are_skipped_only_where_that_changes_nothing(family):
+    model, ids = tiny_model(family), torch.arange(9, 69).view(2, 30)
+    cells = {(moe_layers(model)[-1], 1): 0.0}
+    cache, count = LayerCache(model, 10**9), untouched_layers(model, Setting(cells))
+    if not skipping_holds(model, count):
+        assert family in CANNOT_SKIP
+        return
+    with torch.no_grad():
+        for batch in (0, 1):
+            with cache.skipping(count, batch):
+                model(ids + batch, use_cache=False)
+        with steer(model, cells):
+            expected = model(ids, use_cache=False).logits
+            with cache.skipping(count, 0):
+                assert model(ids, use_cache=False).logits.equal(expected)
 
 
 @pytest.mark.parametrize(("family", "choices"), [("longcat_flash", 12), ("zaya", 9)])

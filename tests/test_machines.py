@@ -96,7 +96,11 @@ def test_eager_attention_keeps_within_the_memory_that_is_left(tmp_path, monkeypa
 
 
 def test_a_batch_grows_back_when_memory_does(model):
-    engine, sequences, sizes = CaptureEngine(model, batch_tokens=256), [torch.arange(20, 52)] * 200, []
+    engine, sequences, sizes = (
+        CaptureEngine(model, batch_tokens=256),
+        list(torch.arange(32) + torch.arange(200)[:, None]),
+        [],
+    )
     engine.planner.layout = "packed"
     waves = engine.route(sequences)
     with memory_for(model, 64):
@@ -174,12 +178,10 @@ def test_a_mac_has_no_proc_and_its_gpu_shares_main_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
-def test_bfloat16_is_chosen_on_arm_and_mps_where_torch_computes_it(monkeypatch, has_kernels):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64", "bf16": True})
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: has_kernels)
+def test_bfloat16_is_chosen_on_mps_where_torch_computes_it(monkeypatch, has_kernels):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: has_kernels)
-    chosen = {devices.default_dtype(torch.bfloat16, torch.device(name)) for name in ("cpu", "mps")}
-    assert chosen == {torch.bfloat16 if has_kernels else torch.float32}
+    chosen = devices.default_dtype(torch.bfloat16, torch.device("mps"))
+    assert chosen == (torch.bfloat16 if has_kernels else torch.float32)
 
 
 def test_workers_are_not_forked_on_a_mac(monkeypatch):
