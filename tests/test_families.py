@@ -37,7 +37,7 @@ from analysis_lib.routing.store import RoutingStore
 # Every special router, and: selection biases in groups, sinks and windows, a recurrent state, looped layers.
 QUICK = {"granitemoe", "llama4", "jetmoe", "doge", "longcat_flash", "zaya"}
 QUICK |= {"gemma4", "deepseek_v3", "gpt_oss", "jamba", "inkling2_loop"}
-CANNOT_SKIP = set()
+CANNOT_SKIP = {"inkling2_loop", "kolibri1_1"}
 FAMILIES = [pytest.param(family, marks=[] if family in QUICK else pytest.mark.slow) for family in moe_families()]
 
 

@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import ExpertsInterface
+from transformers.activations import SiLUActivation
+from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 
+from analysis_lib.models.cpu.gating import add_gated, swiglu
 from analysis_lib.models.cpu.kernel_dispatch import CpuKernels
-from analysis_lib.models.cpu.widening import grouped, held_as, suits_kernels
+from analysis_lib.models.cpu.numba_jit import kernel_threads
+from analysis_lib.models.cpu.widening import grouped, held_as, suits_kernels, view_of
 from analysis_lib.models.families import text_decoder
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #4730d829
@@ -49,12 +52,20 @@ def one_expert_at_a_time(experts: Any, hidden: Tensor, ids: Tensor, gates: Tenso
         output.index_add_(0, tokens, rows.float().mul_(gates.flatten()[choices, None]))
     return output.to(hidden.dtype)
 
-# %% ../../../nbs/models/cpu/expert_loop.ipynb #bae0b718
+# %% ../../../nbs/models/cpu/expert_loop.ipynb #86f64bdd
 _ROUND_ROWS = 768  # for each thread
 
 
+def _activated(experts: Any, rows: Tensor, threads: int) -> Tensor:
+    if not experts.has_gate:
+        return experts.act_fn(rows)
+    if type(experts)._apply_gate is _default_apply_gate and type(experts.act_fn) in (nn.SiLU, SiLUActivation):
+        return torch.from_numpy(swiglu(rows.numpy(), threads))
+    return experts._apply_gate(rows)
+
+
 def by_kernel(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor, writing: bool = False) -> Tensor:
-    first, activate = ("gate_up_proj", experts._apply_gate) if experts.has_gate else ("up_proj", experts.act_fn)
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
     weights = {name: getattr(experts, name) for name in (first, "down_proj")}
     weights = {name: weight.mT if experts.is_transposed else weight for name, weight in weights.items()}
     if torch.is_grad_enabled() or not suits_kernels(hidden, weights[first]) or ids.max() >= len(weights[first]):
@@ -65,14 +76,16 @@ def by_kernel(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor, writing:
         found = grouped(rows, weight, torch.searchsorted(chosen, torch.arange(len(weight) + 1)).tolist(), writing)
         return found.add_(getattr(experts, f"{name}_bias")[chosen]) if experts.has_bias else found
 
-    output = torch.zeros_like(hidden)
-    rounds = (each.split(_ROUND_ROWS * torch.get_num_threads()) for each in ids.flatten().sort(stable=True))
-    for chosen, places in zip(*rounds, strict=True):
-        tokens = places // ids.shape[-1]
-        rows = through("down_proj", activate(through(first, hidden.index_select(0, tokens), chosen)), chosen)
-        if experts.has_post_expert_norm:
-            rows = experts._apply_post_expert_norm(rows, chosen)
-        output.index_add_(0, tokens, rows.mul_(gates.flatten()[places, None]))
+    output, gates = hidden.new_zeros(hidden.shape), gates.flatten().float()
+    with kernel_threads() as threads:
+        rounds = (each.split(_ROUND_ROWS * threads) for each in ids.flatten().sort(stable=True))
+        for chosen, places in zip(*rounds, strict=True):
+            tokens = places // ids.shape[-1]
+            rows = _activated(experts, through(first, hidden.index_select(0, tokens), chosen), threads)
+            rows = through("down_proj", rows, chosen)
+            if experts.has_post_expert_norm:
+                rows = experts._apply_post_expert_norm(rows, chosen).contiguous()
+            add_gated(view_of(rows), tokens.numpy(), view_of(gates[places]), output.numpy(), threads)
     return output
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #70779f15

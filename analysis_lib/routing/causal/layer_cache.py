@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from analysis_lib.models.devices import Note, holds
-from analysis_lib.models.families import decoder_layers, find_routers, layer_numbers, text_decoder
+from analysis_lib.models.families import decoder_layers, find_routers, layer_numbers
 from analysis_lib.routing.causal.settings import Setting
 
 # %% ../../../nbs/routing/causal/layer_cache.ipynb #4980d1aa
@@ -58,13 +58,13 @@ def skipping_holds(model: Any, count: int, note: Note = len) -> bool:
     """Whether a `LayerCache` can stand in for the first `count` layers of `model`."""
     cache = LayerCache(model, 2**62)
 
-    def last_states(first_token: int) -> Tensor:
+    def logits(first_token: int) -> Tensor:
         ids = torch.arange(first_token, first_token + 12, device=model.device)[None]
         with torch.inference_mode(), cache.skipping(count, first_token):
-            return text_decoder(model)(input_ids=ids, use_cache=False).last_hidden_state
+            return model(input_ids=ids, use_cache=False).logits
 
     def check() -> bool:
-        whole, _, skipped = map(last_states, (5, 9, 5))
+        whole, _, skipped = map(logits, (5, 9, 5))
         return whole.equal(skipped)
 
     return count > 0 and holds("kept layers", check, note)
