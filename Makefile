@@ -22,7 +22,7 @@ $(INSTALLED):
 	touch $@
 
 demo: $(INSTALLED) ## Find the experts that make a real model backtrack, and test them as it answers held-out problems
-	.venv/bin/workbench run discover --temperature 0.7 --top-p 1 --max-new-tokens 192 --dtype float32 --batch-size 80
+	.venv/bin/workbench run discover --temperature 0.7 --top-p 1 --max-new-tokens 192 --batch-size 80
 
 test: $(INSTALLED) ## The notebooks and pytest, with no download
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 .venv/bin/nbdev-test --n-workers 2

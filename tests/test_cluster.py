@@ -28,7 +28,7 @@ from analysis_lib.folds.build import build
 from analysis_lib.generation.pipeline import generate
 from analysis_lib.models import run_identity
 from analysis_lib.models.tiny import tiny_model
-from analysis_lib.routing import shards
+from analysis_lib.routing import joining, shards
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.attributing import attribute
 from analysis_lib.routing.capture import capture
@@ -36,6 +36,7 @@ from analysis_lib.routing.causal.settings import Setting, setting_bytes
 from analysis_lib.routing.engine import preflight
 from analysis_lib.routing.results import read_analysis
 from analysis_lib.routing.store import RoutingStore
+from analysis_lib.routing.usage import expert_usage
 from analysis_lib.runner.verifying import verify_run
 
 pytestmark = pytest.mark.slow
@@ -163,6 +164,13 @@ def test_the_client_neither_tokenizes_nor_reads_a_shards_tokens(client, model_di
     there = capture(model_dir, records, tmp_path / "there", shard_size=5, scheduler=client, device="cpu")
     assert there | {"seconds": 0, "tokens_per_second": 0} == here | {"seconds": 0, "tokens_per_second": 0}
     assert (tmp_path / "there/skipped.jsonl").read_text() == (tmp_path / "here/skipped.jsonl").read_text() != ""
+
+
+def test_workers_get_token_ids_that_the_client_left_in_the_shards(client, captured, tmp_path, monkeypatch):
+    expected = expert_usage(joining.label_routing(captured)).top_tokens
+    monkeypatch.chdir(captured.parent)  # which is not the workers' folder
+    monkeypatch.setattr(joining, "_HELD_TOKENS", 0)
+    assert expert_usage(joining.label_routing(captured.name), scheduler=client).top_tokens.equals(expected)
 
 
 def test_a_worker_measures_the_agreement_with_float32(client, model_dir, tmp_path):

@@ -222,6 +222,9 @@ class StoredTokenIds:
     def __getitem__(self, key: Any) -> np.ndarray:
         return np.asarray(self)[key]
 
+    def __reduce__(self) -> Any:
+        return np.asarray, (np.asarray(self),)  # a worker has another folder, and may see other times of files
+
 
 def first_arrays(store: RoutingStore) -> dict[str, np.ndarray]:
     """The first record of the capture `store`, as NumPy arrays."""

@@ -19,7 +19,7 @@ from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
 from analysis_lib.models.cpu.gating import add_gated, swiglu
 from analysis_lib.models.cpu.kernel_dispatch import CpuKernels
 from analysis_lib.models.cpu.numba_jit import kernel_threads
-from analysis_lib.models.cpu.widening import grouped, held_as, suits_kernels, view_of
+from analysis_lib.models.cpu.widening import grouped, held_as, is_kernel_weight, suits_kernels, view_of
 from analysis_lib.models.families import text_decoder
 
 # %% ../../../nbs/models/cpu/expert_loop.ipynb #4730d829
@@ -68,7 +68,8 @@ def by_kernel(experts: Any, hidden: Tensor, ids: Tensor, gates: Tensor, writing:
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     weights = {name: getattr(experts, name) for name in (first, "down_proj")}
     weights = {name: weight.mT if experts.is_transposed else weight for name, weight in weights.items()}
-    if torch.is_grad_enabled() or not suits_kernels(hidden, weights[first]) or ids.max() >= len(weights[first]):
+    suits = suits_kernels(hidden, weights[first]) and is_kernel_weight(weights["down_proj"])
+    if torch.is_grad_enabled() or not suits or ids.max() >= len(weights[first]):
         return one_expert_at_a_time(experts, hidden, ids, gates)
 
     def through(name: str, rows: Tensor, chosen: Tensor) -> Tensor:

@@ -32,13 +32,17 @@ def held_as(weight: Tensor) -> Tensor:
     return weight.held if isinstance(weight, Widened) else weight
 
 
+def is_kernel_weight(weight: Tensor) -> bool:
+    """Whether `weight` is one or more dense matrices in float32, however it is held."""
+    held = held_as(weight)
+    is_plain = weight.dtype == torch.float32 and type(held) in (Tensor, nn.Parameter) and held.ndim > 1
+    return is_plain and held.numel() > 0 and (held.is_contiguous() or held.mT.is_contiguous())
+
+
 def suits_kernels(rows: Tensor, weight: Tensor) -> bool:
     """Whether `grouped` can multiply `rows` by `weight`."""
-    if not (type(rows) is Tensor and rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and weight.ndim > 1):
-        return False
-    weight = held_as(weight)
-    is_dense = type(weight) in (Tensor, nn.Parameter) and (weight.is_contiguous() or weight.mT.is_contiguous())
-    return is_dense and weight.numel() > 0 and rows.numel() > 0 and rows.shape[-1] == weight.shape[-1]
+    is_plain = type(rows) is Tensor and rows.is_cpu and rows.dtype == torch.float32 and rows.numel() > 0
+    return is_plain and is_kernel_weight(weight) and rows.shape[-1] == weight.shape[-1]
 
 
 def grouped(rows: Tensor, weight: Tensor, starts: list[int], writing: bool = False) -> Tensor:

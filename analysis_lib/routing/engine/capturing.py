@@ -17,7 +17,7 @@ from analysis_lib.chains.contents import contents_of
 from analysis_lib.chains.encoding import Encoder
 from analysis_lib.chains.reading_notes import capture_notes
 from analysis_lib.chains.records import RecordFile
-from analysis_lib.core.errors import InputError, some
+from analysis_lib.core.errors import InputError, RunFailed, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import library_versions, relative_path
@@ -172,7 +172,7 @@ class _Model:
                 return found
             free_unused(self.device)
             return agreement(self._open(float32_engine), sample)
-        except (InputError, MemoryError) as error:
+        except (InputError, MemoryError, RunFailed) as error:
             return str(error)
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #0fb9be49
