@@ -117,6 +117,7 @@ def test_a_worker_is_killed_in_a_shard(client, model_dir, many, tmp_path):
     written = re.findall(r"Wrote (\S+), from \S+:(\d+)", (tmp_path / "run.log").read_text())
     assert snapshot(tmp_path / "shards") == many[1] and len(written) == 40
     assert not list(tmp_path.glob(".*-tmp"))
+    assert re.search(r"Of the first 200 records:\n(.*\n)*200 records in", (tmp_path / "run.log").read_text())
 
 
 @pytest.mark.parametrize("resumed_there", [False, True])

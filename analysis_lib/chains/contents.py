@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/chains/contents.ipynb #cdb47de6
 from collections import Counter
+from itertools import islice
 
 from analysis_lib.chains.grouping import Grouper
 from analysis_lib.chains.label_sources import LabelChoice, LabelShape, label_sources, no_label_in
@@ -22,12 +23,15 @@ def contents_of(
     label_shape: LabelShape = "auto",
     first_step: int | None = None,
     group_field: str | None = None,
+    first: int | None = None,
 ) -> tuple[Labeller, list[str]]:
-    """The labeller for `records`, and sentences on their labels and groups."""
+    """The labeller for `records`, or for the `first` so many, and sentences on their labels and groups."""
     is_taken_apart = records.found["text"] != records.found["column"]
-    sources, doubts = label_sources(records, LabelChoice(label_field, label_shape, first_step, is_taken_apart))
+    read, count = records if first is None else list(islice(records, first)), 0
+    sources, doubts = label_sources(read, LabelChoice(label_field, label_shape, first_step, is_taken_apart))
     labeller, grouper, labels, fields = Labeller(sources, {}), Grouper(group_field), Counter[str](), set[str]()
-    for record in records:
+    for record in read:
+        count += 1
         if (record.text or "").strip() or record.token_ids:
             grouper.add(record, record.text or record.token_ids)
             labels.update(set(labeller.names(record)))
@@ -35,7 +39,7 @@ def contents_of(
     if label_field and not labels:
         raise no_label_in(label_field, fields)
     grouping = grouper.grouping()
-    groups, empty = len(set(grouping.groups.values())), records.tally.records - len(grouping.groups)
+    groups, empty = len(set(grouping.groups.values())), count - len(grouping.groups)
     sizes = f"{counted(len(grouping.groups), 'record')} in {counted(groups, 'group')}, by {grouping.by}"
     sizes += f", and {empty:,} with no chain." if empty else "."
     listed = some((f"{name} in {counted(count, 'record')}" for name, count in sorted(labels.items())), 12)

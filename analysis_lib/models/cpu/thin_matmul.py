@@ -38,41 +38,58 @@ def _one_row(rows: np.ndarray, weight: np.ndarray, out: np.ndarray, row: int, un
     width, sums = rows.shape[1], (spread(0), spread(0), spread(0), spread(0))
     for at in range(0, width, LANES):
         for unit in units:
-            prefetch(weight, unit * width + at + 512)
+            prefetch(weight, unit * width + at + 192)
         sums = _add_four(sums, _load_four(weight, units, at), load(rows, row * width + at, width - at))
     _keep_four(out, row, units, sums)
 
 # %% ../../../nbs/models/cpu/thin_matmul.ipynb #4080eb26
-@kernel
+@inlined
+def _add_three(sums: Any, weights: Any, x: Any) -> Any:
+    return sums[0] + weights[0] * x, sums[1] + weights[1] * x, sums[2] + weights[2] * x
+
+
+@inlined
+def _step(rows: np.ndarray, starts: Any, weight: np.ndarray, places: Any, at: int, left: int, sums: Any) -> Any:
+    own = load(weight, places[0] + at, left), load(weight, places[1] + at, left), load(weight, places[2] + at, left)
+    return (
+        _add_three(sums[0], own, load(rows, starts[0] + at, left)),
+        _add_three(sums[1], own, load(rows, starts[1] + at, left)),
+        _add_three(sums[2], own, load(rows, starts[2] + at, left)),
+        _add_three(sums[3], own, load(rows, starts[3] + at, left)),
+    )
+
+
+@inlined
 def _four_rows(rows: np.ndarray, weight: np.ndarray, out: np.ndarray, row: int, units: Any) -> None:
-    width, last = rows.shape[1], len(rows) - 1
-    group = (row, row + 1, min(row + 2, last), min(row + 3, last))
-    groups = (len(rows) + 2) // 4
+    width, last, groups = rows.shape[1], len(rows) - 1, (len(rows) + 3) // 4
+    group = (row, min(row + 1, last), min(row + 2, last), min(row + 3, last))
+    starts = (group[0] * width, group[1] * width, group[2] * width, group[3] * width)
+    places, zeros = (units[0] * width, units[1] * width, units[2] * width), (spread(0), spread(0), spread(0))
     ahead, step = width + row // 4 * width // groups, -(-LANES // groups)
-    first = second = third = fourth = (spread(0), spread(0), spread(0), spread(0))
-    for at in range(0, width, LANES):
-        for unit in units:
-            prefetch(weight, unit * width + ahead)
+    sums, whole = (zeros, zeros, zeros, zeros), width - width % LANES
+    for at in range(0, whole, LANES):
+        for place in places:
+            prefetch(weight, place + ahead)
         ahead += step
-        weights, x = _load_four(weight, units, at), _load_four(rows, group, at)
-        first, second = _add_four(first, weights, x[0]), _add_four(second, weights, x[1])
-        third, fourth = _add_four(third, weights, x[2]), _add_four(fourth, weights, x[3])
-    _keep_four(out, group[0], units, first)
-    _keep_four(out, group[1], units, second)
-    _keep_four(out, group[2], units, third)
-    _keep_four(out, group[3], units, fourth)
+        sums = _step(rows, starts, weight, places, at, LANES, sums)
+    if whole < width:
+        sums = _step(rows, starts, weight, places, whole, width - whole, sums)
+    for which in range(4):
+        for unit in range(3):
+            out[group[which], units[unit]] = total(sums[which][unit])
 
-
+# %% ../../../nbs/models/cpu/thin_matmul.ipynb #74ed8d5f
 @kernel
 def _linear_part(rows: np.ndarray, weight: np.ndarray, out: np.ndarray, part: int, parts: int) -> None:
     start, stop = len(weight) * part // parts, len(weight) * (part + 1) // parts
-    gap, last = (stop - start + 3) // 4, stop - 1
+    gap, last = (stop - start + 3) // 4 if len(rows) == 1 else (stop - start + 2) // 3, stop - 1
     for unit in range(start, start + gap):
         units = (unit, min(unit + gap, last), min(unit + 2 * gap, last), min(unit + 3 * gap, last))
-        for row in range(0, len(rows) - 1, 4):
-            _four_rows(rows, weight, out, row, units)
-        if len(rows) % 4 == 1:
+        if len(rows) == 1:
             _one_row(rows, weight, out, len(rows) - 1, units)
+        else:
+            for row in range(0, len(rows), 4):
+                _four_rows(rows, weight, out, row, units)
 
 
 @parallel_kernel

@@ -93,13 +93,18 @@ def _discard_outdated(run: Run, records: RecordFile, encoder: Encoder, config: A
         elif stored and config.model_type == "phimoe" and longest > rope_threshold(config):
             run.discard(name, f"{name} has a long record that was read with the rotary embedding of a short one")
 
-# %% ../../../nbs/routing/engine/capturing.ipynb #a0d99b76
+# %% ../../../nbs/routing/engine/capturing.ipynb #ef3b4359
+_LABELS_READ = 200  # by a cluster's client, which all the workers wait for
+
+
 def _label_lines(records: RecordFile, given: CaptureParameters) -> list[str]:
     """Labels can be changed with no new capture, so a fault in them is told and does not stop one."""
+    first = _LABELS_READ if given.scheduler is not None and records.tally.records > _LABELS_READ else None
+    scope = [] if first is None else [f"Of the first {first} records:"]
     try:
-        return contents_of(records, **given.for_routing())[1]
+        return scope + contents_of(records, **given.for_routing(), first=first)[1]
     except InputError as error:
-        return [f"The labels cannot be analysed as they are. {error}"]
+        return [*scope, f"The labels cannot be analysed as they are. {error}"]
 
 
 def _store(run: Run, survey: Survey, fill: Callable[..., None] | None) -> None:
