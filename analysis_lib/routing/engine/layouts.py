@@ -82,7 +82,8 @@ def _attend_each(
     eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(own, eager)
     for part, mask in zip(parts, attention_mask, strict=True):
-        given = query[:, :, part.own], key[:, :, part.seen], value[:, :, part.seen]  # (1, head, token, width)
+        seen = part.seen if isinstance(part.seen, slice) else part.seen.to(key.device)  # a layer may be on another GPU
+        given = query[:, :, part.own], key[:, :, seen], value[:, :, seen]  # (1, head, token, width)
         outputs.append(attend(module, *(each.contiguous() for each in given), mask, **options)[0])
     return torch.cat(outputs, dim=1), None  # (1, token, head, width)
 
