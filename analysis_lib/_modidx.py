@@ -3756,6 +3756,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'analysis_lib/routing/engine/batching.py'),
                                                       'analysis_lib.routing.engine.batching._proven_pieces': ( 'routing/engine/batching.html#_proven_pieces',
                                                                                                                'analysis_lib/routing/engine/batching.py'),
+                                                      'analysis_lib.routing.engine.batching._used_up': ( 'routing/engine/batching.html#_used_up',
+                                                                                                         'analysis_lib/routing/engine/batching.py'),
                                                       'analysis_lib.routing.engine.batching._waves': ( 'routing/engine/batching.html#_waves',
                                                                                                        'analysis_lib/routing/engine/batching.py'),
                                                       'analysis_lib.routing.engine.batching.usual_batch_tokens': ( 'routing/engine/batching.html#usual_batch_tokens',

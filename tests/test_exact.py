@@ -15,6 +15,7 @@ from analysis_lib.routing import joining
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.causal.layer_cache import LayerCache, skipping_holds
+from analysis_lib.routing.engine import shard_writer
 from analysis_lib.routing.engine.batching import CaptureEngine
 from analysis_lib.routing.experiment import steer_specialists
 from analysis_lib.routing.load import expert_load
@@ -117,6 +118,19 @@ def test_a_shared_prefix_is_computed_once(model):
         (together,) = engine.route(sequences, progress.append)
     assert sizes == [30 + 2 * 40 + 8 * 10 + 40] and sum(progress) == sum(map(len, sequences))
     torch.testing.assert_close([together[at] for at in range(len(sequences))], alone, atol=1e-5, rtol=0)
+
+
+def test_a_shared_prompts_routing_is_not_copied_for_each_record(model_dir, tmp_path, monkeypatch):
+    stored, sizes = shard_writer.stored_routing, []
+
+    def watched(chain, routed, experts):
+        sizes.append(routed["router_logits"].untyped_storage().nbytes())
+        return stored(chain, routed, experts)
+
+    monkeypatch.setattr(shard_writer, "stored_routing", watched)
+    rows = [{"prompt_token_ids": list(range(9, 409)), "token_ids": [first, 7, 8]} for first in range(20, 40)]
+    capture(model_dir, write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "run", record="router_logits")
+    assert sizes == [3 * 4 * 8 * 4] * 20  # tokens, layers, experts, bytes
 
 
 def test_a_model_that_counts_along_the_row_does_not_share(monkeypatch):

@@ -137,7 +137,7 @@ def test_a_judges_probabilities_are_those_of_a_plain_pass(tokenizer, tmp_path, m
         first, second = (sum(chances[own[0]].item() for own in each if len(own) == 1) for each in spelt)
         assert span["probabilities"]["recall"] == pytest.approx(first / (first + second), abs=1e-3)
 
-    monkeypatch.setattr(local_judge, "load_weights", None)
+    monkeypatch.setattr(local_judge, "placed_model", None)
     assert label(records, tmp_path / "run", **options)["labelled_by"] == "judge"
 
 

@@ -18,6 +18,7 @@ from analysis_lib.core.errors import InputError, first_line
 # %% ../../../nbs/core/readers/json_rows.ipynb #097555b8
 MAX_ROW_CHARACTERS = 1 << 29  # a large model's routing takes 4,000 for each token of a reply
 MAX_NESTING = 100
+_NESTING = {dict, list}
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def _check_nesting(value: Any) -> None:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
+        level = [child for group in children for child in group if type(child) in _NESTING]
         if not level:
             return
     raise RecursionError

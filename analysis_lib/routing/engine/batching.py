@@ -56,6 +56,12 @@ def _proven_pieces(model: Any, sequence: Tensor, size: int, note: Note) -> list[
     )
 
 # %% ../../../nbs/routing/engine/batching.ipynb #6bd8150c
+def _used_up(items: list) -> Iterator:
+    """Empties `items` as it gives them, so that a wave and its copies are not held together."""
+    while items:
+        yield items.pop(0)
+
+
 def _ignore(news: object) -> None:
     """The listener for a caller who wants no news."""
 
@@ -205,16 +211,26 @@ class CaptureEngine:
         self.planner = BatchPlanner(model, batch_tokens, wave_tokens, longest, note, room)
 
     def route(
-        self, sequences: Sequence[Tensor], advance: Callable[[float], Any] = _ignore, shards: Sequence[int] = ()
+        self,
+        sequences: Sequence[Tensor],
+        advance: Callable[[float], Any] = _ignore,
+        shards: Sequence[int] = (),
+        kept: Sequence[int] = (),
     ) -> Iterator[dict[int, Routed]]:
-        """For each wave, the named tensors of its sequences by index, shaped (token, layer, ...)."""
+        """For each wave, the named tensors of its sequences by index, shaped (token, layer, ...).
+
+        With `kept`, only so many tokens at the end of each: a shared prompt is then not copied for every sequence.
+        """
         waiting = dict(enumerate(sequences))
         while waiting:
             wave: list[list[int]] = []
             try:
                 for wave in self.planner.waves(waiting, shards):
                     found = self._run([[waiting[index] for index in batch] for batch in wave], advance)
-                    yield dict(zip(chain(*wave), found, strict=True))
+                    yield {
+                        index: {name: each[places[-kept[index] :] if kept else places] for name, each in routed.items()}
+                        for index, (routed, places) in zip(chain(*wave), _used_up(found), strict=True)
+                    }
                     for index in chain(*wave):
                         del waiting[index]
                     if self.planner.grow():
@@ -227,22 +243,20 @@ class CaptureEngine:
             free_unused(self.model.device)
             self.planner.shrink([[len(waiting[index]) for index in batch] for batch in wave])
 
-    def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[Routed]:
+    def _run(self, wave: list[list[Tensor]], advance: Callable[[float], Any]) -> list[tuple[Routed, Tensor]]:
+        """For each sequence, the tensors of its batch and its places in them."""
         layout = "shared" if self.planner.shares else self.planner.layout
         assert layout is not None
         with reusing_memory():
             first = wave[0][0]
             if len(first) > (piece := self.planner.piece_size(len(first))):
                 run = partial(run_pieces, self.model, _proven_pieces(self.model, first, piece, self._note))
-                return record_runs(self._recorder, [run], stop_early=False, advance=advance)
+                (whole,) = record_runs(self._recorder, [run], stop_early=False, advance=advance)
+                return [(whole, torch.arange(len(first)))]
             with laid_out(self.model, layout) as forward:
                 turns: Any = {} if self.stream is None else {"together": self.stream.together}
                 runs = [partial(forward, batch) for batch in wave]
                 found = record_runs(self._recorder, runs, stop_early=True, advance=advance, **turns)
         if self.planner.shares:
             advance(sum(map(len, chain(*wave))) - sum(len(routed["topk_ids"]) for routed in found))
-        by_sequence = []
-        for batch in wave:
-            routed = found.pop(0)
-            by_sequence += [{name: each[own] for name, each in routed.items()} for own in token_places(layout, batch)]
-        return by_sequence
+        return [(routed, own) for routed, batch in zip(found, wave, strict=True) for own in token_places(layout, batch)]

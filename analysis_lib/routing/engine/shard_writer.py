@@ -66,7 +66,8 @@ def fill(
     """Route what `fillings` lack, yielding after each wave. `details` keep count."""
     missing = [(filling, chain) for filling in fillings for chain in filling.missing]
     sequences, started = [torch.tensor(chain.prompt_ids + chain.token_ids) for _, chain in missing], time.perf_counter()
-    for wave in engine.route(sequences, advance, [filling.number for filling, _ in missing]):
+    kept = [len(chain.token_ids) for _, chain in missing]
+    for wave in engine.route(sequences, advance, [filling.number for filling, _ in missing], kept):
         routed = {i: stored_routing(missing[i][1], tensors, details["num_experts"]) for i, tensors in wave.items()}
         details["seconds"] = details.get("seconds", 0) + time.perf_counter() - started
         details["tokens_read"] = details.get("tokens_read", 0) + sum(len(sequences[i]) for i in wave)
