@@ -63,11 +63,11 @@ def test_sharded_weights_and_precisions(tmp_path, model_dir):
     assert len(load_model_and_tokenizer(tmp_path, tokenizer=model_dir)[1]) == 512
 
 
-@pytest.mark.parametrize(("features", "expected"), [({}, torch.float32), ({"amx_bf16": True}, torch.bfloat16)])
-def test_auto_keeps_bfloat16_only_where_the_cpu_has_it(tmp_path, monkeypatch, features, expected):
+@pytest.mark.parametrize("features", [{}, {"amx_bf16": True}])
+def test_auto_is_float32_on_any_cpu(tmp_path, monkeypatch, features):
     tiny_model("granitemoe").bfloat16().save_pretrained(tmp_path)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
-    assert load_model_and_tokenizer(tmp_path, device="cpu", dtype="auto")[0].dtype == expected
+    assert load_model_and_tokenizer(tmp_path, device="cpu", dtype="auto")[0].dtype == torch.float32
 
 
 def cache_model(cache, model_dir, commit):
