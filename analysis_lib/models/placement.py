@@ -80,7 +80,7 @@ def pair_bytes(model: Any) -> int:
 def _changes_weights(config: Any) -> bool:
     return bool(config.model_type == "rwkv")  # RWKV-4 rescales them in place, once
 
-
+# %% ../../nbs/models/placement.ipynb #63ff864b
 class Placer:
     """Puts the model of `checkpoint` on `device`, as `placement` allows. `note` is told how."""
 

@@ -208,7 +208,7 @@ def stored_loads(store: RoutingStore) -> Iterator[np.ndarray]:
             records = map(shard.record, range(len(shard.sample_ids)))
             yield from (load_counts(record.topk_ids.numpy(), store.num_experts) for record in records)
 
-
+# %% ../../nbs/routing/store.ipynb #57d6d42b
 class StoredTokenIds:
     """The token ids of the record `idx` of the capture `store`, as an array that is read when it is used."""
 
@@ -225,7 +225,7 @@ class StoredTokenIds:
     def __reduce__(self) -> Any:
         return np.asarray, (np.asarray(self),)  # a worker has another folder, and may see other times of files
 
-
+# %% ../../nbs/routing/store.ipynb #f36fd0ad
 def first_arrays(store: RoutingStore) -> dict[str, np.ndarray]:
     """The first record of the capture `store`, as NumPy arrays."""
     shard, position = store._places[id_key(store.sample_ids[0])]

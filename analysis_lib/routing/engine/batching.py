@@ -154,7 +154,7 @@ class BatchPlanner(_Sizes):
         return list(_waves(batches, sizes, self.wave_tokens))
 
     def _slots(self, lengths: list[int]) -> int:
-        """The size of a batch or -1 if it must be a wave by itself."""
+        """The size of a batch, or -1 if it must be a wave by itself."""
         if lengths[0] > min(self.piece_size(lengths[0]), self._rope_threshold):
             return -1
         rows = [lengths[0]] * len(lengths) if self.layout == "padded" else lengths
