@@ -68,6 +68,7 @@ def metadata(function):
         "methods": revisions_of(declared.methods),
         "frozen": declared.frozen,
         "nests": declared.nests,
+        "runs_model": declared.runs_model,
         "follower": named(declared.follower),
         "preview": named(declared.preview),
         "other_formats": {name: named(check) for name, check in declared.other_formats.items()},

@@ -1,5 +1,6 @@
 """Capture, generation, attribution, analysis and folds on real Dask processes, over TCP on the loopback address."""
 
+import hashlib
 import json
 import os
 import re
@@ -8,9 +9,11 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,7 +22,10 @@ from helpers import samples, snapshot, wait_for, workbench, write_jsonl
 from recipes import row, write_recipe
 
 from analysis_lib.chains import encoding
+from analysis_lib.core import runs
 from analysis_lib.core.errors import InputError, RunFailed
+from analysis_lib.core.hashing import sha256_file
+from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.system import cluster_worker as cluster_tasks
 from analysis_lib.core.system.cluster import Cluster, open_cluster
 from analysis_lib.core.system.cluster_worker import Needs, software
@@ -33,7 +39,7 @@ from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.attributing import attribute
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.causal.settings import Setting, setting_bytes
-from analysis_lib.routing.engine import preflight
+from analysis_lib.routing.engine import cluster_capture, preflight
 from analysis_lib.routing.results import read_analysis
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.routing.usage import expert_usage
@@ -92,8 +98,8 @@ def test_shards_equal_a_local_runs_and_either_extends_the_other(client, model_di
     monkeypatch.chdir(tmp_path)  # which is not the workers' folder
     model = os.path.relpath(model_dir)
     for out, schedulers in {"a": (client, None), "b": (None, client)}.items():
-        for count, scheduler in zip((20, 24), schedulers, strict=True):
-            capture(model, write_jsonl(Path("in.jsonl"), samples(count)), out, shard_size=10, scheduler=scheduler)
+        for size, scheduler in zip((20, 24), schedulers, strict=True):
+            capture(model, write_jsonl(Path("in.jsonl"), samples(size)), out, shard_size=10, scheduler=scheduler)
         assert snapshot(tmp_path / out / "shards") == snapshot(captured / "shards")
         assert "matches its manifest" in verify_run(tmp_path / out)
 
@@ -130,6 +136,41 @@ def test_the_client_is_killed(client, scheduler_file, model_dir, many, tmp_path,
     report = capture(model_dir, many[0], tmp_path, shard_size=6, scheduler=client if resumed_there else None)
     assert report["shards_reused"] == kept < 40 and snapshot(tmp_path / "shards") == many[1]
     assert not list(tmp_path.glob(".*-tmp")) and "matches its manifest" in verify_run(tmp_path)
+
+
+def test_quick_items_share_tasks_and_keep_their_order(client, monkeypatch):
+    tasks, submit = [], client.submit
+    monkeypatch.setattr(client, "submit", lambda *given, **options: tasks.append(1) or submit(*given, **options))
+    with open_cluster(client) as cluster:
+        assert list(cluster.map(str, range(500), bundle=16)) == list(map(str, range(500)))
+    assert 500 / 16 <= len(tasks) < 100
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_shards_that_come_at_once_share_a_commit_and_none_is_lost(tmp_path, monkeypatch, fails):
+    def made(*_, **__):
+        for number in range(20):
+            (tmp_path / f"{number}.tmp").write_bytes(data := bytes([number]))
+            file = {"number": number, "file": f"{number}.tmp", "bytes": 1, "sha256": hashlib.sha256(data).hexdigest()}
+            yield file | {
+                "tokens_read": 3,
+                "worker": "w",
+                "versions": {},
+                "layout": "",
+                "layouts_refused": [],
+                "top_k": 2,
+            }
+        if fails:
+            raise RunFailed("The cluster was lost")
+
+    writes, write, clock = [], runs.write_manifest, count()
+    monkeypatch.setattr(runs, "write_manifest", lambda *given: writes.append(1) or write(*given))
+    monkeypatch.setattr(cluster_capture, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    with pytest.raises(RunFailed) if fails else nullcontext(), runs.open_run(tmp_path, shards.ROUTING_FORMAT) as run:
+        cluster_capture.fill_remotely(run, SimpleNamespace(map=made), [], int)
+    stored = read_manifest(tmp_path)
+    assert len(writes) == 3 and stored.details["tokens_read"] == 60 and len(stored.outputs) == 20
+    assert all(sha256_file(tmp_path / name) == digest for name, digest in stored.outputs.items())
 
 
 def test_an_analysis_equals_a_local_one(client, captured, tmp_path):

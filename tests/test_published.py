@@ -4,13 +4,17 @@ import json
 import os
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import ROOT, assert_routed_as, read_jsonl, workbench, write_jsonl
 
+from analysis_lib.chains.records import read_records
 from analysis_lib.core.errors import InputError
+from analysis_lib.core.manifest import read_manifest
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
+from analysis_lib.routing.captured_records import copy_by_shard
 from analysis_lib.routing.joining import label_routing
 from analysis_lib.routing.preview import preview_records
 from analysis_lib.routing.store import RoutingStore
@@ -292,3 +296,14 @@ def test_one_question_under_two_prompts_stays_one_group_with_labels_from_another
     ]
     labels = write_jsonl(tmp_path / "labels.jsonl", [{"idx": n, "kind": n % 2} for n in range(6)])
     assert len(groups_of(run(rows)[1], records=labels, label_field="kind")) == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["first-error.json", "several-chains-a-row.jsonl", "messages-only.jsonl", "batch-output.jsonl"]
+)
+def test_the_lines_that_workers_get_are_the_files_records(run, tmp_path, name):
+    run(name, shard_size=2)
+    shards = list(copy_by_shard(tmp_path / "run/records.jsonl", read_manifest(tmp_path / "run")))
+    dealt = [replace(record, place="") for lines in shards for record in lines]
+    assert dealt == [replace(record, place="") for record in read_records(CASES / name)]
+    assert len(shards) == (len(dealt) + 1) // 2

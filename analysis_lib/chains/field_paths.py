@@ -75,6 +75,8 @@ SOURCE_FIELD, SOURCE_ROW = "source_field", "source_row"
 
 def value_at(values: Mapping[str, Any], path: str) -> Any:
     """What the record `values` has at `path`: None if nothing, and a list if several things."""
+    if path in values and path != "*":
+        return values[path]
     steps = steps_of(path, values)
     routes = [steps]
     if len(steps) > 1 and isinstance(values.get(SOURCE_FIELD), str):

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/chains/prompt_fields.ipynb #6452f7ef
 import re
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 from analysis_lib.chains.field_paths import decoded, first_of, folded, is_blank, steps_of, value_at
@@ -57,10 +58,12 @@ def _messages(name: str, value: Any) -> list[Message] | None:
     return as_messages(items)
 
 
+@lru_cache(maxsize=256)
+def _names_a_question(path: str) -> bool:
+    return not set(map(folded, steps_of(path, {}))).isdisjoint(QUESTION_NAMES)
+
+
 def _in_field(name: str, value: Any, form: PromptForm) -> Prompt:
-    is_question = (
-        form == "message" or form == "auto" and not set(map(folded, steps_of(name, {}))).isdisjoint(QUESTION_NAMES)
-    )
     if isinstance(value, dict):
         value = first_of(value, (*QUESTION_NAMES, "text", "content", "stem"))[1] or value
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str) and name != "prompt":
@@ -71,6 +74,7 @@ def _in_field(name: str, value: Any, form: PromptForm) -> Prompt:
         return Prompt(name, messages=_messages(name, value))
     if not isinstance(value, str):
         raise wrong_type(name, value, "text")
+    is_question = form == "message" or form == "auto" and _names_a_question(name)
     return Prompt(name, question=value) if is_question else Prompt(name, text=value)
 
 # %% ../../nbs/chains/prompt_fields.ipynb #696e98cd
@@ -84,6 +88,8 @@ def _documented(values: dict[str, Any], form: PromptForm) -> Prompt:
     plain = _in_field("prompt", values.get("prompt"), form)
     messages = _messages("messages", values.get("messages"))
     ids = list_of("prompt_token_ids", values.get("prompt_token_ids"), (int,), "whole numbers")
+    if ids is None and not messages:
+        return plain
     source = "prompt_token_ids" if ids else "messages" if messages else plain.source
     return replace(plain, source=source, messages=messages or plain.messages, token_ids=ids)
 
@@ -159,10 +165,10 @@ def left_out(values: dict[str, Any], prompt: Prompt) -> list[str]:
     """The fields of the record `values` that look like parts of a prompt, and whose text `prompt` does not have."""
     if prompt.token_ids or not prompt.source:
         return []
-    read, found = " ".join(prompt.words.split()), []
+    found = []
     for name, value in values.items():
         if name != prompt.source and _OF_A_PROMPT.fullmatch(folded(name)):
             text = reply_texts(value[0] if isinstance(value, list) and value else value)[1]
-            if " ".join(text.split()) not in read and not is_reply(value):
+            if " ".join(text.split()) not in " ".join(prompt.words.split()) and not is_reply(value):
                 found.append(name)
     return found

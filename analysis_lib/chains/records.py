@@ -100,7 +100,7 @@ def _prompt_in(values: dict[str, Any], column: str, fields: Fields) -> Prompt:
         return Prompt()
 
 
-def _record(values: dict[str, Any], place: str, column: str, fields: Fields) -> Record:
+def record_in(values: dict[str, Any], place: str, column: str, fields: Fields) -> Record:
     """The record that has its chain in `column` of `values`. It has no id yet."""
     found, ids = _chain_in(values, column), list_of("token_ids", values.get("token_ids"), (int,), "whole numbers")
     text, end = (
@@ -111,11 +111,9 @@ def _record(values: dict[str, Any], place: str, column: str, fields: Fields) -> 
         raise wrong_type("reasoning_end", end, "a place in the text")
     asked = _prompt_in(values, column, fields)
     ids = ids if ids and (text or column == "cot") else None
-    record = Record(0, 0, place, values, text, ids, steps=found.get("steps"), reasoning_end=end, asked=asked)
-    if not fields.with_prompt:
-        return record
-    record = replace(record, prompt=asked.text, prompt_token_ids=asked.token_ids, messages=asked.messages)
-    return replace(record, question=asked.question, system=asked.system, template_options=asked.options)
+    read = asked if fields.with_prompt else Prompt()
+    prompt = read.text, read.token_ids, read.messages, read.question, read.system, read.options
+    return Record(0, 0, place, values, text, ids, *prompt, found.get("steps"), end, asked)
 
 
 def failure_of(values: Mapping[str, Any]) -> str | None:
@@ -167,16 +165,16 @@ class _RowReader:
             return []
         with _at(row):
             if self.stays:
-                return [(_record(row.values, row.place, self.column, self.fields), ())]
+                return [(record_in(row.values, row.place, self.column, self.fields), ())]
             values = with_names(row.values, OWN_NAMES)
             if steps == ("cot",) and is_blank(values.get("cot")):
                 if is_blank(values.get("steps")):
-                    return [(_record(values, row.place, "cot", self.fields), ())]
+                    return [(record_in(values, row.place, "cot", self.fields), ())]
                 steps = ("steps",)
             self._check_elsewhere(row, values, steps)
             trail = row.trail if isinstance(row, KeyedRow) and self.place.from_top else ()
             return [
-                (_record(_flat(chain, trail, self.fields), row.place, "cot", self.fields), chain.chosen)
+                (record_in(_flat(chain, trail, self.fields), row.place, "cot", self.fields), chain.chosen)
                 for chain in nested_chains(values, steps, self.lists)
             ]
 
@@ -202,8 +200,8 @@ def _id_rule(reader: _RowReader, source: str, captured: Mapping[str, Any] | None
     return name or "idx", name is not None and (name != "idx" or reader.place.inferred)
 
 # %% ../../nbs/chains/records.ipynb #44434e71
-def _named(reader: _RowReader, row: Row, number: int, namer: Namer) -> list[Record]:
-    """The records of `row` with their ids, and with `source_row` where they belong with others."""
+def _named(reader: _RowReader, row: Row, number: int, namer: Namer, first: int, extra: dict[str, Any]) -> list[Record]:
+    """The records of `row` from position `first`: with ids, `extra` fields, and `source_row` if they have company."""
     found, key = reader.read(row), row.trail if isinstance(row, KeyedRow) and row.keys > 1 else ()
     given = [value_at(record.values, namer.id_field) for record, _ in found]
     given = [idx if idx not in (None, "") else "/".join(key) or number for idx in given]
@@ -219,8 +217,8 @@ def _named(reader: _RowReader, row: Row, number: int, namer: Namer) -> list[Reco
     elif len(found) > 1 and (reader.sets_are_groups or isinstance(row, KeyedRow)):
         group = {SOURCE_ROW: id_key(ids[0]).removesuffix("/" + "/".join(found[0][1]))}
     return [
-        replace(record, idx=idx, values=merged(record.values, {"idx": idx}) | group)
-        for (record, _), idx in zip(found, ids, strict=True)
+        replace(record, idx=idx, position=position, values=merged(record.values, {"idx": idx}) | group | extra)
+        for position, ((record, _), idx) in enumerate(zip(found, ids, strict=True), first)
     ]
 
 # %% ../../nbs/chains/records.ipynb #0f9312a7
@@ -241,9 +239,12 @@ class Tally:
         self.records += 1
         self.joined += bool(record.steps)
         self.with_spans += bool(record.values.get("spans"))
-        self.prompts.update([(record.asked.source, record.asked.form)] if record.asked.source else [])
-        self.left_out.update(left_out(record.values, record.asked))
-        self.tags.update(paired_tags(record.text or "") if len(self.tags) < 20 else ())
+        if record.asked.source:
+            self.prompts[record.asked.source, record.asked.form] += 1
+        for name in left_out(record.values, record.asked):
+            self.left_out[name] += 1
+        if record.text and "</" in record.text and len(self.tags) < 20:
+            self.tags.update(paired_tags(record.text))
 
 # %% ../../nbs/chains/records.ipynb #c5f5f584
 class RecordFile:
@@ -290,9 +291,9 @@ class RecordFile:
             if number in copies.repeats:
                 continue
             versions = copies.versions(number, row.values)
-            for record in _named(self.reader, row, number, namer):
-                values = record.values | {"copies": versions} if versions else record.values
-                yield replace(record, position=tally.records, values=values)
+            extra = {"copies": versions} if versions else {}
+            for record in _named(self.reader, row, number, namer, tally.records, extra):
+                yield record
                 tally.add(record)
             tally.rows += 1
         self.tally, named = tally, self.fields.prompt_field

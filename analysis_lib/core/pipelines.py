@@ -43,6 +43,7 @@ class Declaration:
     methods: Mapping[Callable[..., Any], str] = field(default_factory=dict)
     frozen: bool = False  # a finished run is never overwritten, or computed again
     nests: bool = False  # its inputs are the manifests of runs inside it
+    runs_model: bool = False  # a large one, so the command starts its process with a compact heap
     follower: Callable[[], object] | None = None  # what the other ranks do under torchrun
     preview: Callable[..., str] | None = None  # what `workbench preview` shows, given the same arguments
     # Checks of other folders that it makes: by the name of their format, or by a glob that tells them.

@@ -141,7 +141,7 @@ class _Outputs(_Folder):
     def write(self, name: str, data: bytes) -> None:
         """Store `data` as the output `name`."""
         # Listed before its temporary file exists, so that the next run knows which folders to sweep.
-        self._list(name, hashlib.sha256(data).hexdigest())
+        self._list({name: hashlib.sha256(data).hexdigest()})
         with atomic_path(self.folder / name) as temporary:
             temporary.write_bytes(data)
 
@@ -150,11 +150,16 @@ class _Outputs(_Folder):
         if self.manifest.outputs.get(name) != hashlib.sha256(data).hexdigest() or not self.is_intact(name):
             self.write(name, data)
 
-    def adopt(self, name: str, temporary: Path, digest: str | None = None) -> None:
+    def adopt(self, name: str, temporary: Path) -> None:
         """Make the finished scratch file `temporary` the output `name`, unless that is what it already holds."""
-        digest = digest or sha256_file(temporary)
+        digest = sha256_file(temporary)
         if self.manifest.outputs.get(name) != digest or not self.is_intact(name):
-            self._list(name, digest)
+            self.adopt_all({name: (temporary, digest)})
+
+    def adopt_all(self, files: Mapping[str, tuple[Path, str]]) -> None:
+        """Make outputs of scratch `files`, each given with its hash by its new name. The manifest is written once."""
+        self._list({name: digest for name, (_, digest) in files.items()})
+        for name, (temporary, _) in files.items():
             publish(temporary, self.folder / name)
 
     def claim(self, name: str) -> None:
@@ -177,13 +182,14 @@ class _Outputs(_Folder):
         (self.folder / name).unlink(missing_ok=True)
         del self.manifest.outputs[name]
 
-    def _list(self, name: str, digest: str) -> None:
-        self.require_free(name)
-        self._keep_if_edited(name)
-        if (self.folder / name).is_file():
-            self._ledger.add(name, sha256_file(self.folder / name))
-        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        self.manifest.outputs[name] = digest
+    def _list(self, digests: Mapping[str, str]) -> None:
+        for name in digests:
+            self.require_free(name)
+            self._keep_if_edited(name)
+            if (self.folder / name).is_file():
+                self._ledger.add(name, sha256_file(self.folder / name))
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        self.manifest.outputs.update(digests)
         self.start()  # after the listing, so that `overwrite` replaces this file and does not delete it first
         write_manifest(self.folder, self.manifest)
 

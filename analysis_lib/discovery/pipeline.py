@@ -192,6 +192,7 @@ def _report(stages: dict[str, Stage], behaviour: str) -> dict[str, Any]:
         headlines=["share_change", "accuracy_change"],
         methods={method: "" for stage in _STAGED for method in declaration_of(stage).methods},
         nests=True,
+        runs_model=True,
     ),
 )
 def discover(given: DiscoverParameters) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from analysis_lib.generation.writing import Opened, Writing, write_samples
 from analysis_lib.models.families import has_experts
 from analysis_lib.models.loading import load_config
 from analysis_lib.models.parameters import model_notes
-from analysis_lib.models.run_identity import RunModel, locate_for_run, require_same_model
+from analysis_lib.models.run_identity import RunModel, later_cluster, locate_for_run, require_same_model
 from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.routing.causal.settings import Setting, read_setting, setting_bytes
 from analysis_lib.routing.causal.steerer import require_experts
@@ -56,7 +56,9 @@ class _Model(RunModel):
         checkpoint = locate_for_run(run, given.local_model(), given.revision)
         config = load_config(checkpoint)
         require_same_model(run, checkpoint)
-        super().__init__(run, checkpoint, config, given, stack)
+        super().__init__(
+            run, checkpoint, config, given, None if stack is None else later_cluster(given.scheduler, stack)
+        )
         run.manifest.details["reading_notes"] += model_notes(run.manifest.details)
         self._routes = config.model_type != "rwkv7" and has_experts(skeleton_of(config))
         if self._routes or given.record:

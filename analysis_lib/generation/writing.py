@@ -112,9 +112,11 @@ class Writing:
         with self.set_up(model, opened) as (writer, requests, options):
             way = writer.write(requests, replies.append, **options)
         for reply in replies:
+            own = opened[reply.number]
             if self.routes and reply.token_ids and not reply.seen:
-                prompt = list(reply.request.prompt)
-                found = self.routed(model, (prompt + reply.token_ids, len(prompt)))
-                reply.seen += [{name: each[at] for name, each in found.items()} for at in range(len(found["topk_ids"]))]
-            entries[opened[reply.number].sample.idx] = opened[reply.number].entry(reply, self.tokenizer)
+                ids = own.prompt + own.start + reply.token_ids
+                found = self.routed(model, (ids, len(own.prompt + own.start)))
+                places = range(len(own.prompt), len(ids))
+                reply.seen += [{name: each[at] for name, each in found.items()} for at in places]
+            entries[own.sample.idx] = own.entry(reply, self.tokenizer)
         return way, entries

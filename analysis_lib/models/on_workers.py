@@ -144,9 +144,9 @@ class ModelWorkers:
         self.cluster, self._job, self._note = cluster, job, note
         self._name, self._said = uuid.uuid4().hex, set[str]()
 
-    def map(self, work: Callable[[Any, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-        """`work(opened, item)` for each of `items`, as the results come."""
-        for result, notes in self.cluster.map(self._job, ((work, item) for item in items), False, self._name):
+    def map(self, work: Callable[[Any, Any], Any], items: Iterable[Any], bundle: int = 1) -> Iterator[Any]:
+        """`work(opened, item)` for each of `items`, as the results come. Up to `bundle` quick ones share a task."""
+        for result, notes in self.cluster.map(self._job, ((work, item) for item in items), False, self._name, bundle):
             for note in notes:
                 if note not in self._said:
                     self._said.add(note)

@@ -19,7 +19,7 @@ from analysis_lib.core.files import StrPath
 from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.manifest import relative_path
 from analysis_lib.core.runs import Run
-from analysis_lib.core.system.cluster import open_cluster
+from analysis_lib.core.system.cluster import Cluster, open_cluster
 from analysis_lib.models.devices import dtype_name, parse_device, resolve_device
 from analysis_lib.models.loading import resolve_dtype
 from analysis_lib.models.on_workers import ModelJob, ModelPlace, ModelWorkers, remote_arithmetic, shared_placement
@@ -91,43 +91,54 @@ def run_tokenizer(run: Run, checkpoint: Checkpoint, config: Any, named: StrPath 
     return tokenizer
 
 # %% ../../nbs/models/run_identity.ipynb #69879580
+def later_cluster(scheduler: Any, stack: ExitStack) -> Callable[[], Any] | None:
+    """What opens the cluster of `scheduler` once it is needed, until `stack` is closed. None without one."""
+    return None if scheduler is None else lambda: stack.enter_context(open_cluster(scheduler))
+
+
 class RunModel:
     """The model of `run`, by the `device`, `dtype`, `max_memory` and `device_map` of the parameters `given`.
 
-    With a `stack`, it is on the workers of their `scheduler`, if that is set, until the stack is closed.
+    It is in this process, or on the workers of the cluster that `connect` gives.
     """
 
     def __init__(
-        self, run: Run, checkpoint: Checkpoint, config: Any, given: Any, stack: ExitStack | None = None
+        self, run: Run, checkpoint: Checkpoint, config: Any, given: Any, connect: Callable[[], Cluster] | None = None
     ) -> None:
-        self._run, self.checkpoint, self.config = run, checkpoint, config
-        self._stack, self._scheduler = stack, None if stack is None else given.scheduler
-        self.is_remote, self.placement = self._scheduler is not None, Placement.of(given.max_memory, given.device_map)
+        self._run, self.checkpoint, self.config, self._connect = run, checkpoint, config, connect
+        self.is_remote, self.placement = connect is not None, Placement.of(given.max_memory, given.device_map)
         device, elsewhere = self.placement.first_device(given.device), self._resolved if self.is_remote else None
         self.device, self.dtype = require_same_arithmetic(run, checkpoint, config, device, given.dtype, elsewhere)
 
     @cached_property
-    def cluster(self) -> Any:
-        assert self._stack is not None
-        cluster = self._stack.enter_context(open_cluster(self._scheduler))
-        assert cluster is not None
+    def cluster(self) -> Cluster:
+        assert self._connect is not None
+        cluster = self._connect()
         self.placement = shared_placement(cluster, self.placement, self._run.log.say)
         return cluster
 
     def _resolved(self, device: str, dtype: str) -> tuple[str, str]:
         return remote_arithmetic(self.cluster, ModelPlace.of(self._run, self.checkpoint), device, dtype)
 
+    def here(self, opener: Callable[..., Any]) -> Any:
+        """What `opener` makes of the model in this process. It takes what `placed_model` does."""
+        device = resolve_device(self.device)
+        return opener(self.checkpoint, self.config, self.dtype, device, self.placement, self._run.log.say)
+
+    def workers(self, opener: Callable[..., Any]) -> ModelWorkers:
+        """The cluster's workers, each with what `opener` makes of the model there."""
+        cluster, place = self.cluster, ModelPlace.of(self._run, self.checkpoint)
+        job = ModelJob(opener, place, str(self.device), self.dtype, self.placement)
+        return ModelWorkers(cluster, job, self._run.log.say)
+
     @cached_property
     def _workers(self) -> ModelWorkers:
-        cluster, place = self.cluster, ModelPlace.of(self._run, self.checkpoint)
-        job = ModelJob(placed_model, place, str(self.device), self.dtype, self.placement)
-        return ModelWorkers(cluster, job, self._run.log.say)
+        return self.workers(placed_model)
 
     @cached_property
     def loaded(self) -> Any:
         """The model with its head, in this process: whole, spread or streamed."""
-        device, note = resolve_device(self.device), self._run.log.say
-        return placed_model(self.checkpoint, self.config, self.dtype, device, self.placement, note)
+        return self.here(placed_model)
 
     def map(self, work: Callable[[Any, Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         """`work(model, item)` for each of `items`, wherever the model is. Workers give them in any order."""

@@ -30,7 +30,7 @@ from analysis_lib.core.run_tables import read_table, write_tables
 from analysis_lib.core.runs import Run
 from analysis_lib.models.loading import load_config
 from analysis_lib.models.parameters import Device, DeviceMap, Dtype, MaxMemory, model_notes
-from analysis_lib.models.run_identity import RunModel, run_tokenizer
+from analysis_lib.models.run_identity import RunModel, later_cluster, run_tokenizer
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.captured_records import read_copy
 from analysis_lib.routing.causal.gate_effects import Passes, ablation_table, attribution_table
@@ -178,7 +178,7 @@ def _tried(model: Any, given: tuple[LabelledRouting, Any]) -> tuple[bool, list[s
 def _compute(run: Run, given: AttributeParameters, labelled: LabelledRouting, stack: ExitStack) -> None:
     checkpoint = captured_model(run, labelled, given.model)
     config, details, label = load_config(checkpoint), run.manifest.details, run.manifest.identity["label"]
-    placed = RunModel(run, checkpoint, config, given, stack)
+    placed = RunModel(run, checkpoint, config, given, later_cluster(given.scheduler, stack))
     tokenizer = run_tokenizer(run, checkpoint, config, captured_tokenizer(labelled, given.tokenizer))
     if run.was_finished():
         run.log.say("The attribution is already done")
@@ -227,6 +227,7 @@ def _analysis_folder(run: Run, given: AttributeParameters) -> Path:
         ATTRIBUTION_FORMAT,
         headlines=["largest_effect", "correlation"],
         methods={label_routing: "*", attribution_table: "*"},
+        runs_model=True,
     ),
 )
 def attribute(given: AttributeParameters) -> dict[str, Any]:

@@ -35,6 +35,7 @@ def _preview(**arguments: Any) -> str:
         headlines=["tokens_per_second", "tokens"],
         methods={unpadded: "", Encoder.encode: ""},  # only the shards whose tokens they change are made again
         preview=_preview,
+        runs_model=True,
     ),
 )
 def capture(given: CaptureParameters) -> dict[str, Any]:

@@ -6,9 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/routing/captured_records.ipynb #d7b0b114
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 from analysis_lib.chains.encoding import Encoder
@@ -16,7 +19,7 @@ from analysis_lib.chains.field_paths import SOURCE_FIELD, folded, steps_of
 from analysis_lib.chains.grouping import GROUPING_FIELDS
 from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.record_ids import id_key
-from analysis_lib.chains.records import Record, RecordFile
+from analysis_lib.chains.records import Record, RecordFile, record_in
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.manifest import Manifest
 
@@ -27,11 +30,15 @@ def reading_of(manifest: Manifest) -> dict[str, Any]:
     return manifest.details.get("reading", {"text": column, "id": "idx", "ids_repeat": False, "column": column})
 
 
+def _fields_of_copy(manifest: Manifest, with_prompt: bool = True) -> Fields:
+    given = Fields.among(manifest.identity)
+    return Fields(None, given.prompt_field, None, given.prompt_form, given.with_prompt and with_prompt)
+
+
 def read_copy(copy: StrPath, manifest: Manifest, wanted: Sequence[str] = (), with_prompt: bool = True) -> RecordFile:
     """The records in `copy`, of the capture with `manifest`."""
-    given = Fields.among(manifest.identity)
-    fields = Fields(None, given.prompt_field, None, given.prompt_form, given.with_prompt and with_prompt)
-    return RecordFile(copy, fields, wanted, {"text": reading_of(manifest)["column"], "id": "idx", "ids_repeat": False})
+    found = {"text": reading_of(manifest)["column"], "id": "idx", "ids_repeat": False}
+    return RecordFile(copy, _fields_of_copy(manifest, with_prompt), wanted, found)
 
 
 def capture_encoder(
@@ -43,6 +50,34 @@ def capture_encoder(
     is_served = "served_model" in manifest.details  # and the server's context may have been longer than the config's
     limits = None if is_served else context, day, settings.get("max_tokens"), trained
     return Encoder(tokenizer, vocab_size, *limits, options, part, is_served)
+
+# %% ../../nbs/routing/captured_records.ipynb #0b8699fb
+@dataclass(frozen=True)
+class CopiedLines:
+    """The `lines` of a copy from position `first` on. They become records wherever they are iterated."""
+
+    lines: list[bytes]
+    places: list[str]  # for messages
+    first: int
+    column: str
+    fields: Fields
+
+    def __iter__(self) -> Iterator[Record]:
+        for position, (line, place) in enumerate(zip(self.lines, self.places, strict=True), self.first):
+            record = record_in(json.loads(line), place, self.column, self.fields)
+            yield replace(record, idx=record.values["idx"], position=position)
+
+
+def copy_by_shard(copy: Path, manifest: Manifest) -> Iterator[CopiedLines]:
+    """The lines of `copy` for each shard of the capture with `manifest`, from shard 0."""
+    size, column, fields = manifest.identity["shard_size"], reading_of(manifest)["column"], _fields_of_copy(manifest)
+    with copy.open("rb") as file:
+        for first in count(0, size):
+            lines = list(islice(file, size))
+            if not lines:
+                return
+            places = [f"{copy}, line {number}" for number in range(first + 1, first + 1 + len(lines))]
+            yield CopiedLines(lines, places, first, column, fields)
 
 # %% ../../nbs/routing/captured_records.ipynb #af1ed763
 def over_copy(labels: RecordFile, copy: RecordFile, group_field: str | None) -> Iterator[Record]:

@@ -53,6 +53,7 @@ def _follow(run: Run, given: SteerParameters, choice: Choice) -> None:
             **dict.fromkeys([label_routing, expert_table, trial_losses], "passes/*"),
             **dict.fromkeys([loss_changes, continuations, behaviour_changes, grade, Rules.span], "tables/*"),
         },
+        runs_model=True,
     ),
 )
 def steer_specialists(given: SteerParameters) -> dict[str, Any]:

@@ -145,7 +145,7 @@ def execute_notebook(
     environment = os.environ | {TO_LOG_VARIABLE: "0" if sys.stderr.isatty() else "1"}
     environment.setdefault("TQDM_MININTERVAL", "0.5" if sys.stderr.isatty() else "30")  # other libraries' bars
     environment.setdefault("TQDM_DELAY", "1")
-    if any(re.search(r"^max_memory\b", cell.source, re.MULTILINE) for cell in notebook.cells):  # it runs a model
+    if notebook.metadata.get("workbench", {}).get("runs_model"):
         environment |= compact_heap()
     with open_kernel() if kernel is None else nullcontext(kernel) as manager:
         client = _Client(progress, km=manager, timeout=None, startup_timeout=300, store_widget_state=False)

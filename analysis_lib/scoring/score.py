@@ -152,6 +152,7 @@ def verify_scores(folder: Path) -> list[str]:
         verify_scores,
         headlines=["measures.development.accuracy.before.value", "measures.development.nll.after.value", "temperature"],
         methods={answer_rows: "*", score_tables: "tables/*"},
+        runs_model=True,
     ),
 )
 def score_folds(given: ScoreParameters) -> dict[str, Any]:

@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,21 @@ def _results(client: Any, submit: Callable[[Any], Any], items: Iterator[Any], or
         for future in waiting:
             future.release()
 
+# %% ../../../nbs/core/system/cluster.ipynb #a7399561
+class _Bundler:
+    """Packs `items` into tasks of up to `most`."""
+
+    def __init__(self, items: Iterable[Any], most: int) -> None:
+        self._items, self._most, self._size = iter(items), most, 1
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        while bundle := list(islice(self._items, self._size)):
+            yield bundle
+
+    def took(self, count: int, seconds: float) -> None:
+        """Hear that a task of `count` items took a worker so many `seconds`."""
+        self._size = max(1, min(self._most, 2 * count, int(count / max(seconds, 1e-6))))
+
 # %% ../../../nbs/core/system/cluster.ipynb #cc6d899e
 @dataclass
 class Cluster:
@@ -80,11 +96,12 @@ class Cluster:
         return any(worker["memory_limit"] for worker in self.client.scheduler_info(n_workers=-1)["workers"].values())
 
     def map(
-        self, job: Callable[[Any], Any], items: Iterable[Any], ordered: bool = True, keep_as: str = ""
+        self, job: Callable[[Any], Any], items: Iterable[Any], ordered: bool = True, keep_as: str = "", bundle: int = 1
     ) -> Iterator[Any]:
         """What `job` gives for each of `items`: in their order, or as they come. A task may be done twice.
 
         With the name `keep_as`, workers keep the job and what it has loaded for the next `map` of that name.
+        Up to `bundle` quick items share a task.
         """
         import cloudpickle
         from distributed import KilledWorker
@@ -99,11 +116,11 @@ class Cluster:
                 return self.client.submit(function, *arguments, key=f"workbench-{uuid.uuid4().hex}")
 
         shared = packed if len(packed) < 100_000 else submit(bytes, packed)
-        try:  # an item is packed too, or Dask would search it for tasks of its own
-            packed_items = map(cloudpickle.dumps, items)
-            yield from _results(
-                self.client, lambda item: submit(do_task, name, self.needs, shared, item), packed_items, ordered
-            )
+        bundler, task = _Bundler(items, bundle), partial(submit, do_task, name, self.needs, shared)
+        try:  # the items are packed too, or Dask would search them for tasks of its own
+            for results, seconds in _results(self.client, task, map(cloudpickle.dumps, bundler), ordered):
+                bundler.took(len(results), seconds)
+                yield from results
         except KilledWorker:
             mend = "They may have too little memory. The same command goes on from what is done"
             raise RunFailed(f"Several workers died at the same task. {mend}.") from None

@@ -10,6 +10,7 @@ import hashlib
 import pickle
 import platform
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -63,14 +64,15 @@ _held: dict[str, Callable[[Any], Any]] = {}
 _one_at_a_time = threading.Lock()
 
 
-def do_task(name: str, needs: Needs, job: bytes, item: bytes) -> Any:
-    """What `job` gives for `item`, both pickled."""
+def do_task(name: str, needs: Needs, job: bytes, items: bytes) -> tuple[list[Any], float]:
+    """What `job` gives for each of `items`, both pickled, and the seconds that this took."""
     with _one_at_a_time:
         if name not in _held:
             _held.clear()
             needs.check()
             _held[name] = pickle.loads(job)
-        return _held[name](pickle.loads(item))
+        started = time.perf_counter()
+        return list(map(_held[name], pickle.loads(items))), time.perf_counter() - started
 
 
 def forget_job(name: str) -> None:

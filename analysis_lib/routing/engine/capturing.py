@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #74ba3c61
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,15 +24,14 @@ from analysis_lib.core.manifest import library_versions, relative_path
 from analysis_lib.core.progress import peak_memory, progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import Cluster, open_cluster
-from analysis_lib.models.devices import dtype_name, free_unused, resolve_device
+from analysis_lib.models.devices import dtype_name, free_unused
 from analysis_lib.models.loading import load_config
-from analysis_lib.models.on_workers import ModelJob, ModelPlace, ModelWorkers, remote_arithmetic, shared_placement
 from analysis_lib.models.placement import Placement
-from analysis_lib.models.run_identity import locate_for_run, require_same_arithmetic, require_same_model, run_tokenizer
+from analysis_lib.models.run_identity import RunModel, locate_for_run, require_same_model, run_tokenizer
 from analysis_lib.models.weights.checkpoints import Checkpoint
 from analysis_lib.models.weights.multimodal import skeleton_of
 from analysis_lib.models.weights.pretrained import context_length, rope_threshold
-from analysis_lib.routing.captured_records import capture_encoder, read_copy
+from analysis_lib.routing.captured_records import capture_encoder, copy_by_shard, read_copy
 from analysis_lib.routing.engine.capture_parameters import CaptureParameters
 from analysis_lib.routing.engine.cluster_capture import ShardOpener, fill_remotely
 from analysis_lib.routing.engine.device_map import open_engine
@@ -65,10 +64,9 @@ def run_encoder(run: Run, checkpoint: Checkpoint, config: Any, named: StrPath | 
 
 
 def _tasks(run: Run, numbers: Collection[int]) -> Iterator[ShardTask]:
-    records = read_copy(run.folder / "records.jsonl", run.manifest)
-    for number, group in by_shard(records, run.manifest.identity["shard_size"]):
+    for number, lines in enumerate(copy_by_shard(run.folder / "records.jsonl", run.manifest)):
         if number in numbers:
-            yield ShardTask.of(run, number, group)
+            yield ShardTask.of(run, number, lines)
 
 
 def require_same_records(run: Run, survey: Survey, path: StrPath) -> None:
@@ -133,52 +131,33 @@ def _note_peak(run: Run, placement: Placement, device: torch.device) -> None:
         run.log.say(f"This process has taken up to {peak / 1e9:.2f} GB, which is over max_memory")
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #df3d326c
-@dataclass(frozen=True)
-class _Model:
-    run: Run
-    checkpoint: Checkpoint
-    config: Any
-    device: torch.device
-    dtype: torch.dtype
-    placement: Placement
-    cluster: Cluster | None
+def _filler(run: Run, model: RunModel, survey: Survey, encoder: Encoder) -> Callable[..., None]:
+    """What fills shards, given their tasks and a function to hear of progress."""
+    details = run.manifest.details
+    if model.is_remote:
+        opener = ShardOpener(replace(encoder), details["num_experts"], details["tensors"])
+        return partial(fill_remotely, run, model.workers(opener))
+    engine = model.here(partial(open_engine, record=details["tensors"], most_tokens=survey.largest_batch()))
+    return lambda tasks, advance: fill_in_turn(
+        run, engine, ((task.number, list(chains_of(task.records, encoder))) for task in tasks), advance
+    )
 
-    def _open(self, opener: Callable[..., Any]) -> Any:
-        device = resolve_device(self.device)
-        return opener(self.checkpoint, self.config, self.dtype, device, self.placement, self.run.log.say)
 
-    def _workers(self, opener: Callable[..., Any]) -> ModelWorkers:
-        assert self.cluster is not None
-        job = ModelJob(opener, ModelPlace.of(self.run, self.checkpoint), str(self.device), self.dtype, self.placement)
-        return ModelWorkers(self.cluster, job, self.run.log.say)
-
-    def filler(self, survey: Survey, encoder: Encoder) -> Callable[..., None]:
-        """What fills shards, given their tasks and a function to hear of progress."""
-        run, details = self.run, self.run.manifest.details
-        if self.cluster is not None:
-            opener = ShardOpener(replace(encoder), details["num_experts"], details["tensors"])
-            return partial(fill_remotely, run, self._workers(opener))
-        engine = self._open(partial(open_engine, record=details["tensors"], most_tokens=survey.largest_batch()))
-        return lambda tasks, advance: fill_in_turn(
-            run, engine, ((task.number, list(chains_of(task.records, encoder))) for task in tasks), advance
-        )
-
-    def agreement(self, number: int, encoder: Encoder) -> dict[str, Any] | str:
-        """How far shard `number` agrees with float32, or why that is not known."""
-        chains = list(chains_of(next(_tasks(self.run, [number])).records, encoder))
-        longest = rope_threshold(self.config.get_text_config())
-        sample = sample_of(chains, Shard(self.run.folder / shard_name(number)), longest)
-        if not sample:
-            return "The records are too long to be read in part."
-        self.run.log.say("Routing a sample again in float32")
-        try:
-            if self.cluster is not None:
-                (found,) = self._workers(float32_engine).map(agreement, [sample])
-                return found
-            free_unused(self.device)
-            return agreement(self._open(float32_engine), sample)
-        except (InputError, MemoryError, RunFailed) as error:
-            return str(error)
+def _agreement(run: Run, model: RunModel, number: int, encoder: Encoder) -> dict[str, Any] | str:
+    """How far shard `number` agrees with float32, or why that is not known."""
+    chains = list(chains_of(next(_tasks(run, [number])).records, encoder))
+    sample = sample_of(chains, Shard(run.folder / shard_name(number)), rope_threshold(model.config.get_text_config()))
+    if not sample:
+        return "The records are too long to be read in part."
+    run.log.say("Routing a sample again in float32")
+    try:
+        if model.is_remote:
+            (found,) = model.workers(float32_engine).map(agreement, [sample])
+            return found
+        free_unused(model.device)
+        return agreement(model.here(float32_engine), sample)
+    except (InputError, MemoryError, RunFailed) as error:
+        return str(error)
 
 # %% ../../../nbs/routing/engine/capturing.ipynb #0fb9be49
 def _surveyed(
@@ -197,33 +176,28 @@ def _surveyed(
 
 def fill_capture(run: Run, given: CaptureParameters) -> int:
     """Give `run` every shard that `given` asks for. Returns how many it lacked."""
-    placement, details = Placement.of(given.max_memory, given.device_map), run.manifest.details
-    device, records = placement.first_device(given.device), given.record_file()
+    Placement.of(given.max_memory, given.device_map).first_device(given.device)  # refused before any record is read
+    details, records = run.manifest.details, given.record_file()
     checkpoint = locate_for_run(run, given.model, given.revision)
     config = load_config(checkpoint)
     details.update(routing_shape(config, given.record))
     encoder = run_encoder(run, checkpoint, config, given.tokenizer)
     with open_cluster(given.scheduler, run.folder) as cluster:
-        survey, elsewhere = _surveyed(run, given, records, encoder, config, cluster), None
+        survey = _surveyed(run, given, records, encoder, config, cluster)
         require_same_model(run, checkpoint)
-        if cluster is not None:
-            elsewhere = partial(remote_arithmetic, cluster, ModelPlace.of(run, checkpoint))
-            placement = shared_placement(cluster, placement, run.log.say)
-        target, precision = require_same_arithmetic(run, checkpoint, config, device, given.dtype, elsewhere)
+        model = RunModel(run, checkpoint, config, given, None if cluster is None else lambda: cluster)
         require_same_records(run, survey, given.source())
         where = checkpoint.name if checkpoint.on_hub else relative_path(checkpoint.where, run.folder)
         run.manifest.parameters = given.as_recorded(run.folder) | {"model": where}
         details |= {"records": survey.totals["records"], "survey": survey_figures(survey, encoder.tokenizer)}
         details["model_files"] = given.model_files()
         run.log.say(survey.summary())
-        model = _Model(run, checkpoint, config, target, precision, placement, cluster)
-        run.log.note(
-            f"The model runs on {target} in {dtype_name(precision)}" if survey.unfinished else "No model is needed"
-        )
-        _store(run, survey, model.filler(survey, encoder) if survey.unfinished else None)
+        how = f"on {model.device} in {dtype_name(model.dtype)}"
+        run.log.note(f"The model runs {how}" if survey.unfinished else "No model is needed")
+        _store(run, survey, _filler(run, model, survey, encoder) if survey.unfinished else None)
         is_new = survey.unfinished or (run.previous is not None and run.previous.status != "complete")
-        if is_new and precision != torch.float32:
-            details["float32_agreement"] = model.agreement(min(survey.shards), encoder)
+        if is_new and model.dtype != torch.float32:
+            details["float32_agreement"] = _agreement(run, model, min(survey.shards), encoder)
         if survey.unfinished and cluster is None:
-            _note_peak(run, placement, target)
+            _note_peak(run, model.placement, model.device)
     return len(survey.unfinished)

@@ -10,7 +10,7 @@ import hashlib
 import os
 import platform
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,21 +54,35 @@ def _write_shard(opened: tuple[ShardOpener, CaptureEngine], task: ShardTask) -> 
     maker = {"versions": library_versions(*CAPTURE_LIBRARIES), "worker": f"{platform.node()}:{os.getpid()}"}
     return details | made | maker
 
-# %% ../../../nbs/routing/engine/cluster_capture.ipynb #4d97cef1
+# %% ../../../nbs/routing/engine/cluster_capture.ipynb #b306bcb2
+def _commit(run: Run, shards: Sequence[dict[str, Any]], seconds: float) -> None:
+    details = run.manifest.details
+    details["seconds"] = details.get("seconds", 0) + seconds
+    details["tokens_read"] = details.get("tokens_read", 0) + sum(made["tokens_read"] for made in shards)
+    details |= {name: shards[-1][name] for name in ("layout", "layouts_refused", "top_k")}
+    run.manifest.versions = shards[-1]["versions"]
+    run.adopt_all({shard_name(made["number"]): (run.folder / made["file"], made["sha256"]) for made in shards})
+    run.log.note("; ".join(f"Wrote {shard_name(made['number'])}, from {made['worker']}" for made in shards))
+
+
 def fill_remotely(run: Run, workers: ModelWorkers, tasks: Iterable[ShardTask], advance: Callable[[float], Any]) -> None:
-    """Have `workers`, whose opener is a `ShardOpener`, fill shards of `run`. Each is committed as it comes."""
-    details, since = run.manifest.details, time.perf_counter()
-    for made in workers.map(_write_shard, tasks):
-        path = run.folder / made["file"]
-        if not path.is_file() or path.stat().st_size != made["bytes"]:
-            raise RunFailed(
-                f"{path} is not here as {made['worker']} wrote it. Check the shared file system, and run again."
-            )
-        seconds, since = time.perf_counter() - since, time.perf_counter()
-        details["seconds"] = details.get("seconds", 0) + seconds
-        details["tokens_read"] = details.get("tokens_read", 0) + made["tokens_read"]
-        details |= {name: made[name] for name in ("layout", "layouts_refused", "top_k")}
-        run.manifest.versions = made["versions"]
-        run.adopt(shard_name(made["number"]), path, made["sha256"])
-        run.log.note(f"Wrote {shard_name(made['number'])}, from {made['worker']}")
-        advance(made["tokens_read"])
+    """Have `workers`, whose opener is a `ShardOpener`, fill shards of `run`, and commit them."""
+    waiting: list[dict[str, Any]] = []
+    since = due = time.perf_counter()
+    try:
+        for made in workers.map(_write_shard, tasks, bundle=16):
+            path = run.folder / made["file"]
+            if not path.is_file() or path.stat().st_size != made["bytes"]:
+                raise RunFailed(
+                    f"{path} is not here as {made['worker']} wrote it. Check the shared file system, and run again."
+                )
+            waiting.append(made)
+            advance(made["tokens_read"])
+            now = time.perf_counter()
+            if now >= due:
+                shards, waiting = waiting, []
+                _commit(run, shards, now - since)
+                since, due = now, now + min(60, 30 * (time.perf_counter() - now))
+    finally:
+        if waiting:
+            _commit(run, waiting, time.perf_counter() - since)

@@ -17,13 +17,14 @@ from typing import Any, BinaryIO
 
 from analysis_lib.chains.encoding import LIKELY_CAUSES, Chain, Encoder, Skip
 from analysis_lib.chains.record_ids import SampleId
-from analysis_lib.chains.records import Record
+from analysis_lib.chains.records import Record, RecordFile
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import json_bytes
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import Cluster
+from analysis_lib.routing.captured_records import CopiedLines
 from analysis_lib.routing.shards import Shard, shard_name, shard_names
 
 # %% ../../../nbs/routing/engine/preflight.ipynb #d3ceac9a
@@ -47,11 +48,6 @@ def beyond_training(totals: Mapping[str, Any]) -> list[str]:
     place = "lie beyond the context that the model was trained at, where its routing may mean little"
     return [f"{count:,} of the {totals['tokens']:,} tokens {place}. Lower max_tokens, or train at a longer one."]
 
-
-def intact_shard(run: Run, number: int) -> Shard | None:
-    """Shard `number` of the run, if it is there and undamaged."""
-    return Shard(run.folder / shard_name(number)) if run.is_intact(shard_name(number)) else None
-
 # %% ../../../nbs/routing/engine/preflight.ipynb #f83b1e0e
 @dataclass(frozen=True)
 class ShardTask:
@@ -59,17 +55,22 @@ class ShardTask:
 
     folder: Path
     number: int
-    records: list[Record]
+    records: Iterable[Record]
     sha256: str | None
 
     @classmethod
     def of(cls, run: Run, number: int, records: Iterable[Record]) -> "ShardTask":
-        return cls(run.folder.resolve(), number, list(records), run.manifest.outputs.get(shard_name(number)))
+        return cls(run.folder.resolve(), number, records, run.manifest.outputs.get(shard_name(number)))
 
     def stored(self) -> Shard | None:
         """The shard, if it is there and undamaged."""
         path = self.folder / shard_name(self.number)
         return Shard(path) if self.sha256 and path.is_file() and sha256_file(path) == self.sha256 else None
+
+
+def intact_shard(run: Run, number: int) -> Shard | None:
+    """Shard `number` of the run, if it is there and undamaged."""
+    return ShardTask.of(run, number, []).stored()
 
 # %% ../../../nbs/routing/engine/preflight.ipynb #a093bb90
 @dataclass
@@ -169,17 +170,20 @@ def _survey_shard(encoder: Encoder, task: ShardTask) -> tuple[Survey, bytes]:
     return part, b"".join(lines)
 
 # %% ../../../nbs/routing/engine/preflight.ipynb #72f198cb
-def _tasks(run: Run, records: Iterable[Record], shard_size: int, copy: BinaryIO) -> Iterator[ShardTask]:
+def _tasks(run: Run, records: RecordFile, shard_size: int, copy: BinaryIO) -> Iterator[ShardTask]:
     number = -1
     for number, group in by_shard(records, shard_size):
-        task = ShardTask.of(run, number, group)
-        copy.writelines(json_bytes(record.values) for record in task.records)
-        yield task
+        copied = CopiedLines([], [], number * shard_size, records.found["column"], records.fields)
+        for record in group:
+            copied.lines.append(json_bytes(record.values))
+            copied.places.append(record.place)
+        copy.writelines(copied.lines)
+        yield ShardTask.of(run, number, copied)
     yield from (ShardTask.of(run, later, []) for later in shard_names(list(run.manifest.outputs)) if later > number)
 
 
 def survey_records(
-    run: Run, records: Iterable[Record], encoder: Encoder, shard_size: int, cluster: Cluster | None = None
+    run: Run, records: RecordFile, encoder: Encoder, shard_size: int, cluster: Cluster | None = None
 ) -> Survey:
     """Encode all of `records`, on `cluster` if any, and compare them with the shards of `run`. Changes no output."""
     survey, bar = Survey(run.scratch_file(), run.scratch_file()), progress_bar("Checking", None, "records", delay=3)
@@ -187,8 +191,8 @@ def survey_records(
         tasks = _tasks(run, records, shard_size, copy)
         if cluster is None:
             parts: Iterator = map(partial(_survey_shard, encoder), tasks)
-        else:
-            parts = cluster.map(partial(_survey_shard, replace(encoder)), tasks)  # without what it has cached
+        else:  # the encoder goes without what it has cached
+            parts = cluster.map(partial(_survey_shard, replace(encoder)), tasks, bundle=16)
         for part, lines in parts:
             survey.absorb(part)
             skipped.write(lines)
