@@ -19,7 +19,7 @@ from analysis_lib.models.cpu.numba_jit import kernel_threads
 from analysis_lib.models.cpu.tiled_matmul import tiled_linear
 
 # %% ../../../nbs/models/cpu/widening.ipynb #4c9c81c5
-_FEW_ROWS = 20  # for each expert; with more, the tiled kernel is faster
+_FEW_ROWS = 32  # for each expert; with AVX2 and granite's shapes, the tiled kernel draws level between 28 and 64
 
 
 def view_of(weight: Tensor) -> np.ndarray:
