@@ -18,7 +18,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from distributed import Client
-from helpers import samples, snapshot, wait_for, workbench, write_jsonl
+from helpers import read_jsonl, samples, snapshot, wait_for, workbench, write_jsonl
+from polars.testing import assert_frame_equal
 from recipes import row, write_recipe
 
 from analysis_lib.chains import encoding
@@ -34,13 +35,14 @@ from analysis_lib.folds.build import build
 from analysis_lib.generation.pipeline import generate
 from analysis_lib.models import run_identity
 from analysis_lib.models.tiny import tiny_model
-from analysis_lib.routing import joining, shards
+from analysis_lib.routing import gathering, joining, shards, specialists
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.attributing import attribute
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.causal.settings import Setting, setting_bytes
 from analysis_lib.routing.engine import cluster_capture, preflight
 from analysis_lib.routing.results import read_analysis
+from analysis_lib.routing.stats import cluster_counts
 from analysis_lib.routing.store import RoutingStore
 from analysis_lib.routing.usage import expert_usage
 from analysis_lib.runner.verifying import verify_run
@@ -181,6 +183,25 @@ def test_an_analysis_equals_a_local_one(client, captured, tmp_path):
     assert len(here) > 10 and [name for name in here if not here[name].equals(there[name])] == []
 
 
+@pytest.mark.parametrize("labels", [{}, {"label_field": "is_correct"}, {"patterns": {"doubt": "sentence:Wait|So"}}])
+def test_an_analysis_in_many_parts_reads_no_shard_here_but_to_calibrate(
+    client, model_dir, many, tmp_path, monkeypatch, labels
+):
+    records = [each | {"cot": f"{each['cot']} {each['idx']}"} for each in read_jsonl(many[0])]
+    capture(model_dir, write_jsonl(tmp_path / "in.jsonl", records), tmp_path / "run", device="cpu")
+    given = write_jsonl(tmp_path / "in.jsonl", [*records[::-1], records[0] | {"idx": "stranger"}])
+    monkeypatch.setattr(specialists, "calibrate", lambda *_: {})
+    analyse = partial(analyse_routing, tmp_path / "run", given, group_field="topic", **labels)
+    with pytest.warns(UserWarning, match="stranger"):
+        here = analyse(tmp_path / "here")
+        monkeypatch.setattr(shards.Shard, "_check", None)
+        monkeypatch.setattr(cluster_counts, "_TASK_TOKENS", 9000)
+        assert analyse(tmp_path / "there", scheduler=client) == here
+    here, there = (read_analysis(tmp_path / name).tables for name in ("here", "there"))
+    for name in here:
+        assert_frame_equal(here[name], there[name], rel_tol=1e-9)
+
+
 def test_folds_equal_a_local_builds(client, model_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 9000)
     rows = [
@@ -211,7 +232,7 @@ def test_the_client_neither_tokenizes_nor_reads_a_shards_tokens(client, model_di
 def test_workers_get_token_ids_that_the_client_left_in_the_shards(client, captured, tmp_path, monkeypatch):
     expected = expert_usage(joining.label_routing(captured)).top_tokens
     monkeypatch.chdir(captured.parent)  # which is not the workers' folder
-    monkeypatch.setattr(joining, "_HELD_TOKENS", 0)
+    monkeypatch.setattr(gathering, "_HELD_TOKENS", 0)
     assert expert_usage(joining.label_routing(captured.name), scheduler=client).top_tokens.equals(expected)
 
 

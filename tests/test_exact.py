@@ -11,7 +11,7 @@ from analysis_lib.models.loading import load_config
 from analysis_lib.models.placement import Placement, Placer, placed_model
 from analysis_lib.models.tiny import tiny_model
 from analysis_lib.models.weights.checkpoints import locate_checkpoint
-from analysis_lib.routing import joining
+from analysis_lib.routing import gathering, joining
 from analysis_lib.routing.analysis import analyse_routing
 from analysis_lib.routing.capture import capture
 from analysis_lib.routing.causal.layer_cache import LayerCache, skipping_holds
@@ -197,7 +197,7 @@ def test_a_shards_counts_are_those_of_its_ids(pair, tmp_path):
 
 def test_an_analysis_is_the_same_with_its_token_ids_left_in_the_shards(captured, tmp_path, monkeypatch):
     analyse_routing(captured, out=tmp_path / "held", group_field="topic")
-    monkeypatch.setattr(joining, "_HELD_TOKENS", 700)
+    monkeypatch.setattr(gathering, "_HELD_TOKENS", 700)
     kinds = [isinstance(record.token_ids, StoredTokenIds) for record in joining.label_routing(captured).records]
     assert not kinds[0] and sum(kinds) > 18
     analyse_routing(captured, out=tmp_path / "stored", group_field="topic")

@@ -110,6 +110,12 @@ class Grouper:
         for key in keys | _question_keys(record):
             self._sharing[key].append(name)
 
+    def absorb(self, part: "Grouper") -> None:
+        """Take in the records that `part` has."""
+        self._names |= part._names
+        for key, names in part._sharing.items():
+            self._sharing[key] += names
+
     def _alike(self, *kinds: str) -> list[list[str]]:
         return [names for (kind, _), names in self._sharing.items() if kind in kinds]
 

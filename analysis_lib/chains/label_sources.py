@@ -17,7 +17,7 @@ from analysis_lib.chains.field_paths import SOURCE_FIELD, SOURCE_ROW, decoded, f
 from analysis_lib.chains.label_values import label_names, parsed
 from analysis_lib.chains.nested_chains import CORRECTNESS_FIELDS
 from analysis_lib.chains.records import Record
-from analysis_lib.chains.span_labels import fitting_units, looks_like_spans, read_spans
+from analysis_lib.chains.span_labels import fitting_units, looks_like_spans, may_have_texts, read_spans
 from analysis_lib.chains.step_labels import steps_in, stops_at_a_fault, wrong_steps
 from analysis_lib.chains.text_fields import flag
 from analysis_lib.core.errors import InputError, did_you_mean
@@ -108,8 +108,9 @@ class _Evidence:
                 self._add_plain(value, len(steps_in(record)))
 
     def _add_unit(self, value: Any, record: Record, text_of: Callable[[Record], str | None]) -> None:
-        spans = list(read_spans(value)) if isinstance(value, list) else []
-        if self.unit == "characters" and any(span.text for span in spans):
+        is_open = self.unit == "characters" and isinstance(value, list) and may_have_texts(value)
+        spans = list(read_spans(value)) if is_open else []
+        if any(span.text for span in spans):
             self.unit = next(iter(fitting_units(spans, text_of(record) or "")), self.unit)
 
     def _add_plain(self, value: Any, steps: int) -> None:

@@ -9,6 +9,7 @@ __all__ = []
 import json
 import re
 import unicodedata
+from functools import lru_cache
 from typing import Any
 
 from analysis_lib.chains.record_ids import id_key
@@ -47,18 +48,26 @@ def _plain_number(name: str) -> str:
     return name if re.fullmatch(r"-?[0-9]+\.[0-9]+", name) else str(float(number))
 
 
+@lru_cache(maxsize=1024)
+def _usual_spelling(text: str) -> str:
+    name = _plain_number(unicodedata.normalize("NFC", text.strip()))
+    return "" if name in ("nan", "NaN") else name.lower() if name.lower() in ("true", "false") else name
+
+
 def label_names(value: Any) -> list[str]:
     """The labels that `value` stands for."""
     if isinstance(value, list):
         return [name for item in value for name in label_names(item)]
     if isinstance(value, dict):
         raise InputError(f"a label must be text, a number or a list of those, not {str(value)[:60]}")
-    name = "" if value is None else _plain_number(unicodedata.normalize("NFC", id_key(value).strip()))
-    return [] if name in ("", "nan", "NaN") else [name.lower() if name.lower() in ("true", "false") else name]
+    name = "" if value is None else _usual_spelling(id_key(value))
+    return [name] if name else []
 
 
 def whole_number(value: Any, name: str) -> int:
     """`value` as an int. Tables with gaps turn 3 into 3.0, and CSV turns it into text."""
+    if type(value) is int and abs(value) < 10**18:
+        return value
     number = typed_number(str(value))
     if number is None or number != int(number):
         raise InputError(f"{name} must be a whole number, not {str(value)[:60]!r}")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from analysis_lib.chains.field_paths import first_of
+from analysis_lib.chains.field_paths import first_of, folded
 from analysis_lib.chains.label_values import Mark, label_names, parsed, whole_number
 from analysis_lib.core.errors import InputError
 
@@ -45,6 +45,13 @@ def looks_like_spans(value: Any) -> bool:
     """Whether `value` is a list of spans. Three plain numbers could be anything."""
     first = value[0] if isinstance(value, list) and value else None
     return _as_object(first) is not None and (isinstance(first, dict) or isinstance(value[0][2], str | list))
+
+
+def may_have_texts(items: Sequence[Any]) -> bool:
+    """Whether any of the spans `items` could have a text of its own. This is far quicker than reading them."""
+    if set(map(type, items)) != {dict}:
+        return True
+    return not {*_TEXTS, "value"}.isdisjoint(map(folded, set().union(*items)))
 
 
 def _cues(span: dict[str, Any]) -> list[tuple[int, int]]:

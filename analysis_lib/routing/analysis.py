@@ -97,8 +97,8 @@ class RoutingParameters(Parameters):
     scheduler: Scheduler = None
 
 # %% ../../nbs/routing/analysis.ipynb #87eb73c4
-def _compute(run: Run, given: RoutingParameters, sources: Sources, other: RoutingStore | None) -> None:
-    labelled = sources.join()
+def _compute(run: Run, given: RoutingParameters, sources: Sources, other: RoutingStore | None, cluster: Any) -> None:
+    labelled = sources.join(cluster)
     for note in labelled.inferred:
         run.log.say(note)
     sizes = counted(len(labelled.records), "record"), counted(len(labelled.groups), "group")
@@ -107,8 +107,7 @@ def _compute(run: Run, given: RoutingParameters, sources: Sources, other: Routin
     kept = labelled.only(labelled.groups.keys() - set(held_out))
     run.log.say(f"Analysing {counted(kept.tokens, 'token')} in {counted(len(kept.groups), 'group')}")
     tables = {"overlap": routing_overlap(sources.opened, other, (r.idx for r in kept.records))} if other else {}
-    with open_cluster(given.scheduler) as cluster:
-        analysis = analysis_of(kept, given.min_effect, given.seed, cluster)
+    analysis = analysis_of(kept, given.min_effect, given.seed, cluster)
     capture = capture_manifest(sources.opened)
     model = (
         {"model": capture.details["model"], **{n: capture.identity.get(n) for n in ("revision", "dtype")}}
@@ -171,7 +170,8 @@ def analyse_routing(given: RoutingParameters) -> dict[str, Any]:
         if run.was_finished():
             run.log.say("The analysis is already done")
         else:
-            _compute(run, given, sources, other)
+            with open_cluster(given.scheduler) as cluster:
+                _compute(run, given, sources, other, cluster)
         report = _report(run, sources)
         run.finish(report)
     return report

@@ -10,33 +10,27 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from analysis_lib.chains.grouping import Grouper, Grouping
+from analysis_lib.chains.grouping import Grouping
 from analysis_lib.chains.label_sources import OWN_SHAPES, LabelChoice, LabelShape, label_sources, no_label_in
-from analysis_lib.chains.label_values import Mark
-from analysis_lib.chains.labels import Labeller, compiled_patterns, token_ranges
+from analysis_lib.chains.labels import Labeller, compiled_patterns
 from analysis_lib.chains.layouts import Fields
-from analysis_lib.chains.padding import ends_in_padding, padding_around
 from analysis_lib.chains.reading_notes import label_notes
 from analysis_lib.chains.record_ids import id_key
 from analysis_lib.chains.records import Record, RecordFile
 from analysis_lib.core.errors import InputError, counted, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.methods import method
-from analysis_lib.core.progress import progress_bar
+from analysis_lib.core.system.cluster import open_cluster
 from analysis_lib.core.tokenization.hub import named_tokenizer
-from analysis_lib.core.tokenization.sentences import sentence_spans
 from analysis_lib.routing.captured_records import over_copy, read_copy, reading_of
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
-from analysis_lib.routing.pt_shards import with_tokens
-from analysis_lib.routing.shards import RecordRouting
+from analysis_lib.routing.gathering import Gathered, Gatherer, gather
+from analysis_lib.routing.labelled import LabelledRouting
 from analysis_lib.routing.sheets import is_sheet, with_sheet_labels
-from analysis_lib.routing.store import RoutingStore, StoredTokenIds, capture_manifest, checked_copy
+from analysis_lib.routing.store import RoutingStore, capture_manifest, checked_copy
 
 # %% ../../nbs/routing/joining.ipynb #3761c076
 def _records(
@@ -70,87 +64,7 @@ def with_captures_choices(store: RoutingStore, settings: dict[str, Any]) -> dict
         names += ["label_field", "label_shape", "first_step"]
     return settings | {name: told[name] for name in names if name in told and settings[name] in (None, "auto")}
 
-# %% ../../nbs/routing/joining.ipynb #8bf679c0
-def _require_same(record: Record, routing: RecordRouting) -> None:
-    assert routing.token_ids is not None
-    same_text = record.text is None or record.text == routing.text
-    before, held = padding_around(record, routing)[0], routing.token_ids.tolist()
-    same_tokens = not record.token_ids or record.token_ids[before : before + len(held)] == held
-    if not (same_text and same_tokens):
-        raise InputError(
-            f"{record.place}: record {record.idx!r} does not have the {'tokens' if same_text else 'text'} that the "
-            "capture has under that id, so its labels would land on other tokens. Give the captured records."
-        )
-
-# %% ../../nbs/routing/joining.ipynb #2f59ace4
-def _chain_of(record: Record, routing: RecordRouting) -> Any:
-    """What two copies of a chain have in common. Bare `.pt` shards have only their routing."""
-    if routing.text or record.text:
-        return routing.text or record.text
-    return (routing.topk_ids if routing.token_ids is None else routing.token_ids).numpy().tobytes()
-
-
-def _sentence_starts(routing: RecordRouting) -> np.ndarray | None:
-    if not routing.text or routing.offsets is None:
-        return None
-    spans = np.array(sentence_spans(routing.text), dtype=np.int64).reshape(-1, 2)
-    starts = token_ranges(routing.text, routing.offsets.numpy(), spans)[:, 0]
-    return np.union1d(starts[starts < len(routing.offsets)], [0]).astype(np.int32)
-
-
-@dataclass
-class _Gathered:
-    """What has been joined so far. Labels are numbered as they come."""
-
-    records: dict[str, LabelledRecord] = field(default_factory=dict)
-    numbers: dict[str, int] = field(default_factory=dict)
-    sources: dict[str, str] = field(default_factory=dict)
-    token_texts: dict[int, str] = field(default_factory=dict)
-    strangers: list[Any] = field(default_factory=list)  # ids that the store lacks
-    fields: set[str] = field(default_factory=set)
-    empty_marks: int = 0
-    negative_gates: bool = False
-    has_chats: bool = False  # whether some prompt is for a chat template
-
-    def add(self, routing: RecordRouting, by_source: dict[str, list[Mark]], cues: list[Mark], keep_text: bool) -> None:
-        marks = [mark for own in by_source.values() for mark in own]
-        for source, own in by_source.items():
-            self.sources |= {name: min(source, self.sources.get(name, source)) for _, _, name in own}
-        kept = [mark for mark in marks if mark[0] < mark[1]]
-        self.empty_marks += len(marks) - len(kept)
-        self.negative_gates |= keep_text and routing.topk_gates is not None and bool((routing.topk_gates < 0).any())
-        spans = sorted({(*mark[:2], self.numbers.setdefault(mark[2], len(self.numbers))) for mark in kept})
-        ids = None if routing.token_ids is None else routing.token_ids.int().numpy()
-        if ids is not None and routing.text and routing.offsets is not None:
-            types, firsts = np.unique(ids, return_index=True)
-            for token, (start, end) in zip(types.tolist(), routing.offsets.numpy()[firsts].tolist(), strict=True):
-                text = routing.text[start:end]
-                if text:
-                    self.token_texts[token] = min(text, self.token_texts.get(token, text))
-        self.records[id_key(routing.idx)] = LabelledRecord(
-            routing.idx,
-            id_key(routing.idx),
-            len(routing.topk_ids),
-            np.array(spans, dtype=np.int32).reshape(-1, 3),
-            ids,
-            _sentence_starts(routing),
-            routing.offsets.int().numpy() if keep_text and routing.offsets is not None else None,
-            routing.text if keep_text else None,
-            np.unique(np.concatenate([np.arange(*cue[:2]) for cue in cues])) if cues else None,
-        )
-
-    def in_order(self, store: RoutingStore, grouping: Grouping) -> tuple[list[str], list[LabelledRecord]]:
-        """The labels in alphabetical order, and the records in the store's, so that a file's order changes nothing."""
-        labels = sorted(self.numbers)
-        renumbered = np.array([labels.index(name) for name in self.numbers], dtype=np.int32)
-        keys = [key for key in map(id_key, store) if key in self.records]
-        records = [replace(self.records[key], group=grouping.groups[key]) for key in keys]
-        for record in records:
-            record.spans[:, 2] = renumbered[record.spans[:, 2]]
-        return labels, [record for record in records if record.length]
-
 # %% ../../nbs/routing/joining.ipynb #3d1a3844
-MAX_LABELS = 200
 _LIKE_MISSING = ("na", "n/a", "#n/a", "<na>", "null", "none", "-100", "-1", "-", "?")
 
 
@@ -158,7 +72,7 @@ def _loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").rstrip(".").split())
 
 
-def _notes(gathered: _Gathered, absent: list[Any], grouping: Grouping) -> list[str]:
+def _notes(gathered: Gathered, absent: list[Any], grouping: Grouping) -> list[str]:
     notes, strangers = list(grouping.notes), gathered.strangers
     if absent:
         notes.append(f"Left out, as records lacks them: {counted(len(absent), 'stored record')} ({some(absent, 3)}).")
@@ -181,7 +95,7 @@ def _notes(gathered: _Gathered, absent: list[Any], grouping: Grouping) -> list[s
     return notes
 
 
-def _prompt_notes(store: RoutingStore, gathered: _Gathered) -> list[str]:
+def _prompt_notes(store: RoutingStore, gathered: Gathered) -> list[str]:
     manifest = capture_manifest(store)
     if manifest is None or "model_format" in manifest.methods or not manifest.identity["with_prompt"]:
         return []
@@ -189,7 +103,7 @@ def _prompt_notes(store: RoutingStore, gathered: _Gathered) -> list[str]:
     return [note] if gathered.has_chats else []
 
 
-def _require_labels(labeller: Labeller, label_field: str | None, gathered: _Gathered) -> list[str]:
+def _require_labels(labeller: Labeller, label_field: str | None, gathered: Gathered) -> list[str]:
     if label_field and not gathered.numbers.keys() - labeller.patterns.keys():
         raise no_label_in(label_field, gathered.fields)
     unmatched = sorted(labeller.patterns.keys() - gathered.numbers.keys())
@@ -218,48 +132,6 @@ def _labeller(store: RoutingStore, records: Iterable[Record], chosen: dict[str, 
     )
     return Labeller(sources, patterns), doubts
 
-
-def _routing_of(store: RoutingStore, record: Record, is_capture: bool, tokenizer: Any) -> RecordRouting:
-    routing = store[record.idx]
-    if is_capture:
-        _require_same(record, routing)
-    else:
-        routing = with_tokens(routing, record, tokenizer)
-    if ends_in_padding(routing):
-        mend = "Run the same capture command again" if is_capture else "Remove it from the shard and the record"
-        raise InputError(f"{store.path} has padding as part of record {record.idx!r}, and it is not reasoning. {mend}.")
-    return routing
-
-
-_HELD_TOKENS = 4_000_000  # the ids of any more stay in the shards, and are read as they are used
-
-
-def _gather(
-    store: RoutingStore, records: Iterable[Record], labeller: Labeller, grouper: Grouper, tokenizer: StrPath | None
-) -> _Gathered:
-    manifest, gathered, tokens = capture_manifest(store), _Gathered(), 0
-    loaded = named_tokenizer(tokenizer) if tokenizer and manifest is None else None
-    for record in progress_bar("Joining labels", len(store), "records", iterable=records, delay=3):
-        if record.idx not in store:
-            gathered.strangers.append(record.idx)
-            continue
-        routing = _routing_of(store, record, manifest is not None, loaded)
-        was_cut = manifest is not None and len(routing.topk_ids) == manifest.identity["max_tokens"]
-        marks = labeller.marks(record, routing, was_cut)
-        gathered.add(routing, marks, labeller.cue_tokens(record, routing), keep_text=manifest is None)
-        tokens += len(routing.topk_ids)
-        if tokens > _HELD_TOKENS and manifest is not None:
-            key = id_key(routing.idx)
-            gathered.records[key] = replace(gathered.records[key], token_ids=StoredTokenIds(store, routing.idx))
-        grouper.add(record, _chain_of(record, routing))
-        if len(gathered.numbers) > MAX_LABELS:
-            raise InputError(
-                f"{record.place}: there are over {MAX_LABELS} labels ({some(gathered.numbers)}). Merge some."
-            )
-        gathered.fields.update(record.values)
-        gathered.has_chats |= bool(record.asked.question or record.asked.messages) and not record.asked.token_ids
-    return gathered
-
 # %% ../../nbs/routing/joining.ipynb #87b840f4
 @method("token_labels", revision=3)
 def label_routing(
@@ -278,6 +150,7 @@ def label_routing(
     id_field: str | None = None,
     header: bool = True,
     inline_labels: Sequence[str] | None = None,
+    scheduler: Any = None,
 ) -> LabelledRouting:
     """Join `store` to the labels in `records`: a table, a filled-in sheet, or by default the store's own copy.
 
@@ -292,9 +165,11 @@ def label_routing(
     fields = Fields(text_field, prompt_field, id_field, with_prompt=False, header=header, inline_labels=inline_labels)
     wanted = [name for name in (*OWN_SHAPES, label_field, group_field) if name]
     read = _records(store, records, fields, wanted, None if group_field == label_field else group_field)
-    (labeller, doubts), grouper = _labeller(store, read(), chosen), Grouper(group_field)
-    gathered = _gather(store, read(), labeller, grouper, tokenizer)
-    grouping = grouper.grouping()
+    labeller, doubts = _labeller(store, read(), chosen)
+    loaded = named_tokenizer(tokenizer) if tokenizer and capture_manifest(store) is None else None
+    with open_cluster(scheduler) as cluster:
+        gathered = gather(Gatherer(store, labeller, group_field, loaded), read(), cluster)
+    grouping = gathered.grouper.grouping()
     labels, joined = gathered.in_order(store, grouping)
     absent = [idx for idx in store if id_key(idx) not in gathered.records]
     if capture_manifest(store) is None and absent:

@@ -7,7 +7,10 @@ __all__ = ['probe_labels']
 
 # %% ../../nbs/routing/probe.ipynb #1f2fc03c
 from collections import defaultdict
-from itertools import combinations, groupby
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import chain, combinations
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,7 +18,9 @@ from scipy import linalg
 
 from analysis_lib.core.intervals import MIN_GROUPS, Jackknife, ratio_jackknife, t_interval
 from analysis_lib.core.methods import method
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, has_tokens, ids_of, passing
+from analysis_lib.core.system.cluster import Cluster, open_cluster
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, has_tokens, ids_of
+from analysis_lib.routing.stats.cluster_counts import in_parts
 from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.stats.designs import BETWEEN, TOKENS, as_compared, designs_of
 
@@ -49,11 +54,17 @@ def _spans(labelled: LabelledRouting, labels: list[int], whole: bool, random: np
         length = np.quantile(spans[:, 2], 0.1, method="lower")
         spans = spans[spans[:, 2] >= length]
         spans[:, 2] = length
-    spans = spans[[len(_evidence(labelled.records[number], *span)) > 0 for number, *span, _ in spans.tolist()]]
+    has_evidence, has_cues = spans[:, 1] < spans[:, 2], np.array([each.cues is not None for each in labelled.records])
+    for row in np.flatnonzero(has_cues[spans[:, 0]]):
+        has_evidence[row] = len(_evidence(labelled.records[spans[row, 0]], *spans[row, 1:3])) > 0
+    spans = spans[has_evidence]
     return spans[np.sort(random.permutation(len(spans))[:MAX_SPANS])]
 
 # %% ../../nbs/routing/probe.ipynb #750662f2
-def _features(bags: list[tuple[np.ndarray, np.ndarray]], power: float) -> np.ndarray:
+Bag = tuple[np.ndarray, np.ndarray]  # items, and their counts
+
+
+def _features(bags: list[Bag], power: float) -> np.ndarray:
     """A row for each bag of items and their counts: the items' shares, to `power`."""
     width = 1 + max(int(items.max()) for items, _ in bags)
     sums, squares = np.zeros(width), np.zeros(width)
@@ -71,19 +82,25 @@ def _features(bags: list[tuple[np.ndarray, np.ndarray]], power: float) -> np.nda
     return rows
 
 
-def _bag(items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _bag(items: np.ndarray) -> Bag:
     kinds, counts = np.unique(items, return_counts=True)
     return kinds.astype(np.int32), counts.astype(np.int32)
 
 
-def _routing_features(labelled: LabelledRouting, spans: np.ndarray) -> np.ndarray:
+def _bags(labelled: LabelledRouting, records: Iterable[LabelledRecord]) -> list[tuple[Bag, Bag]]:
+    """For each span of `records`, its bag of cells and its bag of tokens."""
     layers, experts, bags = len(labelled.layers), labelled.num_experts, []
-    by_record = {number: list(own) for number, own in groupby(spans.tolist(), key=lambda span: span[0])}
-    records = passing([labelled.records[number] for number in by_record], "Reading spans")
-    for record, own in zip(records, by_record.values(), strict=True):
+    for record in records:
         ids = checked_ids(labelled.store[record.idx], record.length, layers, experts)
-        bags += [_bag(ids[_evidence(record, *span[1:3])] + np.arange(layers)[:, None] * experts) for span in own]
-    return _features(bags, power=1)
+        tokens, places = ids_of(record), [_evidence(record, first, stop) for first, stop, _ in record.spans.tolist()]
+        bags += [(_bag(ids[own] + np.arange(layers)[:, None] * experts), _bag(tokens[own])) for own in places]
+    return bags
+
+
+def _bags_of(labelled: LabelledRouting, spans: np.ndarray, cluster: Cluster | None) -> list[tuple[Bag, Bag]]:
+    by_record = np.split(spans, 1 + np.flatnonzero(np.diff(spans[:, 0])))
+    records = [replace(labelled.records[own[0, 0]], spans=own[:, 1:]) for own in by_record]
+    return list(chain.from_iterable(in_parts(cluster, replace(labelled, records=records), _bags, "Reading spans")))
 
 # %% ../../nbs/routing/probe.ipynb #b25400d9
 _FOLDS = 5
@@ -143,17 +160,18 @@ def _mean_with_interval(values: np.ndarray, folds: np.ndarray, groups: np.ndarra
     return [float(fixed.estimate), max(least, float(interval.low)), min(1.0, float(interval.high))]
 
 
-def _probe(labelled: LabelledRouting, spans: np.ndarray, random: np.random.Generator) -> list[tuple]:
+def _probe(
+    labelled: LabelledRouting, spans: np.ndarray, random: np.random.Generator, cluster: Cluster | None
+) -> list[tuple]:
     names, groups = np.unique([labelled.records[number].group for number in spans[:, 0]], return_inverse=True)
     labels = spans[:, 3]
     if len(names) < MIN_GROUPS or len(np.unique(labels)) < 2:
         return []
     folds, majority = _folds(groups, labels, random), np.tile(labels == np.bincount(labels).argmax(), (_FOLDS, 1))
-    hits = {"routing": nested_predictions(_routing_features(labelled, spans), labels, folds) == labels}
+    cells, tokens = map(list, zip(*_bags_of(labelled, spans, cluster), strict=True))
+    hits = {"routing": nested_predictions(_features(cells, power=1), labels, folds) == labels}
     if has_tokens(labelled):
-        places = [(labelled.records[number], first, stop) for number, first, stop, _ in spans.tolist()]
-        bags = [_bag(ids_of(place[0])[_evidence(*place)]) for place in places]
-        by_words = nested_predictions(_features(bags, power=0.5), labels, folds) == labels
+        by_words = nested_predictions(_features(tokens, power=0.5), labels, folds) == labels
         hits["bag of tokens"] = max(majority, by_words, key=lambda own: own[folds, np.arange(len(folds))].sum())
     rows = []
     for name, own in (hits | {"majority": majority}).items():
@@ -168,7 +186,7 @@ _SCHEMA = {"classifier": pl.String, "spans": pl.Int64, "groups": pl.Int64} | dic
 
 # %% ../../nbs/routing/probe.ipynb #c79e6e53
 @method("probe", revision=1)
-def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
+def probe_labels(labelled: LabelledRouting, *, seed: int = 0, scheduler: Any = None) -> pl.DataFrame:
     """The accuracy of `routing`, `bag of tokens` and `majority`, and routing's `gap` over each baseline.
 
     There are those rows for each `source` of labels whose spans give two labels and five groups, the largest first.
@@ -176,11 +194,13 @@ def probe_labels(labelled: LabelledRouting, *, seed: int = 0) -> pl.DataFrame:
     sources, designs, rows = defaultdict(list), designs_of(labelled), []
     for number in sorted({number for record in labelled.records for number in record.spans[:, 2].tolist()}):
         sources[labelled.label_sources.get(labelled.labels[number], "spans")].append(number)
-    for source, labels in sorted(sources.items()):
-        random = np.random.default_rng(seed)
-        whole = bool((designs[labels] != TOKENS).all())
-        compared = as_compared(labelled, BETWEEN if whole else TOKENS)
-        rows += [(*row, source) for row in _probe(compared, _spans(compared, labels, whole, random), random)]
+    with open_cluster(scheduler) as cluster:
+        for source, labels in sorted(sources.items()):
+            random = np.random.default_rng(seed)
+            whole = bool((designs[labels] != TOKENS).all())
+            compared = as_compared(labelled, BETWEEN if whole else TOKENS)
+            spans = _spans(compared, labels, whole, random)
+            rows += [(*row, source) for row in _probe(compared, spans, random, cluster)]
     return pl.DataFrame(rows, schema=_SCHEMA | {"source": pl.String}, orient="row").sort(
         -pl.col("spans"), maintain_order=True
     )

@@ -60,8 +60,8 @@ class Statistic:
 STATISTICS = {
     "usage": Statistic(expert_usage, ("scheduler",)),
     "specialists": Statistic(find_specialists, ("min_effect", "scheduler")),
-    "onsets": Statistic(onset_rates),
-    "probe": Statistic(probe_labels, ("seed",)),
+    "onsets": Statistic(onset_rates, ("scheduler",)),
+    "probe": Statistic(probe_labels, ("seed", "scheduler")),
 }
 ANALYSIS_METHODS: list[Any] = [label_routing, routing_overlap, *(each.method for each in STATISTICS.values())]
 

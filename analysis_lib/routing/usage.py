@@ -28,7 +28,7 @@ from analysis_lib.routing.labelled import (
 )
 from analysis_lib.routing.load import layer_evenness
 from analysis_lib.routing.shards import RecordRouting
-from analysis_lib.routing.stats.cluster_counts import Unit, counted_remotely
+from analysis_lib.routing.stats.cluster_counts import Unit, counted_remotely, distinct
 from analysis_lib.routing.stats.counting import add_choices, add_gates, add_pairs, checked_ids
 from analysis_lib.routing.stats.top_tokens import BestContexts, top_tokens
 
@@ -170,12 +170,13 @@ def expert_usage(labelled: LabelledRouting, *, scheduler: Any = None) -> Usage:
     It takes one pass over the store, on the Dask cluster `scheduler` if one is given. What needs gates is null for a
     store that has none.
     """
-    vocabulary = vocabulary_of(labelled.records)
-    counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary)
-    contexts = BestContexts(len(counts.mass))
     with open_cluster(scheduler) as cluster:
+        vocabulary = distinct(cluster, labelled, vocabulary_of)
+        counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary)
+        contexts = BestContexts(len(counts.mass))
         for number, largest in enumerate(_count_all(labelled, counts, cluster)):
             contexts.offer(number, *largest)
+        top_contexts = contexts.table(labelled, cluster)
     chosen = counts.by_position.sum(axis=0, dtype=np.int64)
     load = _load(labelled, counts, chosen)
     tokens = top_tokens(labelled, vocabulary, counts.by_token)
@@ -187,5 +188,5 @@ def expert_usage(labelled: LabelledRouting, *, scheduler: Any = None) -> Usage:
         persistence=_persistence(labelled, counts, chosen),
         positions=_positions(labelled, counts),
         top_tokens=tokens if has_tokens(labelled) else tokens.clear(),
-        top_contexts=contexts.table(labelled),
+        top_contexts=top_contexts,
     )

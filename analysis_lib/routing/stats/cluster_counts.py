@@ -6,17 +6,19 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/cluster_counts.ipynb #c5b64a2b
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.system.cluster import Cluster
 from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, passing
-from analysis_lib.routing.store import RoutingStore, store_paths
+from analysis_lib.routing.store import RoutingStore, StoredTokenIds, store_paths
 
 # %% ../../../nbs/routing/stats/cluster_counts.ipynb #0cfce96b
 Unit = list[LabelledRecord]
@@ -44,7 +46,14 @@ class _Job:
             return self.bare
         return replace(self.bare, store=RoutingStore(self.path, num_experts=self.bare.num_experts))
 
-    def __call__(self, units: list[Unit]) -> tuple[int, Any]:
+    def _restored(self, record: LabelledRecord, left_in_store: bool) -> LabelledRecord:
+        if not left_in_store:
+            return record
+        assert isinstance(self.labelled.store, RoutingStore)
+        return replace(record, token_ids=StoredTokenIds(self.labelled.store, record.idx))
+
+    def __call__(self, sent: list[list[tuple[LabelledRecord, bool]]]) -> tuple[int, Any]:
+        units = [[self._restored(*each) for each in unit] for unit in sent]
         return sum(record.length for unit in units for record in unit), self.work(self.labelled, units)
 
 
@@ -62,8 +71,16 @@ def counted_remotely(
         cluster.require(*store_paths(store))
         bare, path = replace(bare, store={}), store.path.absolute()
     sizes = [sum(record.length for record in unit) for unit in units]
+
+    def as_sent(record: LabelledRecord) -> tuple[LabelledRecord, bool]:
+        left_in_store = path is not None and isinstance(record.token_ids, StoredTokenIds)
+        return replace(record, token_ids=None) if left_in_store else record, left_in_store
+
+    tasks = (
+        [list(map(as_sent, unit)) for unit in task] for task in _tasks(units, sizes, len(cluster.client.nthreads()))
+    )
     with progress_bar(description, sum(sizes), "tokens", delay=3) as bar:
-        for tokens, result in cluster.map(_Job(work, bare, path), _tasks(units, sizes, len(cluster.client.nthreads()))):
+        for tokens, result in cluster.map(_Job(work, bare, path), tasks):
             yield result
             bar.update(tokens)
 
@@ -83,3 +100,27 @@ def by_group(
     in_order = passing([record for group in groups for record in group], description)
     for _, records in groupby(in_order, lambda record: record.group):
         yield from work(labelled, [list(records)])
+
+# %% ../../../nbs/routing/stats/cluster_counts.ipynb #b2a3d169
+def _on_records(work: Callable[..., Any], labelled: LabelledRouting, units: list[Unit]) -> Any:
+    return work(labelled, [record for (record,) in units])
+
+
+def in_parts(
+    cluster: Cluster | None,
+    labelled: LabelledRouting,
+    work: Callable[[LabelledRouting, Iterable[LabelledRecord]], Any],
+    description: str,
+) -> Iterator[Any]:
+    """`work(labelled, records)` for runs of the records, in order. Without a `cluster` they are one run."""
+    if cluster is None:
+        return iter([work(labelled, passing(labelled.records, description))])
+    units = [[record] for record in labelled.records]
+    return counted_remotely(cluster, labelled, units, partial(_on_records, work), description)
+
+
+def distinct(
+    cluster: Cluster | None, labelled: LabelledRouting, values_of: Callable[[Iterable[LabelledRecord]], np.ndarray]
+) -> np.ndarray:
+    """What `values_of` would give for all the records, if it gives the distinct values of some in rising order."""
+    return reduce(np.union1d, in_parts(cluster, labelled, lambda _, records: values_of(records), "Listing tokens"))

@@ -23,7 +23,7 @@ from analysis_lib.routing.labelled import (
     has_tokens,
     passing,
 )
-from analysis_lib.routing.stats.cluster_counts import Unit, by_group, counted_remotely
+from analysis_lib.routing.stats.cluster_counts import Unit, by_group, counted_remotely, distinct
 from analysis_lib.routing.stats.counting import checked_ids
 from analysis_lib.routing.stats.designs import BETWEEN, PAIRED, TOKENS, as_compared, band_ends, designs_of, token_strata
 from analysis_lib.routing.stats.estimates import Estimates, stacked
@@ -64,7 +64,7 @@ class _Counter:
 
     def whole(self, labelled: LabelledRouting, cluster: Cluster | None) -> tuple[Tally, np.ndarray]:
         """The same for all the records."""
-        strata = self.strata(labelled.records)
+        strata = distinct(cluster, labelled, self.strata)
         if cluster is None:
             return self.tally(labelled, passing(labelled.records, "Tallying labels"), strata), strata
         whole, units = self.tally(labelled, [], strata), [[record] for record in labelled.records]
@@ -104,16 +104,16 @@ def _jackknifed(
     ]
 
 # %% ../../../nbs/routing/stats/effects.ipynb #42420553
-def _groups_with(labelled: LabelledRouting, placebos: list[Placebo]) -> np.ndarray:
-    """How many groups have each label, and each of `placebos`."""
-    present = np.zeros((len(labelled.groups), len(labelled.labels) + len(placebos)), dtype=bool)
-    for row, records in zip(present, labelled.groups.values(), strict=True):
+def _present(placebos: list[Placebo], labelled: LabelledRouting, groups: list[Unit]) -> list[np.ndarray]:
+    """Whether each of `groups` has each label, and each of `placebos`."""
+    present = np.zeros((len(groups), len(labelled.labels) + len(placebos)), dtype=bool)
+    for row, records in zip(present, groups, strict=True):
         for record in records:
             mask = record.mask(len(labelled.labels))
             compared = compared_tokens(record, mask)
             if compared.any():
                 row |= np.hstack([mask, placebo_mask(record, placebos, compared)])[compared].any(axis=0)
-    return present.sum(axis=0)
+    return list(present)
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,8 @@ def estimate_effects(labelled: LabelledRouting, placebos: list[Placebo], cluster
             found.append([each[own] for each in _jackknifed(labelled, counter, whole, strata, cluster)])
     order = np.argsort(np.concatenate(list(rows.values())))
     raw, within = (stacked(parts)[order] for parts in zip(*found, strict=True))
-    return Effects(raw, within, whole.pooled(), _groups_with(labelled, placebos))
+    present = list(by_group(cluster, labelled, partial(_present, placebos), "Counting groups"))
+    return Effects(raw, within, whole.pooled(), np.sum(present, axis=0))
 
 # %% ../../../nbs/routing/stats/effects.ipynb #bdf138a4
 def _npmi(pooled: Tally) -> np.ndarray:

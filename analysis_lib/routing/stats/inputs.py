@@ -61,8 +61,9 @@ class Sources:
     def opened(self) -> RoutingStore:
         return RoutingStore(sample_path("capture") if self.store is None else self.store, num_experts=self.num_experts)
 
-    def join(self) -> LabelledRouting:
-        return label_routing(self.opened, self.records, tokenizer=self.tokenizer, **self._settings())
+    def join(self, scheduler: Any = None) -> LabelledRouting:
+        given = {"tokenizer": self.tokenizer, "scheduler": scheduler, **self._settings()}
+        return label_routing(self.opened, self.records, **given)
 
     def _settings(self) -> dict[str, Any]:
         given = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _PATHS}

@@ -6,6 +6,10 @@
 __all__ = ['plot_onset']
 
 # %% ../../../nbs/routing/stats/onsets.ipynb #55566b46
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
 import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
@@ -13,7 +17,9 @@ from matplotlib.figure import Figure
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.methods import method
 from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
-from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, cell_columns, passing
+from analysis_lib.core.system.cluster import open_cluster
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting, cell_columns
+from analysis_lib.routing.stats.cluster_counts import in_parts
 
 # %% ../../../nbs/routing/stats/onsets.ipynb #31dab9b0
 REACH, _MOST_ROWS = 16, 5_000_000
@@ -27,12 +33,18 @@ def _anchors(record: LabelledRecord, labels: int) -> np.ndarray:
     return np.stack([onsets, starts & ~mask])
 
 # %% ../../../nbs/routing/stats/onsets.ipynb #40aa222a
-def _count(labelled: LabelledRouting, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _onsets(labelled: LabelledRouting, records: Iterable[LabelledRecord]) -> np.ndarray:
+    return np.sum([_anchors(record, len(labelled.labels))[0].sum(axis=1) for record in records], axis=0)
+
+
+def _count(
+    kept: np.ndarray, labelled: LabelledRouting, records: Iterable[LabelledRecord]
+) -> tuple[np.ndarray, np.ndarray]:
     """The choices, (2 * label, offset, cell), and the places that have a token there, (2 * label, offset)."""
     cells, offsets = len(labelled.layers) * labelled.num_experts, np.arange(-REACH, REACH + 1)
     choices, places = np.zeros((2 * len(kept), len(offsets), cells)), np.zeros((2 * len(kept), len(offsets)))
     first_cell = np.arange(len(labelled.layers))[:, None] * labelled.num_experts
-    for record in passing(labelled.records, "Counting onsets"):
+    for record in records:
         anchors = _anchors(record, len(labelled.labels))[:, kept].reshape(-1, record.length)
         ids, at = labelled.store[record.idx].topk_ids.numpy(), np.flatnonzero(anchors.any(axis=0))
         for some in np.array_split(at, 1 + len(at) * cells // 500_000):
@@ -46,16 +58,19 @@ def _count(labelled: LabelledRouting, kept: np.ndarray) -> tuple[np.ndarray, np.
 
 
 @method("onsets", revision=1)
-def onset_rates(labelled: LabelledRouting) -> pl.DataFrame:
+def onset_rates(labelled: LabelledRouting, *, scheduler: Any = None) -> pl.DataFrame:
     """For each `label`, `offset` in tokens, `layer` and `expert`: its `rate` at so many `onsets`, and its `other_rate`.
 
     A label that never begins inside a chain has no rows. Past five million rows, the rarest labels have none.
     """
-    cells, labels, span = len(labelled.layers) * labelled.num_experts, len(labelled.labels), 2 * REACH + 1
-    counts = sum(_anchors(record, labels)[0].sum(axis=1) for record in labelled.records)
-    commonest = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), _MOST_ROWS // (span * cells))]
-    kept = np.sort(commonest)
-    choices, places = _count(labelled, kept) if len(kept) else (np.zeros((0, span, cells)), np.zeros((0, span)))
+    cells, span = len(labelled.layers) * labelled.num_experts, 2 * REACH + 1
+    with open_cluster(scheduler) as cluster:
+        counts = sum(in_parts(cluster, labelled, _onsets, "Finding onsets"))
+        commonest = np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts), _MOST_ROWS // (span * cells))]
+        kept = np.sort(commonest)
+        choices, places = _count(kept, labelled, [])
+        for part in in_parts(cluster, labelled, partial(_count, kept), "Counting onsets") if len(kept) else ():
+            choices, places = choices + part[0], places + part[1]
     with np.errstate(invalid="ignore"):
         rate, other_rate = (choices / places[..., None]).reshape(2, len(kept) * span * cells)
     columns = {

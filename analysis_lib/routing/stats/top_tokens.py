@@ -6,11 +6,20 @@
 __all__ = []
 
 # %% ../../../nbs/routing/stats/top_tokens.ipynb #2e82c430
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
 import numpy as np
 import polars as pl
 
-from analysis_lib.routing.labelled import LabelledRouting
+from analysis_lib.core.system.cluster import Cluster
+from analysis_lib.routing.labelled import LabelledRecord, LabelledRouting
 from analysis_lib.routing.shards import RecordRouting
+from analysis_lib.routing.stats.cluster_counts import in_parts
 
 # %% ../../../nbs/routing/stats/top_tokens.ipynb #75a64a0e
 TOP_TOKENS = 10
@@ -50,6 +59,14 @@ def _context(routing: RecordRouting, position: int) -> tuple[str, str, str]:
     return routing.text[max(0, start - 60) : start], routing.text[start:end], routing.text[end : end + 30]
 
 
+def _contexts(
+    positions: Mapping[Any, list[int]], labelled: LabelledRouting, records: Iterable[LabelledRecord]
+) -> list[tuple[tuple[str, int], tuple[str, str, str]]]:
+    """The id and position of each of `positions` in `records`, and the text before it, at it and after it."""
+    routings = ((record.idx, labelled.routing(record)) for record in records)
+    return [((str(idx), at), _context(routing, at)) for idx, routing in routings for at in positions[idx]]
+
+
 class BestContexts:
     """For each cell, the records and positions of the largest gates offered so far."""
 
@@ -64,18 +81,20 @@ class BestContexts:
         self.gates[cells, weakest] = gates[cells]
         self.places[cells, weakest] = np.stack([np.full(len(cells), record), positions[cells]], axis=1)
 
-    def table(self, labelled: LabelledRouting) -> pl.DataFrame:
+    def table(self, labelled: LabelledRouting, cluster: Cluster | None = None) -> pl.DataFrame:
         """The kept places with the text around them."""
-        rows, current, routing = [], -1, None
         kept = [
             (*self.places[cell, rank].tolist(), cell, rank) for cell, rank in np.argwhere(self.gates > -np.inf).tolist()
         ]
-        for record, position, cell, rank in sorted(kept):
-            if routing is None or record != current:
-                current, routing = record, labelled.routing(labelled.records[record])
-            layer, expert = divmod(cell, labelled.num_experts)
-            place = labelled.layers[layer], expert, position, float(self.gates[cell, rank]), str(routing.idx)
-            rows.append((*place, *_context(routing, position)))
+        rows: list[tuple] = []
+        positions = defaultdict(list)
+        for number, position, cell, rank in sorted(kept):
+            record, (layer, expert) = labelled.records[number], divmod(cell, labelled.num_experts)
+            rows.append((labelled.layers[layer], expert, position, float(self.gates[cell, rank]), str(record.idx)))
+            positions[record.idx].append(position)
+        chosen = replace(labelled, records=list({r.idx: r for r in labelled.records if r.idx in positions}.values()))
+        texts = dict(chain.from_iterable(in_parts(cluster, chosen, partial(_contexts, positions), "Reading contexts")))
+        rows = [(*row, *texts[row[4], row[2]]) for row in rows]
         numbers = dict.fromkeys(["layer", "expert", "position"], pl.Int64) | {"gate": pl.Float64}
         schema = numbers | dict.fromkeys(["idx", "before", "token", "after"], pl.String)
         frame = pl.DataFrame(rows, schema=schema, orient="row")
