@@ -10,7 +10,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import filterfalse
 from typing import Any
@@ -216,10 +216,11 @@ def _named(reader: _RowReader, row: Row, number: int, namer: Namer, first: int, 
         group = {SOURCE_ROW: id_key(given[0])}
     elif len(found) > 1 and (reader.sets_are_groups or isinstance(row, KeyedRow)):
         group = {SOURCE_ROW: id_key(ids[0]).removesuffix("/" + "/".join(found[0][1]))}
-    return [
-        replace(record, idx=idx, position=position, values=merged(record.values, {"idx": idx}) | group | extra)
-        for position, ((record, _), idx) in enumerate(zip(found, ids, strict=True), first)
-    ]
+    records = []
+    for position, ((record, _), idx) in enumerate(zip(found, ids, strict=True), first):
+        named = {"idx": idx, "position": position, "values": merged(record.values, {"idx": idx}) | group | extra}
+        records.append(Record(**vars(record) | named))  # which takes half the time of `replace`
+    return records
 
 # %% ../../nbs/chains/records.ipynb #0f9312a7
 @dataclass

@@ -67,6 +67,8 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
+        if self._buffer.startswith("{", self._position):
+            return "{"
         while True:
             space = _SPACE.match(self._buffer, self._position)
             self.advance(len(space[0]) if space else 0)
