@@ -8,10 +8,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -148,9 +148,23 @@ def test_quick_items_share_tasks_and_keep_their_order(client, monkeypatch):
     assert 500 / 16 <= len(tasks) < 100
 
 
+def test_the_caller_hears_of_a_wait_before_the_slow_result_comes(client, tmp_path):
+    def work(number):
+        for _ in range(200 * number):
+            if not (tmp_path / "heard").exists():
+                time.sleep(0.1)
+        return (tmp_path / "heard").exists()
+
+    found = []
+    with open_cluster(client) as cluster:
+        for each in cluster.map(work, [0, 1], when_idle=lambda: found and (tmp_path / "heard").touch()):
+            found.append(each)
+    assert found == [False, True]
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_shards_that_come_at_once_share_a_commit_and_none_is_lost(tmp_path, monkeypatch, fails):
-    def made(*_, **__):
+    def made(*_, when_idle, **__):
         for number in range(20):
             (tmp_path / f"{number}.tmp").write_bytes(data := bytes([number]))
             file = {"number": number, "file": f"{number}.tmp", "bytes": 1, "sha256": hashlib.sha256(data).hexdigest()}
@@ -162,12 +176,15 @@ def test_shards_that_come_at_once_share_a_commit_and_none_is_lost(tmp_path, monk
                 "layouts_refused": [],
                 "top_k": 2,
             }
+            if number == 9:
+                when_idle()
+                assert committed(tmp_path) == 10
         if fails:
             raise RunFailed("The cluster was lost")
 
-    writes, write, clock = [], runs.write_manifest, count()
+    writes, write = [], runs.write_manifest
     monkeypatch.setattr(runs, "write_manifest", lambda *given: writes.append(1) or write(*given))
-    monkeypatch.setattr(cluster_capture, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(cluster_capture, "time", SimpleNamespace(perf_counter=float))
     with pytest.raises(RunFailed) if fails else nullcontext(), runs.open_run(tmp_path, shards.ROUTING_FORMAT) as run:
         cluster_capture.fill_remotely(run, SimpleNamespace(map=made), [], int)
     stored = read_manifest(tmp_path)

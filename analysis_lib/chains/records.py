@@ -60,11 +60,12 @@ class Record:
 
 
 @contextmanager
-def _at(row: Row) -> Iterator[None]:
+def faults_at(place: str) -> Iterator[None]:
+    """Have an `InputError` of the block name `place`."""
     try:
         yield
     except InputError as error:
-        raise InputError(f"{row.place}: {str(error).removesuffix('.')}.") from None
+        raise InputError(f"{place}: {str(error).removesuffix('.')}.") from None
 
 # %% ../../nbs/chains/records.ipynb #88c27dcf
 def _flat(chain: Nested, trail: Sequence[str], fields: Fields) -> dict[str, Any]:
@@ -146,7 +147,7 @@ class _RowReader:
         self.lists.is_learning, self.sets_are_groups = False, _sets_are_groups(self.sample)
         texts = [record.text for _, records in self.sample for record in records if record.text]
         if place.inferred and texts and all(re.fullmatch(r"(?s)\['.* .*'\]", text) for text in texts):
-            with _at(place.sample[0]):
+            with faults_at(place.sample[0].place):
                 raise wrong_type(spelled(place.steps), texts[0], NOT_A_REPR)
 
     def _check_elsewhere(self, row: Row, values: dict[str, Any], steps: Sequence[str]) -> None:
@@ -163,7 +164,7 @@ class _RowReader:
         steps = self.place.within(row)
         if steps is None:
             return []
-        with _at(row):
+        with faults_at(row.place):
             if self.stays:
                 return [(record_in(row.values, row.place, self.column, self.fields), ())]
             values = with_names(row.values, OWN_NAMES)
@@ -205,7 +206,7 @@ def _named(reader: _RowReader, row: Row, number: int, namer: Namer, first: int, 
     found, key = reader.read(row), row.trail if isinstance(row, KeyedRow) and row.keys > 1 else ()
     given = [value_at(record.values, namer.id_field) for record, _ in found]
     given = [idx if idx not in (None, "") else "/".join(key) or number for idx in given]
-    with _at(row):
+    with faults_at(row.place):
         for idx in filterfalse(is_sample_id, given):
             raise wrong_type(namer.id_field, idx, "text or a number")
         ids = namer.names(given, [chosen for _, chosen in found])
@@ -218,8 +219,9 @@ def _named(reader: _RowReader, row: Row, number: int, namer: Namer, first: int, 
         group = {SOURCE_ROW: id_key(ids[0]).removesuffix("/" + "/".join(found[0][1]))}
     records = []
     for position, ((record, _), idx) in enumerate(zip(found, ids, strict=True), first):
-        named = {"idx": idx, "position": position, "values": merged(record.values, {"idx": idx}) | group | extra}
-        records.append(Record(**vars(record) | named))  # which takes half the time of `replace`
+        values = merged(record.values, {"idx": idx}) | group | extra
+        named: dict[str, Any] = {"idx": idx, "position": position, "values": values}
+        records.append(Record(**vars(record) | named))  # which is quicker than `replace`
     return records
 
 # %% ../../nbs/chains/records.ipynb #0f9312a7

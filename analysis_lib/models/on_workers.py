@@ -144,9 +144,10 @@ class ModelWorkers:
         self.cluster, self._job, self._note = cluster, job, note
         self._name, self._said = uuid.uuid4().hex, set[str]()
 
-    def map(self, work: Callable[[Any, Any], Any], items: Iterable[Any], bundle: int = 1) -> Iterator[Any]:
-        """`work(opened, item)` for each of `items`, as the results come. Up to `bundle` quick ones share a task."""
-        for result, notes in self.cluster.map(self._job, ((work, item) for item in items), False, self._name, bundle):
+    def map(self, work: Callable[[Any, Any], Any], items: Iterable[Any], **options: Any) -> Iterator[Any]:
+        """`work(opened, item)` for each of `items`, as the results come. `options` are those of `Cluster.map`."""
+        tasks = ((work, item) for item in items)
+        for result, notes in self.cluster.map(self._job, tasks, ordered=False, keep_as=self._name, **options):
             for note in notes:
                 if note not in self._said:
                     self._said.add(note)

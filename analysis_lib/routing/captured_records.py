@@ -19,7 +19,7 @@ from analysis_lib.chains.field_paths import SOURCE_FIELD, folded, steps_of
 from analysis_lib.chains.grouping import GROUPING_FIELDS
 from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.record_ids import id_key
-from analysis_lib.chains.records import Record, RecordFile, record_in
+from analysis_lib.chains.records import Record, RecordFile, faults_at, record_in
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.manifest import Manifest
 
@@ -64,7 +64,8 @@ class CopiedLines:
 
     def __iter__(self) -> Iterator[Record]:
         for position, (line, place) in enumerate(zip(self.lines, self.places, strict=True), self.first):
-            record = record_in(json.loads(line), place, self.column, self.fields)
+            with faults_at(place):
+                record = record_in(json.loads(line), place, self.column, self.fields)
             yield replace(record, idx=record.values["idx"], position=position)
 
 

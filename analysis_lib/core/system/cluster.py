@@ -29,7 +29,9 @@ from analysis_lib.core.system.cluster_worker import Needs, do_task, forget_job, 
 from analysis_lib.core.system.environment import cores, temporary_environment
 
 # %% ../../../nbs/core/system/cluster.ipynb #232cd88b
-def _results(client: Any, submit: Callable[[Any], Any], items: Iterator[Any], ordered: bool) -> Iterator[Any]:
+def _results(
+    client: Any, submit: Callable[[Any], Any], items: Iterator[Any], ordered: bool, when_idle: Callable[[], object]
+) -> Iterator[Any]:
     waiting: list[Any] = []
     window, counted_at, news = 0, 0.0, threading.Event()
     try:
@@ -47,25 +49,35 @@ def _results(client: Any, submit: Callable[[Any], Any], items: Iterator[Any], or
                 yield ready.result()
                 waiting.remove(ready)
             else:
+                when_idle()
                 news.wait(2)  # and no longer, to notice workers that have joined
     finally:
         for future in waiting:
             future.release()
 
-# %% ../../../nbs/core/system/cluster.ipynb #a7399561
+# %% ../../../nbs/core/system/cluster.ipynb #28d5640b
 class _Bundler:
-    """Packs `items` into tasks of up to `most`."""
+    """Packs pickled `items` into tasks of up to `most`."""
 
-    def __init__(self, items: Iterable[Any], most: int) -> None:
-        self._items, self._most, self._size = iter(items), most, 1
+    def __init__(self, items: Iterable[bytes], most: int) -> None:
+        self._items, self._most, self._room = items, most, 0.0
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        while bundle := list(islice(self._items, self._size)):
+    def __iter__(self) -> Iterator[list[bytes]]:
+        bundle: list[bytes] = []
+        for item in self._items:
+            if bundle and sum(map(len, bundle)) + len(item) > self._room:
+                yield bundle
+                bundle = []
+            bundle.append(item)
+            if len(bundle) == self._most or sum(map(len, bundle)) >= self._room:
+                yield bundle
+                bundle = []
+        if bundle:
             yield bundle
 
-    def took(self, count: int, seconds: float) -> None:
-        """Hear that a task of `count` items took a worker so many `seconds`."""
-        self._size = max(1, min(self._most, 2 * count, int(count / max(seconds, 1e-6))))
+    def took(self, size: int, seconds: float) -> None:
+        """Hear that a task of `size` bytes took a worker so many `seconds`. The next may be twice as large at most."""
+        self._room = size / max(seconds, 0.5)
 
 # %% ../../../nbs/core/system/cluster.ipynb #cc6d899e
 @dataclass
@@ -96,12 +108,18 @@ class Cluster:
         return any(worker["memory_limit"] for worker in self.client.scheduler_info(n_workers=-1)["workers"].values())
 
     def map(
-        self, job: Callable[[Any], Any], items: Iterable[Any], ordered: bool = True, keep_as: str = "", bundle: int = 1
+        self,
+        job: Callable[[Any], Any],
+        items: Iterable[Any],
+        ordered: bool = True,
+        keep_as: str = "",
+        bundle: int = 1,
+        when_idle: Callable[[], object] = int,
     ) -> Iterator[Any]:
         """What `job` gives for each of `items`: in their order, or as they come. A task may be done twice.
 
         With the name `keep_as`, workers keep the job and what it has loaded for the next `map` of that name.
-        Up to `bundle` quick items share a task.
+        Up to `bundle` quick items share a task. `when_idle` is called before each wait for a result.
         """
         import cloudpickle
         from distributed import KilledWorker
@@ -116,10 +134,11 @@ class Cluster:
                 return self.client.submit(function, *arguments, key=f"workbench-{uuid.uuid4().hex}")
 
         shared = packed if len(packed) < 100_000 else submit(bytes, packed)
-        bundler, task = _Bundler(items, bundle), partial(submit, do_task, name, self.needs, shared)
-        try:  # the items are packed too, or Dask would search them for tasks of its own
-            for results, seconds in _results(self.client, task, map(cloudpickle.dumps, bundler), ordered):
-                bundler.took(len(results), seconds)
+        bundler = _Bundler(map(cloudpickle.dumps, items), bundle)  # packed, or Dask would search them for its own tasks
+        task = partial(submit, do_task, name, self.needs, shared)
+        try:
+            for results, size, seconds in _results(self.client, task, iter(bundler), ordered, when_idle):
+                bundler.took(size, seconds)
                 yield from results
         except KilledWorker:
             mend = "They may have too little memory. The same command goes on from what is done"

@@ -64,15 +64,16 @@ _held: dict[str, Callable[[Any], Any]] = {}
 _one_at_a_time = threading.Lock()
 
 
-def do_task(name: str, needs: Needs, job: bytes, items: bytes) -> tuple[list[Any], float]:
-    """What `job` gives for each of `items`, both pickled, and the seconds that this took."""
+def do_task(name: str, needs: Needs, job: bytes, items: list[bytes]) -> tuple[list[Any], int, float]:
+    """What `job` gives for each of `items`, all pickled; the bytes of the items; and the seconds that they took."""
     with _one_at_a_time:
         if name not in _held:
             _held.clear()
             needs.check()
             _held[name] = pickle.loads(job)
         started = time.perf_counter()
-        return list(map(_held[name], pickle.loads(items))), time.perf_counter() - started
+        results = [_held[name](pickle.loads(item)) for item in items]
+        return results, sum(map(len, items)), time.perf_counter() - started
 
 
 def forget_job(name: str) -> None:

@@ -68,9 +68,16 @@ def _commit(run: Run, shards: Sequence[dict[str, Any]], seconds: float) -> None:
 def fill_remotely(run: Run, workers: ModelWorkers, tasks: Iterable[ShardTask], advance: Callable[[float], Any]) -> None:
     """Have `workers`, whose opener is a `ShardOpener`, fill shards of `run`, and commit them."""
     waiting: list[dict[str, Any]] = []
-    since = due = time.perf_counter()
+    since = time.perf_counter()
+
+    def commit() -> None:
+        nonlocal waiting, since
+        if waiting:
+            shards, waiting, before, since = waiting, [], since, time.perf_counter()
+            _commit(run, shards, since - before)
+
     try:
-        for made in workers.map(_write_shard, tasks, bundle=16):
+        for made in workers.map(_write_shard, tasks, bundle=16, when_idle=commit):
             path = run.folder / made["file"]
             if not path.is_file() or path.stat().st_size != made["bytes"]:
                 raise RunFailed(
@@ -78,11 +85,7 @@ def fill_remotely(run: Run, workers: ModelWorkers, tasks: Iterable[ShardTask], a
                 )
             waiting.append(made)
             advance(made["tokens_read"])
-            now = time.perf_counter()
-            if now >= due:
-                shards, waiting = waiting, []
-                _commit(run, shards, now - since)
-                since, due = now, now + min(60, 30 * (time.perf_counter() - now))
+            if time.perf_counter() - since > 10:  # a client that never gets to wait must commit too
+                commit()
     finally:
-        if waiting:
-            _commit(run, waiting, time.perf_counter() - since)
+        commit()
