@@ -77,9 +77,9 @@ def compact_heap() -> dict[str, str]:
 
 # %% ../../../nbs/core/system/allocator.ipynb #9a06b5ed
 def release_memory() -> None:
-    """Hand freed memory back to the system."""
+    """Hand freed memory back to the system, unless `reusing_memory` is keeping it."""
     libc = _glibc()
-    if libc is not None:
+    if libc is not None and not _reusing:
         libc.malloc_trim(0)
 
 # %% ../../../nbs/core/system/allocator.ipynb #1319939c

@@ -14,7 +14,7 @@ from threading import Thread
 import torch
 from greenlet import getcurrent, greenlet
 
-from analysis_lib.core.system.allocator import apart_from_heap
+from analysis_lib.core.system.allocator import apart_from_heap, release_memory
 from analysis_lib.models.weights.meta_model import HollowModel
 
 # %% ../../../nbs/models/weights/streaming.ipynb #aaae9fea
@@ -46,6 +46,7 @@ class LayerStream:
                 raise
             if torch.is_grad_enabled():  # a graph would keep every layer's weights in memory
                 self._hollow.layers[number].requires_grad_(False)
+            release_memory()  # or in a script each layer leaves holes in the heap, which stay resident
             self._held, self.reads = number, self.reads + 1
             self._look_ahead(number - 1 if number and before == number + 1 else number + 1)  # a backward pass goes down
 
