@@ -6,11 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/chains/records.ipynb #a1b75fa3
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import filterfalse
 from typing import Any
@@ -60,7 +61,7 @@ class Record:
 
 
 @contextmanager
-def faults_at(place: str) -> Iterator[None]:
+def _faults_at(place: str) -> Iterator[None]:
     """Have an `InputError` of the block name `place`."""
     try:
         yield
@@ -101,7 +102,7 @@ def _prompt_in(values: dict[str, Any], column: str, fields: Fields) -> Prompt:
         return Prompt()
 
 
-def record_in(values: dict[str, Any], place: str, column: str, fields: Fields) -> Record:
+def _record(values: dict[str, Any], place: str, column: str, fields: Fields) -> Record:
     """The record that has its chain in `column` of `values`. It has no id yet."""
     found, ids = _chain_in(values, column), list_of("token_ids", values.get("token_ids"), (int,), "whole numbers")
     text, end = (
@@ -147,7 +148,7 @@ class _RowReader:
         self.lists.is_learning, self.sets_are_groups = False, _sets_are_groups(self.sample)
         texts = [record.text for _, records in self.sample for record in records if record.text]
         if place.inferred and texts and all(re.fullmatch(r"(?s)\['.* .*'\]", text) for text in texts):
-            with faults_at(place.sample[0].place):
+            with _faults_at(place.sample[0].place):
                 raise wrong_type(spelled(place.steps), texts[0], NOT_A_REPR)
 
     def _check_elsewhere(self, row: Row, values: dict[str, Any], steps: Sequence[str]) -> None:
@@ -164,18 +165,18 @@ class _RowReader:
         steps = self.place.within(row)
         if steps is None:
             return []
-        with faults_at(row.place):
+        with _faults_at(row.place):
             if self.stays:
-                return [(record_in(row.values, row.place, self.column, self.fields), ())]
+                return [(_record(row.values, row.place, self.column, self.fields), ())]
             values = with_names(row.values, OWN_NAMES)
             if steps == ("cot",) and is_blank(values.get("cot")):
                 if is_blank(values.get("steps")):
-                    return [(record_in(values, row.place, "cot", self.fields), ())]
+                    return [(_record(values, row.place, "cot", self.fields), ())]
                 steps = ("steps",)
             self._check_elsewhere(row, values, steps)
             trail = row.trail if isinstance(row, KeyedRow) and self.place.from_top else ()
             return [
-                (record_in(_flat(chain, trail, self.fields), row.place, "cot", self.fields), chain.chosen)
+                (_record(_flat(chain, trail, self.fields), row.place, "cot", self.fields), chain.chosen)
                 for chain in nested_chains(values, steps, self.lists)
             ]
 
@@ -206,7 +207,7 @@ def _named(reader: _RowReader, row: Row, number: int, namer: Namer, first: int, 
     found, key = reader.read(row), row.trail if isinstance(row, KeyedRow) and row.keys > 1 else ()
     given = [value_at(record.values, namer.id_field) for record, _ in found]
     given = [idx if idx not in (None, "") else "/".join(key) or number for idx in given]
-    with faults_at(row.place):
+    with _faults_at(row.place):
         for idx in filterfalse(is_sample_id, given):
             raise wrong_type(namer.id_field, idx, "text or a number")
         ids = namer.names(given, [chosen for _, chosen in found])
@@ -309,3 +310,20 @@ class RecordFile:
 def read_records(source: StrPath, **fields: Any) -> Iterator[Record]:
     """Stream the records of the table `source`. `fields` are those of `Fields`."""
     yield from RecordFile(source, Fields(**fields))
+
+# %% ../../nbs/chains/records.ipynb #946ed845
+@dataclass(frozen=True)
+class CopiedLines:
+    """The `lines` of a copy from position `first` on. They become records wherever they are iterated."""
+
+    lines: list[bytes]
+    places: list[str]  # for messages
+    first: int
+    column: str
+    fields: Fields
+
+    def __iter__(self) -> Iterator[Record]:
+        for position, (line, place) in enumerate(zip(self.lines, self.places, strict=True), self.first):
+            with _faults_at(place):
+                record = _record(json.loads(line), place, self.column, self.fields)
+            yield replace(record, idx=record.values["idx"], position=position)

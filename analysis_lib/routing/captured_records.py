@@ -6,9 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/routing/captured_records.ipynb #d7b0b114
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from itertools import count, islice
 from pathlib import Path
@@ -19,7 +18,7 @@ from analysis_lib.chains.field_paths import SOURCE_FIELD, folded, steps_of
 from analysis_lib.chains.grouping import GROUPING_FIELDS
 from analysis_lib.chains.layouts import Fields
 from analysis_lib.chains.record_ids import id_key
-from analysis_lib.chains.records import Record, RecordFile, faults_at, record_in
+from analysis_lib.chains.records import CopiedLines, Record, RecordFile
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.manifest import Manifest
 
@@ -52,23 +51,6 @@ def capture_encoder(
     return Encoder(tokenizer, vocab_size, *limits, options, part, is_served)
 
 # %% ../../nbs/routing/captured_records.ipynb #0b8699fb
-@dataclass(frozen=True)
-class CopiedLines:
-    """The `lines` of a copy from position `first` on. They become records wherever they are iterated."""
-
-    lines: list[bytes]
-    places: list[str]  # for messages
-    first: int
-    column: str
-    fields: Fields
-
-    def __iter__(self) -> Iterator[Record]:
-        for position, (line, place) in enumerate(zip(self.lines, self.places, strict=True), self.first):
-            with faults_at(place):
-                record = record_in(json.loads(line), place, self.column, self.fields)
-            yield replace(record, idx=record.values["idx"], position=position)
-
-
 def copy_by_shard(copy: Path, manifest: Manifest) -> Iterator[CopiedLines]:
     """The lines of `copy` for each shard of the capture with `manifest`, from shard 0."""
     size, column, fields = manifest.identity["shard_size"], reading_of(manifest)["column"], _fields_of_copy(manifest)

@@ -17,14 +17,13 @@ from typing import Any, BinaryIO
 
 from analysis_lib.chains.encoding import LIKELY_CAUSES, Chain, Encoder, Skip
 from analysis_lib.chains.record_ids import SampleId
-from analysis_lib.chains.records import Record, RecordFile
+from analysis_lib.chains.records import CopiedLines, Record, RecordFile
 from analysis_lib.core.errors import InputError, counted
 from analysis_lib.core.files import json_bytes
 from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import Cluster
-from analysis_lib.routing.captured_records import CopiedLines
 from analysis_lib.routing.shards import Shard, shard_name, shard_names
 
 # %% ../../../nbs/routing/engine/preflight.ipynb #d3ceac9a
