@@ -72,7 +72,7 @@ def _complete(run: Run, given: GenerateParameters, plan: Mapping[str, Sample], s
         GENERATION_FORMAT,
         verify_generation,
         headlines=["accuracy", "cut_off", "tokens_per_second"],
-        methods={grade: "", Encoder.encode: ""},  # no sample is written again for these,
+        methods={grade: "", Encoder.encode: ""},  # no sample is written again for these
         runs_model=True,
     ),
 )

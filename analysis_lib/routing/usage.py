@@ -6,7 +6,7 @@
 __all__ = ['Usage', 'expert_usage']
 
 # %% ../../nbs/routing/usage.ipynb #7057ea40
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from analysis_lib.core.methods import method
 from analysis_lib.core.system.cluster import Cluster, open_cluster
 from analysis_lib.core.system.memory import total_memory
 from analysis_lib.routing.labelled import (
+    LabelledRecord,
     LabelledRouting,
     cell_columns,
     gates_of,
@@ -28,7 +29,7 @@ from analysis_lib.routing.labelled import (
 )
 from analysis_lib.routing.load import layer_evenness
 from analysis_lib.routing.shards import RecordRouting
-from analysis_lib.routing.stats.cluster_counts import Unit, counted_remotely, distinct
+from analysis_lib.routing.stats.cluster_counts import distinct, in_parts
 from analysis_lib.routing.stats.counting import add_choices, add_gates, add_pairs, checked_ids
 from analysis_lib.routing.stats.top_tokens import BestContexts, top_tokens
 
@@ -81,9 +82,10 @@ class UsageCounts:
             getattr(self, name)[:] += getattr(other, name)
 
 
-def _count_some(labelled: LabelledRouting, units: list[Unit]) -> tuple[UsageCounts, list[tuple]]:
-    counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary_of(record for (record,) in units))
-    return counts, [counts.add(labelled.store[record.idx], ids_of(record)) for (record,) in units]
+def _count_some(labelled: LabelledRouting, records: Iterable[LabelledRecord]) -> tuple[UsageCounts, list[tuple]]:
+    records = list(records)
+    counts = UsageCounts(len(labelled.layers), labelled.num_experts, vocabulary_of(records))
+    return counts, [counts.add(labelled.store[record.idx], ids_of(record)) for record in records]
 
 
 def _count_all(labelled: LabelledRouting, counts: UsageCounts, cluster: Cluster | None) -> Iterator[tuple]:
@@ -93,9 +95,7 @@ def _count_all(labelled: LabelledRouting, counts: UsageCounts, cluster: Cluster 
             counts.add(labelled.store[each.idx], ids_of(each)) for each in passing(labelled.records, "Counting")
         )
         return
-    for part, largest in counted_remotely(
-        cluster, labelled, [[each] for each in labelled.records], _count_some, "Counting"
-    ):
+    for part, largest in in_parts(cluster, labelled, _count_some, "Counting"):
         counts.absorb(part)
         yield from largest
 
