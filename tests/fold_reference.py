@@ -33,12 +33,25 @@ def _patterns():
     )
 
 
+def _number(found):
+    return (
+        found[0].replace(",", "")
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3}", found[0])
+        else found[0]
+    )
+
+
 def normal_text(text):
     plain = text
     if not text.isascii():
         plain = re.sub("([⁰¹²³⁴-⁻]+)", r"^\1", _patterns()[0].sub("", text).replace("´", "'"))
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", plain).casefold())
+    if not folded.isascii():
+        folded = re.sub("[‘’ʼ]", "'", unicodedata.normalize("NFD", folded))
+        folded = unicodedata.normalize("NFC", re.sub("(?<=[a-z])[\u0300-\u036f]+", "", folded))
     plain = re.sub(r"(?<=[^\W\d]) – (?=[^\W\d])", " ", folded) if "–" in folded else folded
+    plain = re.sub(r"[0-9.][0-9]*(?:,[0-9]+)+", _number, plain) if "," in plain else plain
+    plain = re.sub(r"(?<=[a-zक-ॿ])'(?=[a-zक-ॿ])|(?<=[0-9])'(?=s\b)", "", plain) if "'" in plain else plain
     plain = re.sub(f"[{GAPS}\\s]", " ", re.sub("[‐‑‒–−]", "-", plain))
     plain = re.sub(r"(?<=[a-z]{2})--?(?=[a-z]{2})", " ", plain)
     plain = re.sub(r"(?<![a-z'])'|'(?!'*\()", " ", plain)
@@ -46,7 +59,12 @@ def normal_text(text):
     plain = re.sub(r"(?<![0-9\[]):(?!\])|(?<=[0-9]):(?![0-9\]])", " ", plain)
     plain = re.sub(r"\.(?![0-9])|(?<=[a-z.])\.", " ", plain)
     plain = re.sub(r"([^\w ])" if plain.isascii() else _patterns()[1], r" \1 ", plain)
-    return " ".join(plain.split()) or "".join(folded.split())
+    plain = re.sub(
+        r"(?<=[a-z]{2}) (?=(?:s|d|re|ve|ll|nt)\b)|(?<=[a-z]n) (?=t\b)|(?<=\bi) (?=(?:m|d|ve|ll)\b)",
+        "",
+        " ".join(plain.split()),
+    )
+    return plain or "".join(folded.split())
 
 
 def normal_value(value):

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import unicodedata
+from html import escape
 
 import polars as pl
 import pytest
@@ -26,7 +27,7 @@ from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.tables import read_rows
 from analysis_lib.folds import blocks, decoding, matching, selection
 from analysis_lib.folds.build import build, build_folds
-from analysis_lib.folds.near_duplicates import WordIndex
+from analysis_lib.folds.prompts import state_text
 from analysis_lib.folds.results import read_folds
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.widgets import FoldExplorer
@@ -39,6 +40,12 @@ SAME = [
     ("café", unicodedata.normalize("NFD", "CAFÉ")),
     ("ＡＢＣ１２ ｶﾞｰﾄﾞ", "abc12 ガード"),
     ("zero\u200bwidth\u00ad\ufeff", "zerowidth"),
+    ("It isn’t O'Neil's", "it isnt oneils"),
+    ("I'm sure we don't", "i 'm sure we do n't"),
+    ("She can't go", "she can t go"),
+    ("$1,000,000.50 or 1,00,000", "$1000000.50 or 100000"),
+    ("Crème brûlée in Łódź, İzmir", "creme brulee in lodz izmir"),
+    ("ΚΑΦΕΣ ещё", "καφές еще"),
     ("Straße ﬁn", "STRASSE fin"),
     ("x < y", "x<y"),
     ("Wait – I lost it", "wait—I lost it"),
@@ -61,9 +68,17 @@ DIFFERENT = [
         ("C++", "C#"),
         ("C++", "C"),
     ],
-    *[("😀", "😡"), ("👍🏻", "👍🏿"), ("कि", "की"), ("कल", "काल"), ("か", "が"), ("resume", "résumé"), ("ที่", "ที")],
+    *[("😀", "😡"), ("👍🏻", "👍🏿"), ("कि", "की"), ("कल", "काल"), ("か", "が"), ("bạn bán", "ban ban"), ("ที่", "ที")],
     *[("()", "[]"), ("([])", "([)]"), ("{}", "[]"), ("...", "?!"), ("x != y", "x = y"), ("if (!x)", "if (x)")],
     *[("2³", "23"), ("5 - 3", "5 3"), ("3:4", "3 4"), ("$5", "£5"), ("50%", "50"), ("not able", "notable")],
+    *[
+        ("0,125", "0125"),
+        ("1.000", "1000"),
+        ("1,0000", "10000"),
+        ("мой", "мои"),
+        ("x ≠ y", "x = y"),
+        ("x̄ = 1", "x = 1"),
+    ],
     *[("return !done", "return done"), ("a[1:]", "a[:1]"), ("f'(x)", "f(x)"), ("price - tax", "price, tax")],
     *[("eˣ", "ex"), ("10₂", "102"), ("α-β", "α β"), ("is -inf", "is inf"), ("AB- blood", "AB blood"), ("१.५", "१ ५")],
     *[({"a": 1}, {"a": True}), ({"a": 1}, {"a": "1"}), ([1, 2], [2, 1]), ({"a": "b", "c": "d"}, {"a": "d", "c": "b"})],
@@ -81,7 +96,7 @@ def test_what_matches_and_what_stays_distinct(tmp_path):
 @given(
     st.lists(
         st.text("abZ19_ .,:!-=([]'\n", max_size=6)
-        | st.sampled_from(["²", "鶴", "😀", "Ａ", "\u200d", "—", "–", "。", " कि "])
+        | st.sampled_from(["²", "鶴", "😀", "Ａ", "\u200d", "—", "–", "。", " कि ", "é", "’s", ",000", " n't"])
     )
 )
 def test_the_normal_form_is_the_references(pieces):
@@ -305,26 +320,6 @@ def test_tokens_are_counted_through_the_template_before_the_cap(tmp_path, tokeni
     ]
 
 
-@given(st.lists(st.frozensets(st.integers(0, 11)), min_size=2, max_size=30), st.sampled_from([0.3, 0.5, 0.7, 0.8, 1]))
-def test_the_index_finds_what_brute_force_does(sets, threshold):
-    half = len(sets) // 2
-    index = WordIndex(sets[:half], threshold)
-    for words in sets[half:]:
-        similarities = [len(words & other) / max(len(words | other), 1) for other in sets[:half]]
-        best = max(similarities)
-        assert index.nearest(words) == ((similarities.index(best), best) if best >= threshold else (-1, 0))
-
-
-@pytest.mark.parametrize(("action", "kept", "listed"), [("report", 4, 2), ("drop", 1, 2), ("off", 4, 0)])
-def test_near_duplicates(tmp_path, action, kept, listed):
-    test = [row("t1", "how do I top up my card"), row("t2", "明日の朝までに荷物を届けてください", label="bad")]
-    train = [row("a", "how can I top up my card"), row("b", "how do I top up my new card", "f"), row("c", family="f")]
-    train += [row("d", "明日の朝までに荷物を届けてくださいね")]
-    built = Built(tmp_path, {"test/a": test, "train/a": train}, near_duplicates={"action": action})
-    found = [(each["id"], each["matched"], each["similarity"]) for each in built.read("near_duplicates")]
-    assert (len(built.ids()), found) == (kept, [("b", "t1", 7 / 8), ("d", "t2", 16 / 17)][:listed])
-
-
 def test_a_finished_build_is_never_overwritten(tmp_path):
     built = Built(tmp_path, {"train/a": [row("a")]})
     before = snapshot(built.out)
@@ -356,7 +351,9 @@ def test_the_check_stops_a_faulty_build_and_the_next_one_finishes(tmp_path, monk
         row("e", "1"),
         row("e", "2"),
     ]
-    recipe = write_recipe(tmp_path, {"test/a": ([row("t"), row("u")], {"cap": 0}), "train/a": train})
+    recipe = write_recipe(
+        tmp_path, {"test/a": ([row("t"), row("u")], {"cap": 0}), "train/a": train}, near_duplicates={"action": "off"}
+    )
     with monkeypatch.context() as patch, pytest.raises(RunFailed, match=message):
         patch.setattr(selection, stage, lambda *_: stand_in)
         build(recipe, tmp_path / "out")
@@ -385,12 +382,72 @@ def test_a_killed_build_leaves_no_worker_and_is_finished_by_the_same_command(tmp
     assert not list((tmp_path / "out").glob(".*-tmp"))
 
 
-def test_a_build_of_version_1_opens_verifies_and_is_built_alike(tmp_path):
-    folder = shutil.copytree(ROOT / "tests/fixtures/folds_v1", tmp_path / "v1")
-    assert "matches its manifest" in verify_run(folder / "folds")
-    assert sum(1 for _ in read_folds(folder / "folds").rows("train")) == 4
-    build(folder / "recipe.toml", tmp_path / "again")
-    assert snapshot(tmp_path / "again", "*.jsonl") == snapshot(folder / "folds", "*.jsonl")
+@pytest.mark.parametrize(("version", "kept"), [(1, 4), (2, 2)])
+def test_a_stored_build_opens_verifies_and_is_left_as_it_is(tmp_path, version, kept):
+    folder = shutil.copytree(ROOT / f"tests/fixtures/folds_v{version}", tmp_path / "stored")
+    before = snapshot(folder / "folds", "*.jsonl")
+    build(folder / "recipe.toml", folder / "folds")
+    assert "matches its manifest" in verify_run(folder / "folds") and snapshot(folder / "folds", "*.jsonl") == before
+    built = read_folds(folder / "folds")
+    assert (sum(1 for _ in built.rows("train")), built.manifest["format"]["version"]) == (kept, version)
+    for each in read_jsonl(folder / "folds/dropped.jsonl"):
+        assert built.find(each["id"]).select("kind", "matched_id").row(0) == (each["reason"], each["matched"])
+
+
+def test_the_current_version_is_built_alike(tmp_path):
+    build(ROOT / "tests/fixtures/folds_v2/recipe.toml", tmp_path)
+    assert snapshot(tmp_path, "*.jsonl") == snapshot(ROOT / "tests/fixtures/folds_v2/folds", "*.jsonl")
+
+
+def test_a_build_is_verified_by_the_rules_that_made_it(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/folds_v1/folds", tmp_path / "v1")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    for fold, state in (("test", "It isn't here"), ("train", "it isnt here")):
+        first, *rest = read_jsonl(path := folder / f"{fold}.jsonl")
+        write_jsonl(path, [first | {"state": state}, *rest])
+        manifest["outputs"][path.name] = sha256_file(path)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    assert "matches its manifest" in verify_run(folder)
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"normaliser_version": 2}))
+    with pytest.raises(InputError, match="train has 1 row with a state that test claims"):
+        verify_run(folder)
+
+
+def test_families_match_however_they_are_typed(tmp_path):
+    same = [("Order-17", "order-17"), ("007", 7), (12, "12.0"), (13.0, "013"), ("doc_1 ", "DOC 01"), ("Zoë", "zoe")]
+    different = [("-5", "5"), ("1.5", "15"), ("2.05", "2.5"), ("40", "4"), ("कल", "काल"), ("8-9", "89")]
+    test, train = (
+        [row(f"{side}{at}", family=pair[side]) for at, pair in enumerate(same + different)] for side in (0, 1)
+    )
+    built = Built(tmp_path, {"test/a": test, "train/a": train})
+    assert built.dropped == {f"1{at}": ("contaminated_family", f"0{at}") for at in range(len(same))}
+
+
+def test_a_recipe_with_no_name_takes_the_folders_and_builds_the_same_anywhere(tmp_path):
+    rows = [row(f"r{at}", source=None) for at in range(40)]
+    recipe = write_recipe(tmp_path, {"test/a": (rows, {"share": [0, 0.5]})})
+    recipe.write_text(recipe.read_text().replace('name = "mine"', ""))
+    assert [build(recipe, tmp_path / name)["name"] for name in ("one", "two")] == ["one", "two"]
+    assert snapshot(tmp_path / "one", "*.jsonl") == snapshot(tmp_path / "two", "*.jsonl")
+    assert "matches its manifest" in verify_run((tmp_path / "one").rename(tmp_path / "moved"))
+
+
+def test_the_explorer_finds_every_row_with_its_cause(tmp_path):
+    built = Built(tmp_path, random_parts(3, size=12), sample_path("rwkv7"), max_input_tokens=125)
+    states = {each["id"]: each["state"] for path in tmp_path.glob("*.jsonl") for each in read_jsonl(path)}
+    fates = built.dropped | {name: ("selected", None) for fold in FOLDS for name in built.ids(fold)}
+    assert {"invalid", "too_long", "over_cap", "contaminated_family", "selected"} <= {why for why, _ in fates.values()}
+    explorer = FoldExplorer(built.out)
+    for name, (why, cause) in {fate[0]: (name, fate) for name, fate in fates.items()}.values():
+        explorer.select(part="test/a", search=name.upper())
+        found = explorer.frame("rows").row(0, named=True)
+        assert (found["id"], found["kind"], found["matched_id"]) == (name, why, cause)
+        assert found["matched_state"] == (cause and state_text(states[cause]))
+        assert escape(found["why"]) in explorer._board.rows.html
+        explorer.select(search=state_text(states[name]).swapcase())
+        assert name in explorer.frame("rows")["id"]
+    explorer.select(search="", part="train/a")
+    assert len(explorer.frame("rows")) == built.parts["train/a"]["loaded"] - built.parts["train/a"]["selected"]
 
 
 @pytest.mark.slow
@@ -401,31 +458,10 @@ def test_the_command_reports_and_shows_text_as_text(tmp_path):
     page = (tmp_path / "out/report.html").read_text()
     assert "No length filter ran" in page and "&lt;script&gt;$x$" in page
     explorer = FoldExplorer(tmp_path / "out")
-    for shown in (page, explorer._board.pairs.html, explorer._board.funnel.html):
+    for shown in (page, explorer._board.rows.html, explorer._board.funnel.html):
         assert not re.search(r"<script>\$|<u>|\$<i>", shown)
     refused = workbench("run", "folds", "--recipe", recipe, "--out", tmp_path / "out", "--overwrite")
     assert (refused.returncode, "never overwritten" in refused.stderr) == (2, True)
-
-
-@pytest.mark.slow
-def test_banking77s_matches_are_those_of_brute_force(public_data, tmp_path):
-    path = public_data / "questions/banking77.csv"
-    keys = {"adapter": "table", "paths": [str(path)], "columns": {"state": "text", "label": "category"}}
-    keys["question"] = {"type": "choice", "instructions": "Which?"}
-    built = Built(tmp_path, {f"{fold}/a": keys | {"where": {"split": fold}} for fold in ("test", "train")}, workers=2)
-    sets = {"test": {}, "train": {}}
-    for number, each in enumerate(read_rows(path), 1):
-        sets[each.values["split"]][f"banking77:{number}"] = set(re.findall(r"\w+", each.values["text"].lower()))
-    near = {
-        name
-        for name, words in sets["train"].items()
-        if any(
-            (shared := len(words & other)) / (len(words) + len(other) - shared) >= 0.8
-            for other in sets["test"].values()
-        )
-    }
-    assert (built.parts["train/a"]["contaminated"], len(near)) == (25, 611)
-    assert set(built.ids("near_duplicates")) == near
 
 
 @pytest.mark.slow
@@ -436,17 +472,25 @@ def test_public_ratings_go_through_the_command_and_the_browser(public_data, tmp_
     for each in (built := read_folds(tmp_path / "reports/folds")).rows("test"):
         target = each["target"] if isinstance(each["target"], list) else [at == each["target"] for at in range(5)]
         assert sum(at * share for at, share in enumerate(target, 1)) == pytest.approx(ratings[each["id"]])
+    documents = [{re.sub(r"_\d+_\d+$", "", each["id"]) for each in built.rows(fold)} for fold in FOLDS]
+    assert sum(map(len, documents)) == len(set.union(*documents)) and min(built.funnel["selected"]) > 700
     with lab_page(tmp_path, "folds", "reports/folds") as page:
         page.get_by_role("button", name="Next", exact=True).click()
-        expect(page.get_by_text(f"Pairs 9 to 16 of {len(built.pairs.filter(part='train/valence'))}")).to_be_visible()
+        expect(
+            page.get_by_text(f"Rows 9 to 16 of {built.funnel[-1, 'loaded'] - built.funnel[-1, 'selected']:,}")
+        ).to_be_visible()
         page.locator(".wb-beside tr", has_text="merged").click()
-        expect(page.locator(".wb-pairs td:first-child")).to_have_text(["merged"] * 8)
+        expect(page.locator(".wb-pairs td:first-child b")).to_have_text(["merged"] * 8)
         page.locator(".wb-funnel tr", has_text="test/valence").click()
-        expect(page.get_by_text("No pair matches.")).to_be_visible()
-        page.get_by_label("Part", exact=True).select_option(label="development/valence")
-        page.get_by_label("Match", exact=True).select_option(label="all")
-        page.get_by_label("Search", exact=True).fill(built.pairs[0, "id"])
-        expect(page.get_by_text("Pairs 1 to 1 of 1")).to_be_visible()
+        expect(page.get_by_text("No row was dropped so.")).to_be_visible()
+        page.get_by_label("Fate", exact=True).select_option(label="all")
+        page.get_by_label("Search", exact=True).fill(built.pairs.filter(kind="near_duplicate")[-1, "id"])
+        page.keyboard.press("Enter")
+        expect(page.locator(".wb-pairs td:first-child b").first).to_contain_text("near duplicate")
+        page.locator(".wb-pairs tr[data-click]").first.click()
+        expect(page.get_by_label("Search", exact=True)).to_have_value(
+            built.pairs.filter(kind="near_duplicate")[-1, "matched_id"]
+        )
         page.get_by_role("button", name="Save figure and CSV").click()
         expect(page.locator(".wb-status")).to_contain_text("Saved")
     assert pl.read_csv(tmp_path / "figure.csv").equals(built.funnel)

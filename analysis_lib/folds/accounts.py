@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import pyarrow.parquet as pq
 
 from analysis_lib.folds.caps import caps_on
 from analysis_lib.folds.ledger import DROP_STAGES, OUTCOMES, STAGES, Ledger
@@ -65,6 +66,15 @@ def short_names(files: list[Path]) -> list[str]:
     home = os.path.commonpath([file.absolute().parent for file in files])
     return [file.absolute().relative_to(home).as_posix() for file in files]
 
+# %% ../../nbs/folds/accounts.ipynb #3825b80e
+def _texts(ledger: Ledger, rows: np.ndarray, prefix: str = "", longest: int = 2000) -> pl.DataFrame:
+    found = []
+    for start in range(0, len(rows), 256):
+        some = rows[start : start + 256]
+        for row in ledger.spool.rows(ledger.places[some] * (some >= 0)[:, None]):  # the row -1 is none, and is empty
+            found.append([state_text(row[key])[:longest] if key in row else None for key in ("state", "label")])
+    return pl.DataFrame(found, {f"{prefix}state": pl.String, f"{prefix}label": pl.String}, orient="row")
+
 # %% ../../nbs/folds/accounts.ipynb #cc69305b
 class Accounts:
     """Tables about the rows of `ledger`, whose parts have `files`."""
@@ -96,12 +106,22 @@ class Accounts:
             ~np.isin(self._ledger.outcomes, [OUTCOMES.index("selected"), OUTCOMES.index("beyond_limit")])
         )
 
-    def write_dropped(self, path: Path) -> None:
-        """A line for each row that was loaded and not selected."""
+    def _explained(self, rows: np.ndarray) -> tuple[pl.DataFrame, pl.DataFrame]:
+        ledger, matched = self._ledger, self._ledger.matched[rows]
+        named = self._named(rows, matched)
+        pairs = pl.DataFrame({"row": rows, "matched": matched}).cast(pl.UInt32, strict=False)
+        near = pairs.join(self._near, on=["row", "matched"], how="left", maintain_order="left")
+        return named, named.hstack([near["similarity"], *_texts(ledger, rows), *_texts(ledger, matched, "matched_")])
+
+    def write_dropped(self, lines: Path, table: Path) -> None:
+        """Each row that was loaded and not selected: as `lines` of JSON, and with its texts as the Parquet `table`."""
         dropped = self._dropped_rows()
-        with path.open("wb") as file:
-            for rows in (dropped[start : start + 65_536] for start in range(0, len(dropped), 65_536)):
-                self._named(rows, self._ledger.matched[rows]).write_ndjson(file)
+        schema = self._explained(dropped[:0])[1].to_arrow().schema
+        with lines.open("wb") as file, pq.ParquetWriter(table, schema, compression="zstd") as writer:
+            for start in range(0, len(dropped), 16_384):
+                named, explained = self._explained(dropped[start : start + 16_384])
+                named.write_ndjson(file)
+                writer.write_table(explained.to_arrow())
 
     def write_near(self, path: Path) -> None:
         """A line for each row that is near a claim, with what became of it."""
@@ -121,19 +141,11 @@ class Accounts:
         parts = (self._parts.gather(ledger.keys["part"].gather(found[name])) for name in ("row", "matched"))
         return found.with_columns(**dict(zip(("part", "matched_part"), parts, strict=True)))
 
-    def pairs(self, matches: pl.DataFrame, most: int = 1000, longest: int = 2000) -> pl.DataFrame:
-        """The first `most` of `matches` of each part and kind, with up to `longest` characters of both states."""
+    def pairs(self, matches: pl.DataFrame, most: int = 1000) -> pl.DataFrame:
+        """The first `most` of `matches` of each part and kind, with both states."""
         chosen = matches.filter(pl.int_range(pl.len()).over("part", "kind") < most)
         columns = [chosen[name] for name in ("part", "kind", "similarity", "matched_part")]
         for name, prefix in (("row", ""), ("matched", "matched_")):
-            rows = (
-                row
-                for places in self._ledger.pieces(chosen[name].to_numpy(), 64)
-                for row in self._ledger.spool.rows(places)
-            )
-            texts = [
-                [state_text(row[key])[:longest] if key in row else None for key in ("state", "label")] for row in rows
-            ]
-            shown = pl.DataFrame(texts, {f"{prefix}state": pl.String, f"{prefix}label": pl.String}, orient="row")
-            columns += [self._ledger.keys["id"].gather(chosen[name]).alias(f"{prefix}id"), *shown]
+            columns.append(self._ledger.keys["id"].gather(chosen[name]).alias(f"{prefix}id"))
+            columns.extend(_texts(self._ledger, chosen[name].to_numpy(), prefix))
         return pl.DataFrame(columns)

@@ -106,13 +106,14 @@ class Adapter:
     columns: tuple[str, ...] = ()
     key_columns: tuple[str, ...] | None = None
     may_fork: bool = True
+    notes: tuple[str, ...] = ()  # what it inferred
 
 
 def adapter_for(part: Part, files: list[Path]) -> Adapter:
     """The adapter that `part` names."""
     if part.adapter == "table":
         table = TableRows(part, files)
-        return Adapter(table, table.columns, table.key_columns)
+        return Adapter(table, table.columns, table.key_columns, notes=tuple(table.notes))
     if part.adapter in _REGISTERED:
         return Adapter(partial(_users_rows, part), may_fork=False)
     if part.adapter not in _BUILT_IN:

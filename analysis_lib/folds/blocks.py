@@ -80,12 +80,17 @@ def starts_as_lines(path: Path) -> bool:
 
 
 def parsed_blocks(
-    path: Path, file: int, columns: tuple[str, ...], only: bool = False, numbers: Container[int] | None = None
+    path: Path,
+    file: int,
+    columns: tuple[str, ...],
+    only: bool = False,
+    numbers: Container[int] | None = None,
+    header: bool = True,
 ) -> Iterator[Block]:
     """The records of any table. Of Parquet, `only` decodes just `columns`, and `numbers` just those records."""
     if binary_format(path) == "parquet":
         records = ((number, number, row) for number, row in parquet_rows(path, columns if only else None, numbers))
     else:
-        records = ((number, line, row) for number, (line, row) in enumerate(numbered_rows(path, columns), 1))
+        records = ((number, line, row) for number, (line, row) in enumerate(numbered_rows(path, columns, header), 1))
     while some := list(islice(records, BLOCK_RECORDS)):
         yield Block(file, some)

@@ -24,7 +24,7 @@ from analysis_lib.core.pipelines import Declaration, open_pipeline, pipeline
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run
 from analysis_lib.core.system.cluster import open_cluster
-from analysis_lib.folds.checking import FOLDS_FORMAT, fold_summary, leaks, miscounts, take_census, verify_folds
+from analysis_lib.folds.checking import FOLDS_FORMAT, fold_censuses, fold_summary, leaks, miscounts, verify_folds
 from analysis_lib.folds.findings import build_findings, cautions
 from analysis_lib.folds.lengths import base_prompter
 from analysis_lib.folds.matching import NORMALISER_VERSION
@@ -32,7 +32,7 @@ from analysis_lib.folds.prompts import PROMPT_VERSION, Prompter
 from analysis_lib.folds.recipes import Recipe, part_files, read_recipe
 from analysis_lib.folds.results import funnel_table, label_table
 from analysis_lib.folds.rows import FOLDS
-from analysis_lib.folds.selection import Draft, draft_folds
+from analysis_lib.folds.selection import DRAFT_FILES, Draft, draft_folds
 from analysis_lib.folds.workers import Workers, default_workers
 
 # %% ../../nbs/folds/build.ipynb #5fc51da8
@@ -50,8 +50,8 @@ def _code_sha256() -> str:
 
 # %% ../../nbs/folds/build.ipynb #736200ae
 def _publish(run: Run, recipe: Recipe, draft: Draft, workers: Workers) -> dict[str, Any]:
-    paths, parts, tables = draft
-    censuses = {fold: take_census(paths[f"{fold}.jsonl"], recipe.seed, workers) for fold in FOLDS}
+    paths, parts, tables = draft.paths, draft.parts, draft.tables
+    censuses = fold_censuses(paths, recipe, workers, NORMALISER_VERSION)
     faults = [*leaks(censuses, tables["claims"]), *miscounts(censuses, recipe, parts, paths["dropped.jsonl"])]
     if faults:
         raise RunFailed(f"The folds failed their check and were not published: {some(faults)}. Please report this.")
@@ -62,12 +62,17 @@ def _publish(run: Run, recipe: Recipe, draft: Draft, workers: Workers) -> dict[s
     summary = {fold: fold_summary(censuses[fold]) | {"dropped_over_max_tokens": 0} for fold in FOLDS}
     for part in recipe.parts:
         summary[part.fold]["dropped_over_max_tokens"] += parts[part.name]["reasons"].get("too_long", 0)
-    return {"parts": parts, "summary": summary, "outputs_sha256": dict(run.manifest.outputs)}
+    return {
+        "parts": parts,
+        "summary": summary,
+        "inferred": draft.inferred,
+        "outputs_sha256": dict(run.manifest.outputs),
+    }
 
 
 def _provenance(recipe: Recipe, prompter: Prompter | None, revision: str | None) -> dict[str, Any]:
     return {
-        **{name: getattr(recipe, name) for name in ("name", "seed", "max_input_tokens")},
+        **{name: getattr(recipe, name) for name in ("seed", "max_input_tokens")},
         "tokenizer_revision": revision,
         "chat_template": prompter and bool(prompter.template),
         "prompt_version": PROMPT_VERSION,
@@ -132,7 +137,7 @@ def build_folds(given: FoldsParameters) -> dict[str, Any]:
             run.log.say("These folds have been built already")
         else:
             manifest, named = run.manifest, recorded_name(base_model, run.folder)
-            for name in ("recipe.toml", *(f"{each}.jsonl" for each in (*FOLDS, "dropped", "near_duplicates"))):
+            for name in ("recipe.toml", *DRAFT_FILES):
                 run.require_free(name)
             manifest.identity, manifest.inputs = (
                 identity,
@@ -148,6 +153,7 @@ def build_folds(given: FoldsParameters) -> dict[str, Any]:
             )
             run.write("recipe.toml", text)
             stated = _provenance(read, prompter, revision) | {"limit_per_file": limit, "base_model": named}
+            stated["name"] = read.name or run.folder.resolve().name
             stated |= {"recipe_sha256": identity["recipe"], "inputs_sha256": manifest.inputs}
             with open_cluster(given.scheduler, run.folder) as cluster:
                 draft = draft_folds(run, read, files, prompter, cluster or workers, limit)

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/folds/checking.ipynb #4c945a45
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,8 +23,10 @@ from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import read_table
 from analysis_lib.folds.blocks import Block, NotLines, line_blocks
 from analysis_lib.folds.caps import caps_on
+from analysis_lib.folds.fields import fields_of, has_fields
 from analysis_lib.folds.keys import Questions, family_key, state_key
 from analysis_lib.folds.ledger import DROP_STAGES
+from analysis_lib.folds.matching import NORMALISER_VERSION
 from analysis_lib.folds.recipes import Recipe, read_recipe
 from analysis_lib.folds.rows import FOLDS, TYPES, Invalid, checked_target, is_soft
 from analysis_lib.folds.workers import Workers, default_workers, in_order
@@ -41,38 +43,51 @@ class Census:
     kinds: Counter[tuple[str, str, str, str, bool]]  # panel, suite, type, label, whether the target is soft
 
 
-def _count_block(path: Path, seed: int, questions: Questions, block: Block) -> tuple[np.ndarray, Counter]:
+def _count_block(
+    path: Path, seed: int, version: int, with_fields: Container[str], questions: Questions, block: Block
+) -> tuple[np.ndarray, list[int], Counter]:
     keys: list[int] = []
-    kinds = []
+    fields, kinds = [], []
     for _, line, row in block.records():
         try:
             source, label, target = row["source"], row["label"], row["target"]
             question, options, key = questions(row["question"])
             checked_target(options, label, target)
-            state = state_key(row["state"])
+            state = state_key(row["state"], version)
             if not state or target is None:
                 raise Invalid("state or target is missing")
-            family = family_key(seed, source["dataset"], row["family"])
+            family = family_key(seed, source["dataset"], row["family"], version)
             keys += xxh3_64_intdigest(row["id"].encode()), state, family, key, source.get("input_tokens", 0)
             kinds.append((source["panel"], row["suite"], question["type"], label, is_soft(target)))
+            if source["panel"] in with_fields:
+                fields += [field for _, field, _ in fields_of(row["state"])]
         except (Invalid, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path.name}, line {line}: not a valid row ({error})") from None
-    return np.array(keys, np.uint64).reshape(-1, len(KEYS)), Counter(kinds)
+    return np.array(keys, np.uint64).reshape(-1, len(KEYS)), fields, Counter(kinds)
 
 
-def take_census(path: Path, seed: int, workers: Workers) -> Census:
-    """The census of the fold's file `path`. Raises `InputError` at a line that is no valid row."""
+def take_census(
+    path: Path, seed: int, workers: Workers, with_fields: Container[str] = (), version: int = NORMALISER_VERSION
+) -> Census:
+    """The census of the fold's file `path`, whose panels `with_fields` have states of several columns.
+
+    Raises `InputError` at a line that is no valid row.
+    """
     keys: list[np.ndarray] = [np.zeros((0, len(KEYS)), np.uint64)]
+    fields: list[int] = []
     kinds: Counter = Counter()
+    count = partial(_count_block, path, seed, version, with_fields, Questions(version))
     try:
         with progress_bar("Checking", None, "rows", delay=3) as bar:
-            for found, tally in in_order(partial(_count_block, path, seed, Questions()), line_blocks(path, 0), workers):
+            for found, own_fields, tally in in_order(count, line_blocks(path, 0), workers):
                 keys.append(found)
+                fields += own_fields
                 kinds.update(tally)
                 bar.update(len(found))
     except NotLines:
         raise InputError(f"{path.name} is not JSON Lines") from None
-    return Census({name: np.concatenate([each[:, at] for each in keys]) for at, name in enumerate(KEYS)}, kinds)
+    columns = {name: np.concatenate([each[:, at] for each in keys]) for at, name in enumerate(KEYS)}
+    return Census(columns | {"field": np.array(fields, np.uint64)}, kinds)
 
 # %% ../../nbs/folds/checking.ipynb #008e680b
 def distinct(keys: np.ndarray) -> int:
@@ -102,7 +117,7 @@ def fold_summary(census: Census) -> dict[str, Any]:
     }
 
 # %% ../../nbs/folds/checking.ipynb #a8cc63b9
-FOLDS_FORMAT = Format(name="folds", version=1)
+FOLDS_FORMAT = Format(name="folds", version=2)
 
 
 def _shared(keys: np.ndarray, others: np.ndarray) -> int:
@@ -117,8 +132,8 @@ def leaks(censuses: dict[str, Census], claims: pl.DataFrame) -> Iterator[str]:
     """Each way in which the folds are not apart, or repeat what they must not."""
     for at, fold in enumerate(FOLDS):
         for higher in FOLDS[:at]:
-            for key in ("state", "family"):
-                claimed = np.concatenate([censuses[higher].keys[key], claims.filter(fold=higher)[key].to_numpy()])
+            for key, claim in (("state", "state"), ("field", "state"), ("family", "family")):
+                claimed = np.concatenate([censuses[higher].keys[claim], claims.filter(fold=higher)[claim].to_numpy()])
                 shared = _shared(censuses[fold].keys[key], claimed)
                 if shared:
                     yield f"{fold} has {counted(shared, 'row')} with a {key} that {higher} claims"
@@ -158,12 +173,19 @@ def miscounts(censuses: dict[str, Census], recipe: Recipe, parts: dict[str, Any]
         yield "the folds and dropped.jsonl do not account for each loaded row once"
 
 
+def fold_censuses(paths: dict[str, Path], recipe: Recipe, workers: Workers, version: int) -> dict[str, Census]:
+    """The census of each fold of `recipe`, whose files are among `paths`, under the normal form of `version`."""
+    panels = {fold: {part.panel for part in recipe.parts if part.fold == fold and has_fields(part)} for fold in FOLDS}
+    return {fold: take_census(paths[f"{fold}.jsonl"], recipe.seed, workers, panels[fold], version) for fold in FOLDS}
+
+
 def verify_folds(folder: Path) -> list[str]:
     """The faults of the build in `folder` that hashes cannot show."""
     manifest = read_manifest(folder, FOLDS_FORMAT)
     stated, recipe = manifest.model_dump(), read_recipe(folder / "recipe.toml")
     try:
-        censuses = {fold: take_census(folder / f"{fold}.jsonl", recipe.seed, default_workers()) for fold in FOLDS}
+        paths = {name: folder / name for name in manifest.outputs}
+        censuses = fold_censuses(paths, recipe, default_workers(), stated["normaliser_version"])
     except InputError as error:
         return [str(error)]
     faults = list(leaks(censuses, read_table(folder, manifest, "tables/claims.parquet")))

@@ -11,6 +11,7 @@ from typing import Any
 
 import polars as pl
 
+from analysis_lib.folds.fields import with_fields
 from analysis_lib.folds.keys import NO_KEY, row_line
 from analysis_lib.folds.ledger import Ledger
 from analysis_lib.folds.rows import distribution, options_of
@@ -79,9 +80,11 @@ def drop_relatives(ledger: Ledger, fold: str, culprits: pl.Series, reason: str) 
     ledger.drop(matches(ledger.of_fold(fold), ledger.keys.select("row", "family")[culprits], "family"), reason)
 
 
-def decontaminate(ledger: Ledger, fold: str) -> None:
-    """Drop from `fold` what higher folds claim."""
-    by_state, by_family = (matches(ledger.of_fold(fold), ledger.above(fold), key) for key in ("state", "family"))
+def decontaminate(ledger: Ledger, fold: str, fields: pl.DataFrame) -> None:
+    """Drop from `fold` what higher folds claim. `fields` are those of all rows."""
+    own, above = ledger.of_fold(fold), ledger.above(fold)
+    by_state = matches(with_fields(own, fields), with_fields(above, fields.filter("distinctive")), "state")
+    by_state, by_family = by_state.group_by("row").agg(pl.col("matched").min()), matches(own, above, "family")
     ledger.drop(by_state, "contaminated_state")
     ledger.drop(by_family, "contaminated_family")
     drop_relatives(ledger, fold, by_state["row"], "family_of_contaminated")

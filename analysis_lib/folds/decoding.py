@@ -23,7 +23,7 @@ from analysis_lib.folds.blocks import Block
 from analysis_lib.folds.keys import NO_KEY, Questions, claim_line, family_key, row_line, state_key
 from analysis_lib.folds.recipes import Part
 from analysis_lib.folds.rows import NO_STATE, Invalid, checked_target
-from analysis_lib.folds.table_rows import cell_text
+from analysis_lib.folds.table_cells import cell_text
 
 # %% ../../nbs/folds/decoding.ipynb #bb2d3e35
 NUMBERS = {
@@ -61,7 +61,7 @@ def _name(value: Any, default: Any) -> Any:
 
 
 def _are_names(*values: Any) -> bool:
-    return all(value is None or type(value) in (str, int) for value in values)
+    return all(each is None or type(each) in (str, int) or type(each) is float and each.is_integer() for each in values)
 
 
 def _encodable(text: str) -> str:
@@ -116,10 +116,11 @@ class Decoder:
             if not (type(identity) is type(suite) is type(family) is type(dataset) is str and identity and suite):
                 named = _are_names(identity, suite, family, dataset)
                 identity = _name(identity, f"{stem}:{number}" + (f":{place}" if place else ""))
-                suite, family, dataset = _name(suite, panel), _name(family, None), str(dataset)
+                suite, family, dataset = _name(suite, panel), _name(family, None), _name(dataset, None)
             if excluded and (matched := [each.pattern for each in excluded if each.search(suite)]):
                 exclusions.update(matched)
                 continue
+            family = None if family and family.isspace() else family
             state = NO_KEY if self.survey and family else state_key(row.get("state"))
             family = family or (f"state-{state:016x}" if state else None)
             rank = family_key(self.seed, dataset, family) if family else NO_KEY

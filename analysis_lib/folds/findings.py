@@ -13,7 +13,7 @@ from typing import Any
 import polars as pl
 
 from analysis_lib.core.errors import counted, some
-from analysis_lib.folds.recipes import Recipe
+from analysis_lib.folds.recipes import NearDuplicates, Recipe
 from analysis_lib.folds.rows import NO_STATE
 
 # %% ../../nbs/folds/findings.ipynb #0731427c
@@ -58,6 +58,16 @@ def funnel_cells(funnel: pl.DataFrame) -> tuple[list[str], list[list[str]]]:
     return header, [[row["part"], *(f"{row[stage]:,}" for stage in stages)] for row in funnel.to_dicts()]
 
 # %% ../../nbs/folds/findings.ipynb #c2f564db
+def _near_finding(settings: NearDuplicates, kept: int) -> str:
+    if settings.action == "off":
+        return "Near duplicates were not looked for."
+    rule = "" if settings.threshold is None else f", at a Jaccard similarity of {settings.threshold:g}"
+    if not kept:
+        return f"No selected row is a near duplicate of a higher fold's source{rule}."
+    mend = 'near_duplicates.jsonl lists them, and a new build with the action "drop" would remove them'
+    return f"Near duplicates of a higher fold's source were kept{rule}: {counted(kept, 'row')}. {mend}."
+
+
 def build_findings(manifest: dict[str, Any], recipe: Recipe) -> list[str]:
     """The findings of the build with `manifest`."""
     total, faults, near = Counter[str](), Counter[str](), recipe.near_duplicates
@@ -75,18 +85,7 @@ def build_findings(manifest: dict[str, Any], recipe: Recipe) -> list[str]:
         findings.append(
             f"Why rows were invalid: {some(f'{fault} ({count:,})' for fault, count in faults.most_common())}."
         )
-    if near.action == "report":
-        kept = counted(total["selected_near_duplicates"], "selected row")
-        mend = (
-            ' near_duplicates.jsonl lists them, and the action "drop" would remove them.'
-            if total["selected_near_duplicates"]
-            else ""
-        )
-        findings.append(
-            f"Near duplicates: {kept} at a similarity of {near.threshold:g} or more to a higher fold's source.{mend}"
-        )
-    elif near.action == "off":
-        findings.append("Near duplicates were not looked for.")
+    findings += [_near_finding(near, total["selected_near_duplicates"]), *manifest.get("inferred", [])]
     if total["renamed_ids"]:
         findings.append(f"To keep ids unique, {counted(total['renamed_ids'], 'row')} got a new one, id~hash.")
     if manifest["base_model"] is None:

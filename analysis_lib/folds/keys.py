@@ -14,22 +14,23 @@ from typing import Any
 import orjson
 from xxhash import xxh3_64_intdigest
 
-from analysis_lib.folds.matching import normal_question, normal_state
+from analysis_lib.folds.matching import NORMALISER_VERSION, normal_family, normal_question, normal_state
 from analysis_lib.folds.rows import Invalid, options_of
 
 # %% ../../nbs/folds/keys.ipynb #7568ede3
 NO_KEY = 0
 
 
-def state_key(state: Any) -> int:
+def state_key(state: Any, version: int = NORMALISER_VERSION) -> int:
     """The key of `state`, or `NO_KEY` if it is blank."""
-    return xxh3_64_intdigest(form) if (form := normal_state(state)) else NO_KEY
+    return xxh3_64_intdigest(form) if (form := normal_state(state, version)) else NO_KEY
 
 
 @lru_cache(maxsize=16)
-def family_key(seed: int, dataset: str, family: str) -> int:
+def family_key(seed: int, dataset: str, family: str, version: int = NORMALISER_VERSION) -> int:
     """The key and rank of a family."""
-    return int.from_bytes(sha256(f"{seed}\0{dataset}\0{family}".encode("utf-8", "surrogatepass")).digest()[:8])
+    name = f"{seed}\0{dataset}\0{normal_family(family, version)}"
+    return int.from_bytes(sha256(name.encode("utf-8", "surrogatepass")).digest()[:8])
 
 # %% ../../nbs/folds/keys.ipynb #c8d892e8
 _ONLY_JSON = orjson.OPT_PASSTHROUGH_DATETIME | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_APPEND_NEWLINE
@@ -68,13 +69,14 @@ def claim_line(state: Any) -> bytes:
 class Questions:
     """Checks questions, and remembers the latest."""
 
-    def __init__(self) -> None:
+    def __init__(self, version: int = NORMALISER_VERSION) -> None:
+        self._version = version
         self._known: dict[bytes, tuple[dict[str, Any], list, int]] = {}
 
     def _checked(self, question: Any) -> tuple[dict[str, Any], list, int]:
         options = options_of(question)
         plain = {name: question.get(name) or None for name in ("type", "instructions", "criteria")}
-        return plain, options, xxh3_64_intdigest(normal_question(plain))
+        return plain, options, xxh3_64_intdigest(normal_question(plain, self._version))
 
     def __call__(self, question: Any) -> tuple[dict[str, Any], list, int]:
         """`question` with only its three keys, its options, and its key. Raises `Invalid` if it is none."""

@@ -17,7 +17,7 @@ import polars as pl
 
 from analysis_lib.core.errors import InputError, some
 from analysis_lib.core.progress import progress_bar
-from analysis_lib.folds.adapters import adapter_for
+from analysis_lib.folds.adapters import Adapter
 from analysis_lib.folds.blocks import Block, NotLines, line_blocks, parsed_blocks, starts_as_lines
 from analysis_lib.folds.caps import passed_over
 from analysis_lib.folds.decoding import NUMBERS, TEXTS, Decoded, Decoder
@@ -37,14 +37,13 @@ def _keys(decoded: Decoded, spool: Spool) -> pl.DataFrame:
 
 
 def _blocks(decoder: Decoder, file: int) -> Iterator[Block]:
-    path, adapter = decoder.files[file], decoder.adapter
+    path, adapter, header = decoder.files[file], decoder.adapter, decoder.part.header
     if file not in decoder.careful and starts_as_lines(path):
         return line_blocks(path, file)
     if decoder.survey and adapter.key_columns:
-        return parsed_blocks(path, file, adapter.key_columns, only=True)
-    return parsed_blocks(
-        path, file, adapter.columns, numbers=None if decoder.numbers is None else decoder.numbers[file]
-    )
+        return parsed_blocks(path, file, adapter.key_columns, only=True, header=header)
+    numbers = None if decoder.numbers is None else decoder.numbers[file]
+    return parsed_blocks(path, file, adapter.columns, numbers=numbers, header=header)
 
 
 def _read(decoder: Decoder, spool: Spool, workers: Workers, stop_at: int | None) -> pl.DataFrame:
@@ -92,10 +91,10 @@ def _is_passed_over(keys: pl.DataFrame, part: Part, limit: int | None) -> pl.Exp
 
 
 def load_part(
-    part: Part, files: list[Path], seed: int, spool: Spool, workers: Workers, limit: int | None
+    part: Part, files: list[Path], adapter: Adapter, seed: int, spool: Spool, workers: Workers, limit: int | None
 ) -> pl.DataFrame:
     """The keys of the rows of `part`, in the order of `files`, each with its `outcome` so far."""
-    decoder, stop_at = Decoder(part, files, adapter_for(part, files), seed), limit if part.fold == "train" else None
+    decoder, stop_at = Decoder(part, files, adapter, seed), limit if part.fold == "train" else None
     surveys = part.fold == "train" and part.preselect_margin is not None
     keys = _read(replace(decoder, survey=surveys), spool, workers, stop_at)
     is_passed_over = _is_passed_over(keys, part, limit)

@@ -16,8 +16,17 @@ from typing import Any
 
 import jiter
 
+from analysis_lib.folds.spelling import (
+    plain_name,
+    unaccented,
+    ungrouped,
+    with_endings_joined,
+    without_apostrophes,
+    written_out,
+)
+
 # %% ../../nbs/folds/matching.ipynb #e060e694
-NORMALISER_VERSION = 1
+NORMALISER_VERSION = 2
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\U00020000-\U000323af"
 _GAPS = "‘’‚‛“”„‟«»‹›ʼ「」『』。、・¡¿।॥؟،؛۔։።—―"
 _DASHES = "‐‑‒–−"
@@ -74,15 +83,16 @@ _IDLE = {
 }
 
 
-def normal_text(text: str) -> bytes:
+def normal_text(text: str, version: int = NORMALISER_VERSION) -> bytes:
     """The normal form of `text`, in UTF-8. A text that is only punctuation keeps it."""
-    spaced = text
+    spaced, respells = text, version > 1
     if not text.isascii():
-        text = _folded(text)
+        text = unaccented(_folded(text)) if respells else _folded(text)
         spaced = _BEYOND_ASCII.sub(
             lambda run: "".join(map(_spaced, run[0])), _AS_PAUSE.sub(" ", text) if "–" in text else text
         )
-    form = spaced.encode().translate(_PLAIN)
+    form = spaced.encode()
+    form = without_apostrophes(ungrouped(form).translate(_PLAIN)) if respells else form.translate(_PLAIN)
     symbols = set(form.translate(None, _NO_SYMBOL))
     for mark, idle in _IDLE.items():
         if mark in symbols:
@@ -91,67 +101,90 @@ def normal_text(text: str) -> bytes:
         form = form.replace(b"%c" % symbol, b" %c " % symbol)
     while len(shorter := form.replace(b"  ", b" ")) < len(form):
         form = shorter
+    form = with_endings_joined(form) if respells else form
     return form.strip() or "".join(text.split()).encode()
 
-# %% ../../nbs/folds/matching.ipynb #3ac5a7f5
+# %% ../../nbs/folds/matching.ipynb #9be0881c
 # Keys and options recur everywhere, and a long text among the few rows of its family.
 _short_text, _long_text = lru_cache(maxsize=1 << 14)(normal_text), lru_cache(maxsize=16)(normal_text)
 
 
-def _text(text: str) -> bytes:
-    return _short_text(text) if len(text) < 64 else _long_text(text)
+def _text(text: str, version: int) -> bytes:
+    return _short_text(text, version) if len(text) < 64 else _long_text(text, version)
 
 
-def _normal_value(value: Any) -> bytes:
+def _normal_value(value: Any, version: int) -> bytes:
     kind = type(value)
     if kind is str:
-        return b'"%b"' % _text(value)
+        return b'"%b"' % _text(value, version)
     if kind is dict:
-        return b"{%b}" % b",".join(
-            sorted([b"%b,%b" % (_normal_value(key), _normal_value(each)) for key, each in value.items()])
-        )
+        pairs = [b"%b,%b" % (_normal_value(key, version), _normal_value(each, version)) for key, each in value.items()]
+        return b"{%b}" % b",".join(sorted(pairs))
     if kind is list:
-        return b"[%b]" % b",".join(map(_normal_value, value))
+        return b"[%b]" % b",".join([_normal_value(each, version) for each in value])
     if kind is float and value.is_integer():
         return b"%d" % value
     return repr(value).encode("utf-8", "ignore")
 
 
-def normal_state(state: Any) -> bytes:
+def normal_state(state: Any, version: int = NORMALISER_VERSION) -> bytes:
     """The normal form of `state`, which is empty only if `state` is blank or None."""
     if type(state) is not str:
         if type(state) is bytes:  # invalid, but it still makes a claim
-            return normal_state(state.decode(errors="ignore"))
-        return b"" if state is None else _normal_value(state)
+            return normal_state(state.decode(errors="ignore"), version)
+        return b"" if state is None else _normal_value(state, version)
     bare = state.lstrip(" \t\r\n\ufeff\u200b")
     if bare[:1] in ("{", "["):
         with suppress(ValueError):
-            return _normal_value(jiter.from_json(bare.encode(), catch_duplicate_keys=True))
-    return _long_text(state)
+            return _normal_value(jiter.from_json(bare.encode(), catch_duplicate_keys=True), version)
+    return _long_text(state, version)
 
 # %% ../../nbs/folds/matching.ipynb #fd8f8b3e
-def normal_question(question: dict[str, Any]) -> bytes:
+def normal_question(question: dict[str, Any], version: int = NORMALISER_VERSION) -> bytes:
     """The normal form of a valid `question`."""
     keys, criteria = [], question.get("criteria") or {}
     if type(criteria) is dict:  # keys are labels, so they stay as they are
         keys, criteria = sorted(criteria), [criteria[key] or "" for key in sorted(criteria)]
-    options = list(map(_text, criteria))
+    options = [_text(words, version) for words in criteria]
     if len(set(options)) < len(set(criteria)):  # the question is about what the normal form ignores
         options = [ascii(criteria).encode()]
-    return b"\n".join([f"{question['type']} {keys!a}".encode(), _text(question["instructions"]), *options])
+    return b"\n".join([f"{question['type']} {keys!a}".encode(), _text(question["instructions"], version), *options])
 
-# %% ../../nbs/folds/matching.ipynb #64f1f650
+# %% ../../nbs/folds/matching.ipynb #460c0d1c
+_FROM_STATE = re.compile("state-[0-9a-f]{16}")
+
+
+def normal_family(name: str, version: int = NORMALISER_VERSION) -> str:
+    """The normal form of a family's `name`."""
+    if version == 1 or _FROM_STATE.fullmatch(name):
+        return name
+    return plain_name(name.lower() if name.isascii() else unaccented(_folded(name)))
+
+# %% ../../nbs/folds/matching.ipynb #cba72c38
 _WORD = re.compile(rb"[a-z0-9_\x80-\xff]+")
+_PIECE = re.compile(rb'[a-z_\x80-\xff][\w\x80-\xff]*|(?:- )?(?:\d+ )?\. \d+|- \d+|[\w\x80-\xff.-]+|[^ ",]')
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}](?: [{_UNSPACED}])*")
 
 
+def _in_pairs(run: re.Match[str]) -> str:
+    characters = run[0].replace(" ", "")
+    return " ".join(characters[start : start + 2] for start in range(max(len(characters) - 1, 1)))
+
+
+def _paired(form: bytes) -> bytes:
+    return form if form.isascii() else _UNSPACED_RUN.sub(_in_pairs, form.decode()).encode()
+
+
+def pieces_of(state: Any) -> list[bytes]:
+    """The pieces of `state`, in order."""
+    pieces = written_out(_PIECE.findall(_paired(normal_state(state))))
+    is_slip = pieces[-1:] in ([b">"], [b"/"]) and b"".join(pieces[:-1]).isalpha()  # on the keys of "." and "?"
+    return pieces[:-1] if is_slip else pieces
+
+
 def words_of(state: Any) -> frozenset[bytes]:
-    """The words of `state`, without its symbols."""
-    form = normal_state(state)
+    """The words of `state` as they are spelt, without its symbols."""
+    words = _WORD.findall(form := _paired(normal_state(state, version=1)))
     if form.isascii():
-        return frozenset(_WORD.findall(form))
-    text = form.decode()
-    runs = [run.replace(" ", "") for run in _UNSPACED_RUN.findall(text)]
-    pairs = {run[start : start + 2].encode() for run in runs for start in range(max(len(run) - 1, 1))}
-    words = _WORD.findall(_UNSPACED_RUN.sub(" ", text).encode())
-    return frozenset(word for word in words if unicodedata.category(word.decode()[0])[0] in "LN") | pairs
+        return frozenset(words)
+    return frozenset(word for word in words if unicodedata.category(word.decode()[0])[0] in "LMN")

@@ -20,7 +20,7 @@ from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.core.files import expanded
 from analysis_lib.folds.rows import FOLDS
 
-# %% ../../nbs/folds/recipes.ipynb #83b4385b
+# %% ../../nbs/folds/recipes.ipynb #d0bd47f6
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0)]
 
@@ -28,27 +28,81 @@ Count = Annotated[int, Field(ge=0)]
 class Columns(Table):
     """Which column of a table holds what."""
 
-    state: Name
+    state: list[Name] = Field(min_length=1)
     label: Name
+    options: list[Name] = []
     id: Name | None = None
     family: Name | None = None
     suite: Name | None = None
+
+    @field_validator("state", "options", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
 class Question(Table):
     """What is asked of every row of a table."""
 
-    type: Literal["noul", "choice", "score"]
+    type: Literal["noul", "choice", "score"] = "choice"
     instructions: Name
     criteria: Any = None
-    first: int = 0
+    answer: Literal["letter", "index", "text"] | None = None
+    first: int | None = None
 
 
 class NearDuplicates(Table):
     """What counts as nearly the same state, and what is done about it."""
 
-    threshold: float = Field(default=0.8, gt=0, le=1)
-    action: Literal["report", "drop", "off"] = "report"
+    threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+    action: Literal["report", "drop", "off"] = "drop"
+
+# %% ../../nbs/folds/recipes.ipynb #4d002337
+def positional(name: Any, header: bool) -> Any:
+    """The name of the column that a recipe calls `name`, or of each in a list."""
+    if isinstance(name, list):
+        return [positional(each, header) for each in name]
+    if header:
+        if type(name) is int:
+            raise ValueError("a column goes by its position only with header = false. Set that, or give its name")
+        return name
+    if type(name) is not int and not (isinstance(name, str) and name.isdecimal()):
+        return name
+    if int(name) < 1:
+        raise ValueError(f"there is no column {name}: positions count from 1")
+    return f"column_{int(name)}"
+
+
+def _table_keys(keys: Any) -> Any:
+    if not isinstance(keys, dict) or not isinstance(keys.get("columns"), dict):
+        return keys
+    header = keys.get("header") is not False
+    keys = keys | {"columns": {role: positional(name, header) for role, name in keys["columns"].items()}}
+    if isinstance(keys.get("where"), dict):
+        keys["where"] = {positional(name, header): value for name, value in keys["where"].items()}
+    if keys["columns"].get("options") and isinstance(keys.get("question", {}), dict):
+        keys["question"] = {"instructions": "Which option is right?"} | keys.get("question", {})
+    return keys
+
+# %% ../../nbs/folds/recipes.ipynb #71bf2573
+def _require_pattern(key: str, pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{key} has {pattern!r}, which is no regular expression ({error})") from None
+
+
+def _require_fitting(columns: Columns, question: Question) -> None:
+    if columns.label in (*columns.state, *columns.options):
+        raise ValueError(f"{columns.label!r} is the label, so it cannot be in the state or the options too")
+    if columns.options and (question.type != "choice" or question.criteria is not None):
+        raise ValueError("with columns.options, the question is a choice and has no criteria")
+    if question.answer and not columns.options:
+        raise ValueError("question.answer is only for a table with columns.options")
+    if columns.options and question.first not in (None, 0, 1):
+        raise ValueError("question.first is the index of the first option: 0 or 1")
+    if question.first and question.type != "score" and not columns.options:
+        raise ValueError("question.first is only for the type score, or with columns.options")
 
 # %% ../../nbs/folds/recipes.ipynb #ff902e93
 class Part(Table):
@@ -65,7 +119,9 @@ class Part(Table):
     per_source_cap: Count | None = None
     cap: Count | None = None
     preselect_margin: Annotated[float, Field(ge=1)] | None = None
+    header: bool = True
     columns: Columns | None = None
+    family_pattern: Name | None = None
     where: dict[str, Any] = {}
     question: Question | None = None
     options: dict[str, Any] = {}
@@ -90,21 +146,29 @@ class Part(Table):
             raise ValueError("each cap must be a whole number. Put a prefix that has a dot in quotes")
         return caps
 
+    @model_validator(mode="before")
+    @classmethod
+    def _by_position(cls, keys: Any) -> Any:
+        return _table_keys(keys)
+
     @model_validator(mode="after")
     def _consistent(self) -> "Part":
         for pattern in self.exclude_sources:
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"exclude_sources has {pattern!r}, which is no regular expression ({error})") from None
+            _require_pattern("exclude_sources", pattern)
+        if self.family_pattern:
+            _require_pattern("family_pattern", self.family_pattern)
+            if not (self.columns and self.columns.family):
+                raise ValueError("family_pattern needs columns.family, the column to look in")
         if self.share is not None and not (len(self.share) == 2 and 0 <= self.share[0] < self.share[1] <= 1):
             raise ValueError("share must be a start and a greater end from 0 to 1, such as [0, 0.1]")
         if self.preselect_margin is not None and not self.is_capped:
             raise ValueError("preselect_margin oversamples the caps, and there is none. Give one")
         if self.adapter == "table" and not (self.columns and self.question):
             raise ValueError("the adapter table needs columns and question")
-        if self.adapter != "table" and (self.columns or self.question or self.where):
-            raise ValueError('columns, where and question are only for adapter = "table"')
+        if self.adapter != "table" and (self.columns or self.question or self.where or not self.header):
+            raise ValueError('columns, where, header and question are only for adapter = "table"')
+        if self.columns and self.question:
+            _require_fitting(self.columns, self.question)
         if self.options and self.adapter in ("rows", "suite", "table"):
             raise ValueError("options are only for an adapter of your own")
         return self
@@ -113,7 +177,7 @@ class Part(Table):
 class Recipe(Table):
     """A whole build."""
 
-    name: Name
+    name: Name | None = None
     seed: int = 20260920
     max_input_tokens: int = Field(default=8192, ge=1)
     near_duplicates: NearDuplicates = NearDuplicates()
@@ -133,7 +197,7 @@ def read_recipe(path: Path) -> Recipe:
     for name, count in Counter(part.name for part in parts).items():
         if count > 1:
             raise InputError(f"{path}: the panel {name} is repeated. Rename one, or list its files in one part.")
-    parts = [part.model_copy(update={"dataset": part.dataset or recipe.name}) for part in parts]
+    parts = [part.model_copy(update={"dataset": part.dataset or recipe.name or "unnamed"}) for part in parts]
     return recipe.model_copy(update={"part": sorted(parts, key=lambda part: FOLDS.index(part.fold))})
 
 # %% ../../nbs/folds/recipes.ipynb #7e1190f1

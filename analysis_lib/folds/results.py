@@ -20,6 +20,7 @@ from analysis_lib.core.hashing import sha256_file
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.run_tables import read_table
 from analysis_lib.folds.checking import FOLDS_FORMAT, Census
+from analysis_lib.folds.fates import dropped_rows, found_rows
 from analysis_lib.folds.ledger import DROP_STAGES
 from analysis_lib.folds.prompts import state_text
 from analysis_lib.folds.rows import FOLDS
@@ -51,8 +52,9 @@ def label_table(censuses: dict[str, Census]) -> pl.DataFrame:
 class FoldBuild:
     """A finished build. Get one from `read_folds`.
 
-    `manifest` is a dict, and `rows(fold)` streams a fold. The rest are polars frames: the `funnel` of what each part
-    loaded and dropped, the `overlaps` between parts, the counts of `labels`, and the matched `pairs` of rows.
+    `manifest` is a dict, `rows(fold)` streams a fold, and `find(text)` says what became of a row. The rest are polars
+    frames: the `funnel` of what each part loaded and dropped, the `overlaps` between parts, the counts of `labels`,
+    and the matched `pairs` of rows.
     """
 
     folder: Path
@@ -72,6 +74,16 @@ class FoldBuild:
             )
         with path.open("rb") as file:
             yield from map(jiter.from_json, file)
+
+    def find(self, text: str, most: int = 1000) -> pl.DataFrame:
+        """Up to `most` rows, of any part, that have `text` in their id or their state. This reads `test` too.
+
+        Each has its `id`, `part`, `state` and `label`, the `kind` of its outcome and a sentence `why`. The row that
+        caused that is in the columns that start with `matched_`.
+        """
+        selected = ((fold, row) for fold in FOLDS for row in self.rows(fold))
+        dropped = dropped_rows(self.folder, self.manifest["outputs"], self.pairs)
+        return found_rows(text, selected, dropped, self.pairs, most)
 
 
 def read_folds(folder: StrPath) -> FoldBuild:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/folds/selection.ipynb #324a4e21
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from analysis_lib.core.hashing import sha256_value
 from analysis_lib.core.methods import method
 from analysis_lib.core.runs import Run
 from analysis_lib.folds.accounts import Accounts, part_counts
+from analysis_lib.folds.adapters import adapter_for
 from analysis_lib.folds.caps import passed_over
 from analysis_lib.folds.contamination import decontaminate, deduplicate
+from analysis_lib.folds.fields import find_fields
 from analysis_lib.folds.keys import NO_KEY, row_line
 from analysis_lib.folds.ledger import Ledger, Spool
 from analysis_lib.folds.lengths import filter_lengths
@@ -28,6 +31,7 @@ from analysis_lib.folds.near_duplicates import find_near
 from analysis_lib.folds.prompts import Prompter
 from analysis_lib.folds.recipes import Recipe
 from analysis_lib.folds.rows import FOLDS
+from analysis_lib.folds.table_questions import with_options
 from analysis_lib.folds.workers import Workers
 
 # %% ../../nbs/folds/selection.ipynb #7b09985a
@@ -68,12 +72,14 @@ def write_fold(ledger: Ledger, fold: str, renamed: dict[int, str], path: Path) -
             file.write(b"".join(lines))
 
 # %% ../../nbs/folds/selection.ipynb #bc88e4ea
-def select_rows(ledger: Ledger, recipe: Recipe, prompter: Prompter | None, workers: Workers) -> pl.DataFrame:
+def select_rows(
+    ledger: Ledger, recipe: Recipe, fields: pl.DataFrame, prompter: Prompter | None, workers: Workers
+) -> pl.DataFrame:
     """Give every row of `ledger` its outcome. Returns the near duplicates."""
     near = []
     for fold in FOLDS:
-        decontaminate(ledger, fold)
-        near.append(find_near(ledger, fold, recipe.near_duplicates, workers))
+        decontaminate(ledger, fold, fields)
+        near.append(find_near(ledger, fold, fields, recipe.near_duplicates, workers))
     for number, part in enumerate(recipe.parts):
         if part.fold == "train":
             deduplicate(ledger, number)
@@ -84,42 +90,62 @@ def select_rows(ledger: Ledger, recipe: Recipe, prompter: Prompter | None, worke
             ledger.drop(left.filter(pl.col("family").is_in(passed_over(left, part).implode())), "over_cap")
     return pl.concat(near)
 
-# %% ../../nbs/folds/selection.ipynb #fa24a513
-Draft = tuple[dict[str, Path], dict[str, Any], dict[str, pl.DataFrame]]  # files, the counts of each part, and tables
+# %% ../../nbs/folds/selection.ipynb #5f4a053c
+@dataclass(frozen=True)
+class Draft:
+    """A build's `paths` by name, the counts of its `parts`, its small `tables`, and what was `inferred`."""
+
+    paths: dict[str, Path]
+    parts: dict[str, Any]
+    tables: dict[str, pl.DataFrame]
+    inferred: list[str]
 
 
-def _tables(ledger: Ledger, accounts: Accounts) -> dict[str, pl.DataFrame]:
-    claims = [ledger.of_fold(fold).select("state", "family", fold=pl.lit(fold)) for fold in FOLDS[:-1]]
+DRAFT_FILES = (*(f"{name}.jsonl" for name in (*FOLDS, "dropped", "near_duplicates")), "tables/dropped.parquet")
+
+
+def _tables(ledger: Ledger, accounts: Accounts, fields: pl.DataFrame) -> dict[str, pl.DataFrame]:
+    claims = []
+    for fold in FOLDS[:-1]:
+        keys = ledger.of_fold(fold).select("row", "state", "family", fold=pl.lit(fold))
+        claims += [
+            keys,
+            fields.filter("distinctive").select("row", "state").join(keys.drop("state"), on="row").sort("row"),
+        ]
     matches = accounts.matches().sort("row")
     return {
-        "claims": pl.concat(claims).filter(pl.col("family") != NO_KEY).unique(maintain_order=True),
+        "claims": pl.concat(claims).drop("row").filter(pl.col("family") != NO_KEY).unique(maintain_order=True),
         "overlaps": matches.group_by("part", "matched_part", "kind", maintain_order=True).len("rows"),
         "pairs": accounts.pairs(matches),
     }
 
 
-@method("fold_selection", revision=0)
+@method("fold_selection", revision=1)
 def draft_folds(
     run: Run, recipe: Recipe, files: list[list[Path]], prompter: Prompter | None, workers: Workers, limit: int | None
 ) -> Draft:
     """Build the folds of `recipe`, whose parts have `files`, in scratch files of `run`."""
-    paths = {f"{name}.jsonl": run.scratch_file() for name in (*FOLDS, "dropped", "near_duplicates")}
+    parts, inferred = with_options(recipe.parts, files)
+    adapters = list(map(adapter_for, parts, files))
+    inferred += [note for adapter in adapters for note in adapter.notes]
+    for note in inferred:
+        run.log.say(note)
+    paths = {name: run.scratch_file() for name in DRAFT_FILES}
     with (scratch := run.scratch_file()).open("w+b") as file:
-        spool, sources = Spool(file), zip(recipe.parts, files, strict=True)
-        ledger = Ledger(
-            recipe.parts, [load_part(*source, recipe.seed, spool, workers, limit) for source in sources], spool
-        )
+        spool, sources = Spool(file), zip(parts, files, adapters, strict=True)
+        ledger = Ledger(parts, [load_part(*source, recipe.seed, spool, workers, limit) for source in sources], spool)
         run.log.note(f"Read {len(ledger.keys):,} rows")
-        near = select_rows(ledger, recipe, prompter, workers)
+        fields = find_fields(ledger)
+        near = select_rows(ledger, recipe, fields, prompter, workers)
         run.log.note("Selected the rows")
-        names = [part.name for part in recipe.parts]
+        names = [part.name for part in parts]
         renamed = new_ids(ledger.having(ledger.keys.select("row", "id", "part", "digest"), "selected"), names)
         for fold in FOLDS:
             write_fold(ledger, fold, renamed, paths[f"{fold}.jsonl"])
         accounts = Accounts(ledger, files, near)
-        accounts.write_dropped(paths["dropped.jsonl"])
+        accounts.write_dropped(paths["dropped.jsonl"], paths["tables/dropped.parquet"])
         accounts.write_near(paths["near_duplicates.jsonl"])
         counts = {name: part_counts(ledger, number, near, renamed) for number, name in enumerate(names)}
-        tables = _tables(ledger, accounts)
+        tables = _tables(ledger, accounts, fields)
     scratch.unlink()
-    return paths, counts, tables
+    return Draft(paths, counts, tables, inferred)

@@ -5,140 +5,114 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/folds/table_rows.ipynb #64ec71e6
-import warnings
-from collections import Counter
+# %% ../../nbs/folds/table_rows.ipynb #e902dcae
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from analysis_lib.core.errors import InputError, did_you_mean, some
-from analysis_lib.core.readers.numbers import typed_number
-from analysis_lib.core.tables import with_names
-from analysis_lib.folds.blocks import parsed_blocks
+from analysis_lib.core.errors import InputError, did_you_mean
 from analysis_lib.folds.matching import normal_text
 from analysis_lib.folds.recipes import Part, Question
 from analysis_lib.folds.rows import Invalid, options_of
+from analysis_lib.folds.table_cells import cell_text, distinct_cells, rating_answer, records, require_columns
+from analysis_lib.folds.table_options import WAY_WORDS, OwnOptions
+from analysis_lib.folds.table_questions import Instructions
 
-# %% ../../nbs/folds/table_rows.ipynb #5b6cc2b1
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "1.0": True, "0.0": False}
-
-
+# %% ../../nbs/folds/table_rows.ipynb #c1ad686d
 _form = lru_cache(maxsize=1024)(normal_text)
 
 
-def cell_text(value: Any) -> str:
-    """`value` as a CSV would have it, without the spaces around it."""
-    if type(value) is float and value.is_integer():
-        return str(int(value))
-    return "" if value is None or value != value else str(value).lower() if type(value) is bool else str(value).strip()
-
-# %% ../../nbs/folds/table_rows.ipynb #d5e71292
-def rating_answer(text: str, first: int, count: int) -> tuple[Any, Any]:
-    """The label and target of the rating `text`, on a scale of `count` places from `first`."""
-    number = typed_number(text.replace(",", "."))
-    if number is None:
-        return text, None
-    place = number - first
-    if not 0 <= place <= count - 1:
-        return -1, None
-    lower, upper_share = int(place), place % 1
-    if not upper_share:
-        return lower, None
-    target = [0.0] * count
-    target[lower : lower + 2] = float(1 - upper_share), float(upper_share)
-    return lower + (upper_share > 0.5), target
-
-# %% ../../nbs/folds/table_rows.ipynb #2b9b806e
-def _require_columns(values: dict[str, Any], wanted: tuple[str, ...]) -> None:
-    for name in wanted:
-        if name not in values:
-            raise InputError(f"there is no column {name!r}; there are {some(values, 12)}.{did_you_mean(name, values)}")
+def _where(part: Part, files: list[Path]) -> dict[str, set[str]]:
+    where = {name: set(map(cell_text, each if isinstance(each, list) else [each])) for name, each in part.where.items()}
+    for name in (name for name, values in where.items() if len(values) > 1):
+        known = distinct_cells(files, name, part.header)
+        absent = sorted(where[name] - {"", "true", "false", *known})
+        if absent:
+            hint = did_you_mean(absent[0], known[:1000])
+            raise InputError(f"{part.name}: in where, no row has {absent[0]!r} in the column {name!r}.{hint}")
+    return where
 
 
-def _labels(files: list[Path], column: str) -> list[str]:
-    labels = set()
-    for path in files:
-        for block in parsed_blocks(path, 0, (column,), only=True):
-            for _, line, values in block.records():
-                try:
-                    values = with_names(values, (column,))
-                    _require_columns(values, (column,))
-                except InputError as error:
-                    raise InputError(f"{path}, line {line}: {error}") from None
-                labels.add(cell_text(values[column]))
-    return sorted(labels - {""})
+def _is_wanted(name: str, text: str, wanted: set[str]) -> bool:
+    if text in wanted or text.lower() in wanted & {"true", "false"}:
+        return True
+    near = [each for each in sorted(wanted) if _form(each) == _form(text)]
+    if near:
+        raise InputError(f"{name} is {text!r}, and where has {near[0]!r}. Mend the cell, or list both in where.")
+    return False
+
+# %% ../../nbs/folds/table_rows.ipynb #8141cbc7
+def _state(values: dict[str, Any], columns: list[str]) -> Any:
+    if len(columns) == 1:
+        return values[columns[0]]
+    state = {
+        name: values[name] if isinstance(values[name], list | dict) else cell_text(values[name]) for name in columns
+    }
+    return state if any(state.values()) else None
 
 
-def _asked(question: Question, files: list[Path], column: str) -> dict[str, Any]:
+def _family_pattern(part: Part, files: list[Path]) -> re.Pattern[str] | None:
+    if part.family_pattern is None or part.columns is None or part.columns.family is None:
+        return None
+    pattern, column = re.compile(part.family_pattern), part.columns.family
+    if not any(pattern.search(cell_text(values[column])) for _, values in records(files, (column,), part.header)):
+        raise InputError(f"{part.name}: family_pattern matches no cell of the column {column!r}. Mend it.")
+    return pattern
+
+
+def _asked(question: Question) -> dict[str, Any]:
     criteria = question.criteria
-    if question.type == "choice":
-        if criteria is None:
-            criteria = _labels(files, column)
-            alike = [each for each, count in Counter(map(_form, criteria)).items() if count > 1]
-            if alike:
-                twins = some(repr(label) for label in criteria if _form(label) == alike[0])
-                warnings.warn(f"{files[0]}: the labels {twins} look alike, and are separate options.", stacklevel=2)
-        if isinstance(criteria, list):
-            criteria = dict.fromkeys(map(cell_text, criteria))
-        elif isinstance(criteria, dict):
-            criteria = {key: words or None for key, words in criteria.items()}
+    if question.type == "choice" and isinstance(criteria, list):
+        criteria = dict.fromkeys(map(cell_text, criteria))
+    elif question.type == "choice" and isinstance(criteria, dict):
+        criteria = {key: words or None for key, words in criteria.items()}
     return {"type": question.type, "instructions": question.instructions, "criteria": criteria}
 
-# %% ../../nbs/folds/table_rows.ipynb #24329394
+# %% ../../nbs/folds/table_rows.ipynb #57603847
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "1.0": True, "0.0": False}
+
+
 class TableRows:
     """Turns a record of one of `files` into the rows of `part`: one, or none if `where` leaves it out."""
 
     def __init__(self, part: Part, files: list[Path]) -> None:
         assert part.columns is not None and part.question is not None
-        self._columns, self._first = part.columns.model_dump(exclude_none=True), part.question.first
-        self._question = _asked(part.question, files, part.columns.label)
-        try:
-            self._count = len(options_of(self._question))
-        except Invalid as fault:
-            if part.question.type == "choice" and part.question.criteria is None and not self._question["criteria"]:
-                raise InputError(f"{part.name}: {files[0].name} has no row with a {part.columns.label!r}.") from None
-            found = (
-                f" The column {part.columns.label!r} has {len(self._question['criteria']):,} labels."
-                if part.question.criteria is None and part.question.type == "choice"
-                else ""
-            )
-            raise InputError(f"{part.name}: in question, {fault}.{found}") from None
-        if part.question.first and part.question.type != "score":
-            raise InputError(f"{part.name}: question.first is only for the type score.")
-        self._where = {
-            name: set(map(cell_text, value if isinstance(value, list) else [value]))
-            for name, value in part.where.items()
-        }
-        for name in (name for name, values in self._where.items() if len(values) > 1):
-            absent = sorted(self._where[name] - {"", "true", "false", *(known := _labels(files, name))})
-            if absent:
-                hint = did_you_mean(absent[0], known[:1000])
-                raise InputError(f"{part.name}: in where, no row has {absent[0]!r} in the column {name!r}.{hint}")
-        self.columns = tuple(dict.fromkeys([*self._columns.values(), *self._where]))
-        keys = [name for role, name in self._columns.items() if role != "state" or "family" not in self._columns]
-        self.key_columns = (*keys, *self._where)
+        self._state, self._first, self._question = part.columns.state, part.question.first or 0, _asked(part.question)
+        self._names = part.columns.model_dump(exclude_none=True, exclude={"state", "options"})
+        self._options = OwnOptions(part, files) if part.columns.options else None
+        self.notes = []
+        if self._options is None:
+            try:
+                self._count = len(options_of(self._question))
+            except Invalid as fault:
+                raise InputError(f"{part.name}: in question, {fault}.") from None
+        elif self._options.ways:
+            self.notes = [f"The answers of {part.name} are read as {WAY_WORDS[self._options.ways[0]]}."]
+        _, first = next(records(files, (*self._state, part.columns.label), part.header, only=False), ("", {}))
+        self._instructions = Instructions(part, list(first))
+        self._where, self._pattern = _where(part, files), _family_pattern(part, files)
+        keys = [*self._names.values(), *self._where]
+        others = [*self._state, *part.columns.options, *self._instructions.quoted.values()]
+        self.columns = tuple(dict.fromkeys([*others, *keys]))
+        self.key_columns = (*keys, *([] if "family" in self._names else self._state))
 
     def _answer(self, text: str) -> tuple[Any, Any]:
         if self._question["type"] == "score" and text:
             return rating_answer(text, self._first, self._count)
         return (_TRUTHS.get(text.lower(), text) if self._question["type"] == "noul" else text) if text else None, None
 
-    def _is_wanted(self, name: str, text: str) -> bool:
-        if text in (wanted := self._where[name]) or text.lower() in wanted & {"true", "false"}:
-            return True
-        near = [each for each in sorted(wanted) if _form(each) == _form(text)]
-        if near:  # left out, it would claim nothing
-            raise InputError(f"{name} is {text!r}, and where has {near[0]!r}. Mend the cell, or list both in where.")
-        return False
-
     def __call__(self, values: dict[str, Any]) -> list[dict[str, Any]]:
-        _require_columns(values, self.columns)
-        if not all(self._is_wanted(name, cell_text(values[name])) for name in self._where):
+        require_columns(values, self.columns)
+        if not all(_is_wanted(name, cell_text(values[name]), wanted) for name, wanted in self._where.items()):
             return []
-        row = {role: cell_text(values[name]) or None for role, name in self._columns.items() if role != "state"}
-        label, target = self._answer(row["label"] or "")
-        return [
-            row
-            | {"state": values[self._columns["state"]], "question": self._question, "label": label, "target": target}
-        ]
+        row: dict[str, Any] = {role: cell_text(values[name]) or None for role, name in self._names.items()}
+        found = self._pattern and self._pattern.search(row["family"] or "")
+        if found:
+            row["family"] = found[1 if found.re.groups else 0] or row["family"]
+        question = self._question | {"instructions": self._instructions(values)}
+        if self._options is None:
+            row["label"], row["target"] = self._answer(row["label"] or "")
+        else:
+            question["criteria"], row["label"] = self._options(values)
+        return [row | {"state": _state(values, self._state), "question": question}]

@@ -6,8 +6,10 @@
 __all__ = ['FoldExplorer']
 
 # %% ../../nbs/widgets/fold_explorer.ipynb #595e205f
+import shutil
+import weakref
 from collections.abc import Callable
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import Any
 
 import ipywidgets as ui
@@ -20,7 +22,7 @@ from analysis_lib.core.plots import save_figure
 from analysis_lib.folds.build import build_folds
 from analysis_lib.folds.plots import plot_funnel, plot_labels
 from analysis_lib.folds.results import read_folds
-from analysis_lib.widgets.fold_views import FoldViews
+from analysis_lib.widgets.fold_views import FoldViews, funnel_html, part_html, rows_html
 from analysis_lib.widgets.panel import Panel
 from analysis_lib.widgets.saving import SaveBar
 
@@ -35,15 +37,17 @@ class _Board(ui.VBox):
         self.views, look = views, {"style": {"description_width": "auto"}}
         self.controls = {
             "part": ui.Dropdown(options=views.built.funnel["part"].to_list(), description="Part", **look),
-            "kind": ui.Dropdown(options=["all", *sorted(set(views.built.pairs["kind"]))], description="Match", **look),
-            "search": ui.Text(description="Search", placeholder="a word or an id", **look),
+            "kind": ui.Dropdown(options=views.kinds, description="Fate", **look),
+            "search": ui.Text(
+                description="Search", placeholder="words or an id, then Enter", continuous_update=False, **look
+            ),
         }
-        self.funnel, self.part, self.pairs = (Panel(self._heard) for _ in range(3))
+        self.funnel, self.part, self.rows = (Panel(self._heard) for _ in range(3))
         self.saving, row = (
             SaveBar(_PLOTS, save),
             ui.HBox(list(self.controls.values()), layout={"flex_flow": "row wrap"}),
         )
-        super().__init__([self.funnel, row, self.part, self.pairs, self.saving], layout={"max_width": "1200px"})
+        super().__init__([self.funnel, row, self.part, self.rows, self.saving], layout={"max_width": "1200px"})
         self.update({})
         for name, control in self.controls.items():
             control.observe(lambda change, name=name: self._heard({name: change["new"]}), "value")
@@ -54,7 +58,7 @@ class _Board(ui.VBox):
         vars(views).update({"row": 0} | changes)
         for name, control in self.controls.items():
             control.value = getattr(views, name)
-        self.funnel.html, self.part.html, self.pairs.html = views.funnel_html(), views.part_html(), views.pairs_html()
+        self.funnel.html, self.part.html, self.rows.html = funnel_html(views), part_html(views), rows_html(views)
 
     def _heard(self, changes: dict[str, Any]) -> None:
         if any(getattr(self.views, name) != value for name, value in changes.items()):
@@ -64,18 +68,20 @@ class _Board(ui.VBox):
 class FoldExplorer:
     """The build in the folder `source`, or that of the shipped recipe.
 
-    The views are "funnel", and the selected part's "overlaps", "labels" and "pairs".
+    The views are "funnel", and the selected part's "overlaps", "labels" and "pairs". "rows" has the part's dropped
+    rows with their causes, or with a search the rows of every part that have that id or text.
     """
 
     def __init__(self, source: StrPath | None = None) -> None:
-        with TemporaryDirectory() as scratch:
-            if source is None:
-                build_folds(out=scratch)
-            self._views = FoldViews(read_folds(scratch if source is None else source))
+        if source is None:
+            source = mkdtemp()
+            weakref.finalize(self, shutil.rmtree, source, ignore_errors=True)
+            build_folds(out=source)
+        self._views = FoldViews(read_folds(source))
         self._board = _Board(self._views, self.save)
 
     def select(self, **choices: Any) -> None:
-        """Set the `part`, or the `kind` of match, the `search` text and the first `row` of the pairs."""
+        """Set the `part`, the `kind` of fate, the `search` text, or the first `row` that is shown."""
         for name, value in choices.items():
             require_among("control", name, [*self._board.controls, "row"])
             if name in ("part", "kind"):
@@ -86,7 +92,7 @@ class FoldExplorer:
 
     def frame(self, view: str) -> pl.DataFrame:
         """The data of `view`, for what is selected."""
-        require_among("view", view, [*_PLOTS, "overlaps", "pairs"])
+        require_among("view", view, [*_PLOTS, "overlaps", "pairs", "rows"])
         return self._views.frame(view).clone()
 
     def figure(self, view: str) -> Figure:
