@@ -2,7 +2,11 @@
 
 import json
 import math
+import random
+import re
 import shutil
+from collections import defaultdict
+from string import ascii_uppercase
 
 import numpy as np
 import polars as pl
@@ -12,17 +16,21 @@ from helpers import ROOT, snapshot, workbench
 from polars.testing import assert_frame_equal
 from recipes import Built, choice, row
 from rwkv_models import WORLD, peer_logits, random_weights
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
+from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.tokenization.rwkv_world import byte_tokenizer
 from analysis_lib.folds.lengths import base_prompter
 from analysis_lib.folds.prompts import Prompter
+from analysis_lib.models.loading import load_model_and_tokenizer
 from analysis_lib.models.tiny_gpt import TinyGPTConfig, TinyGPTForCausalLM
 from analysis_lib.runner.verifying import verify_run
 from analysis_lib.scoring import score
 from analysis_lib.scoring.bootstrap import measure_rows
+from analysis_lib.scoring.last_logits import grouped_logits, last_logits, sharing_holds
+from analysis_lib.scoring.orders import orders_of
 from analysis_lib.scoring.score import read_scores, score_folds
 from analysis_lib.scoring.score_tables import score_tables
 
@@ -37,7 +45,7 @@ def small_build(folder, base_model=None):
 
 def test_the_logits_are_the_models_own_on_the_text_that_was_counted(tmp_path, model_dir, tokenizer):
     built = small_build(tmp_path, model_dir)
-    score_folds(built.out, model_dir, tmp_path / "run", resamples=100, device="cpu")
+    score_folds(built.out, model_dir, tmp_path / "run", resamples=100, device="cpu", rotations=1)
     answers, model = read_scores(tmp_path / "run").answers, AutoModelForCausalLM.from_pretrained(model_dir)
     prompter = base_prompter(model_dir)[0]
     assert answers["tokens"].equals(answers["counted_tokens"])
@@ -54,7 +62,7 @@ def test_rwkv7_with_the_world_vocabulary(tmp_path):
     torch.save(random_weights(vocab=65536, heads=1, layers=2), path := tmp_path / "model.pth")
     shutil.copy(WORLD, tmp_path)
     built = small_build(tmp_path / "folds", path)
-    score_folds(built.out, path, tmp_path / "run", resamples=100, backend="chunked")
+    score_folds(built.out, path, tmp_path / "run", resamples=100, backend="chunked", rotations=1)
     answers, prompter = read_scores(tmp_path / "run").answers.filter(fold="development"), base_prompter(WORLD)[0]
     first = built.read("development")[0]
     prompt, count = prompter.text(first), len(answers[0, "logits"])
@@ -139,6 +147,7 @@ def simulated(seed, families, temperature=3.0, soft=False):
             "panel": "ab"[family % 2],
             "family": family,
         }
+        own |= {"options": list("abcde"[:size]), "choices": [0], "chosen_places": [0]}
         rows += [own | {"label": label, "target": target.tolist(), "logits": logits.tolist()}] * generator.integers(
             1, 5
         )
@@ -197,16 +206,151 @@ def test_the_chance_level_of_ece_is_what_a_calibrated_model_shows():
     assert measure_rows(oracle, 1, 200, 0)[9]["chance"] < 1e-9
 
 
-def test_scores_of_version_1_still_open(tmp_path):
+def test_stored_scores_still_open_and_those_of_one_order_are_computed_again(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/folds_v1", tmp_path / "v1")
-    assert "matches its manifest" in verify_run(folder / "scores")
-    stored = json.loads((folder / "scores/manifest.json").read_text())["details"]
-    before = read_scores(folder / "scores").answers
-    report = score_folds(folder / "folds", folder / "model", folder / "scores", resamples=100, tokenizer="bytes")
-    for name, value in stored.items():  # they are computed again, so floats may differ with the processor
-        assert report[name] == (pytest.approx(value, rel=1e-3) if "temperature" in name else value), name
-    assert len(before) == 10
-    assert_frame_equal(read_scores(folder / "scores").answers, before, abs_tol=1e-4)
+    assert all("matches its manifest" in verify_run(folder / name) for name in ("scores", "scores_v2"))
+    before, current = (read_scores(folder / name).answers for name in ("scores", "scores_v2"))
+    options = {"folds": folder / "folds", "model": folder / "model", "resamples": 100, "tokenizer": "bytes"}
+    for name, rotations, stored in (("one", 1, before), ("scores", 8, current)):
+        score_folds(out=folder / name, rotations=rotations, **options)
+        assert_frame_equal(read_scores(folder / name).answers.select(stored.columns), stored, abs_tol=1e-4)
+    assert len(before) == 10 and read_manifest(folder / "scores").format.version == 2
+
+
+def reordered_build(folder, seed):
+    generator, words = random.Random(seed), [f"w{at}" for at in range(20)]
+
+    def rows(prefix):
+        for at, size in enumerate([2, 3, 4, 5, 12, 20]):
+            state, label, keys = (
+                f"{prefix} {at} " + "says " * (at + 12),
+                words[at % size],
+                generator.sample(words[:size], size),
+            )
+            yield row(f"{prefix}{at}", state, question=choice(keys), label=label)
+            lettered = dict(zip(ascii_uppercase, keys, strict=False))
+            yield row(
+                f"{prefix}l{at}",
+                state,
+                question=choice("") | {"criteria": lettered},
+                label=ascii_uppercase[keys.index(label)],
+            )
+        scale = {"type": "score", "instructions": "How?", "criteria": ["low", "mid", "high"][:: (-1) ** seed]}
+        yield row(f"{prefix}s", question=scale, label=scale["criteria"].index("low"))
+
+    return Built(folder, {f"{fold}/a": list(rows(fold)) for fold in ("development", "temperature")})
+
+
+def by_option(folder):
+    answers = read_scores(folder).answers.explode("options", "logits")
+    return {(name, option): logit for name, option, logit in answers.select("id", "options", "logits").iter_rows()}
+
+
+def test_the_written_order_of_the_options_changes_nothing(tmp_path, model_dir):
+    builds = [reordered_build(tmp_path / f"{seed}", seed).out for seed in (0, 1)]
+    one, other = (score_folds(each, model_dir, each / "run", resamples=100) for each in builds)
+    assert by_option(builds[0] / "run") == pytest.approx(by_option(builds[1] / "run"), abs=1e-5)
+    assert [each["value"] for each in one["measures"]] == pytest.approx(
+        [each["value"] for each in other["measures"]], abs=1e-5
+    )
+    assert one["prompt"] == other["prompt"] and one["prompt"].startswith("<s>user: ")
+    for each in builds:
+        score_folds(each, model_dir, each / "once", resamples=100, rotations=1)
+    assert by_option(builds[0] / "once") != pytest.approx(by_option(builds[1] / "once"), abs=1e-3)
+
+
+def test_an_options_logit_is_its_mean_over_plain_passes(tmp_path, model_dir, tokenizer):
+    built, model = reordered_build(tmp_path, 0), AutoModelForCausalLM.from_pretrained(model_dir)
+    score_folds(built.out, model_dir, tmp_path / "run", resamples=100, batch_tokens=300)
+    found, prompter = by_option(tmp_path / "run"), base_prompter(model_dir)[0]
+    for each in built.read("development"):
+        seen = defaultdict(list)
+        for order in orders_of(each, 8):
+            logits = model(torch.tensor([tokenizer.encode(text := prompter.text(each, order))])).logits[0, -1]
+            for code, option in re.findall(r"^(\w+)\. (\w+)$", text, re.M):
+                seen[option].append((code, logits[prompter.code_ids[prompter.codes.index(code)]].item()))
+        for option, own in seen.items():
+            assert len(dict(own)) == (
+                min(len(seen), 8) if each["question"]["type"] == "choice" else 2 - (option == "mid")
+            )
+            assert found[each["id"], option] == pytest.approx(np.mean([logit for _, logit in own]), abs=1e-5)
+
+
+def test_a_model_that_favours_the_first_code_is_seen_through(tmp_path, model_dir, monkeypatch):
+    prompter = base_prompter(model_dir)[0]
+
+    def biased(model, groups, *_):
+        for number, group in enumerate(groups):
+            for at, prompt in enumerate(group):
+                listed = re.findall(r"^\w+\. (\w+)$", prompter.tokenizer.decode(prompt), re.M)
+                logits = torch.zeros(len(prompter.tokenizer))
+                logits[prompter.code_ids[0]] += 5
+                logits[prompter.code_ids[listed.index("z")]] += 1
+                yield (number, at), logits
+
+    monkeypatch.setattr("analysis_lib.scoring.answers.grouped_logits", biased)
+    rows = {
+        fold: [row(f"{fold}{at}", question=choice("xyz"), label="zzzxy"[at % 5]) for at in range(20)] for fold in "dt"
+    }
+    built = Built(tmp_path, {"development/a": rows["d"], "temperature/a": rows["t"]})
+    report = score_folds(built.out, model_dir, tmp_path / "run", resamples=100)
+    names = ("commonest", "order_changed", "unluckiest_order", "luckiest_order", "first_place")
+    assert [report["measures"][0]["value"], *map(report["panels"][0].get, names)] == pytest.approx(
+        [0.6, 0.6, 1, 0, 1, 1]
+    )
+    assert read_scores(tmp_path / "run").counts.select("answer", "true", "predicted").rows() == [
+        ("x", 4, 0),
+        ("y", 4, 0),
+        ("z", 12, 20),
+    ]
+    assert "no better than always giving the commonest answer" in report["findings"][0]
+    assert "from 0.0% to 100.0%" in report["findings"][1] and "answers 'z' 100%" in report["findings"][2]
+
+
+def small_model(name):
+    torch.manual_seed(0)
+    if name == "rwkv7":
+        return load_model_and_tokenizer(sample_path("rwkv7"), device="cpu", dtype="float32", backend="chunked")[0]
+    if name == "tiny_gpt":
+        return TinyGPTForCausalLM(
+            TinyGPTConfig(vocab_size=256, context_length=130, d_model=16, n_heads=2, n_layers=2)
+        ).eval()
+    sizes = {
+        "vocab_size": 9000,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "sliding_window": 9,
+    }
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **sizes, **heads)).eval()
+
+
+@pytest.mark.parametrize("name", ["rwkv7", "tiny_gpt", "mistral", "gemma2"])
+def test_a_state_is_read_once_and_the_head_is_in_float32(name):
+    model, generator, read = small_model(name), random.Random(0), []
+    states = [generator.choices(range(200), k=length) for length in (60, 58, 30, 3)]
+    groups = [[state + generator.choices(range(200, 250), k=4 + at) for at in range(4)] for state in states]
+    assert sharing_holds(model)
+    hook = model.register_forward_pre_hook(
+        lambda _, __, named: read.append(named["input_ids"].numel()), with_kwargs=True
+    )
+    found = dict(grouped_logits(model, groups, 128, share=True))
+    hook.remove()
+    assert len(found) == 16 and sum(read) < 0.45 * sum(len(prompt) for group in groups for prompt in group)
+    for (number, at), logits in found.items():
+        torch.testing.assert_close(logits, model(torch.tensor([groups[number][at]])).logits[0, -1], atol=1e-4, rtol=0)
+
+    narrow = last_logits(model.bfloat16(), groups[0])
+    assert (narrow != narrow.bfloat16()).float().mean() > 0.99
+    torch.testing.assert_close(
+        narrow[3], model(torch.tensor(groups[0][3:])).logits[0, -1].float(), atol=0.05, rtol=0.02
+    )
+
+
+def test_a_cache_that_goes_wrong_is_not_used(monkeypatch):
+    monkeypatch.setattr(DynamicCache, "reorder_cache", lambda cache, rows: cache.batch_select_indices(rows * 0))
+    assert not sharing_holds(small_model("mistral"))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/folds/prompts.ipynb #761e5fbd
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import product
@@ -21,7 +22,7 @@ from analysis_lib.core.tokenization.model_input import TextGuard, dated_template
 from analysis_lib.folds.rows import MAX_OPTIONS
 
 # %% ../../nbs/folds/prompts.ipynb #f8fe503d
-PROMPT_VERSION = 1
+PROMPT_VERSION = 2
 
 
 def state_text(state: Any) -> str:
@@ -29,19 +30,28 @@ def state_text(state: Any) -> str:
     return state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
 
 
+def _are_codes(criteria: dict[str, str | None]) -> bool:
+    keys = "".join(sorted(criteria)).lower()
+    return len(keys) == len(criteria) and ascii_lowercase.startswith(keys) and all(criteria.values())
+
+
 def option_texts(question: dict[str, Any]) -> list[str]:
     """The words for each option of a valid `question`."""
     criteria = question.get("criteria") or {}
     if question["type"] == "score":
         return list(criteria)
+    if _are_codes(criteria) and question["type"] == "choice":  # they would contradict the prompt's own
+        return list(criteria.values())
     if question["type"] == "noul":
         criteria = {"no": criteria.get("false"), "yes": criteria.get("true")}
     return [f"{key}: {words}" if words else key for key, words in criteria.items()]
 
 
-def question_text(row: dict[str, Any], codes: list[str]) -> str:
-    """The state, the question, and the options after their `codes`."""
-    options = "\n".join(f"{code}. {text}" for code, text in zip(codes, option_texts(row["question"]), strict=False))
+def question_text(row: dict[str, Any], codes: list[str], order: Sequence[int] | None = None) -> str:
+    """The state, the question, and the options after their `codes`: as they are written, or in `order`."""
+    texts = option_texts(row["question"])
+    texts = texts if order is None else [texts[option] for option in order]
+    options = "\n".join(f"{code}. {text}" for code, text in zip(codes, texts, strict=False))
     request = "Reply with only the code that stands before the right option."
     return f"{state_text(row['state'])}\n\n{row['question']['instructions']}\n{options}\n\n{request}"
 
@@ -125,16 +135,18 @@ class Prompter:
 
     @property
     def fingerprint(self) -> str:
-        """A hash that changes with the vocabulary, the template or the wording."""
-        return sha256_value([PROMPT_VERSION, self.template, self.tokenizer.get_vocab()])
+        """A hash that changes with the vocabulary or the template. A new wording is a revision of a method."""
+        return sha256_value([1, self.template, self.tokenizer.get_vocab()])
 
-    def _marked_text(self, row: dict[str, Any]) -> str:
-        return self._wrapped(question_text(row, self.codes), self._in_parts).rstrip(self._cut) + self._added
+    def _marked_text(self, row: dict[str, Any], order: Sequence[int] | None) -> str:
+        return self._wrapped(question_text(row, self.codes, order), self._in_parts).rstrip(self._cut) + self._added
 
-    def text(self, row: dict[str, Any]) -> str:
+    def text(self, row: dict[str, Any], order: Sequence[int] | None = None) -> str:
         """All that the model reads of `row`."""
-        return unmarked(self._marked_text(row))
+        return unmarked(self._marked_text(row, order))
 
-    def ids(self, row: dict[str, Any]) -> list[int] | None:
+    def ids(self, row: dict[str, Any], order: Sequence[int] | None = None) -> list[int] | None:
         """The tokens of `row`, or None if it has more options than there are codes."""
-        return self._encoded(self._marked_text(row)) if len(option_texts(row["question"])) <= len(self.codes) else None
+        if len(option_texts(row["question"])) > len(self.codes):
+            return None
+        return self._encoded(self._marked_text(row, order))

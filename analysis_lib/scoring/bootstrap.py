@@ -47,7 +47,8 @@ def _middle(values: np.ndarray | None) -> list[Any]:
     return ends if ends[1] - ends[0] > ROUNDING else [None, None]
 
 
-def _share(rows: pl.DataFrame, hits: np.ndarray) -> list[Any]:
+def share_of_rows(rows: pl.DataFrame, hits: np.ndarray) -> list[Any]:
+    """The interval of the mean of `hits`, which has a share for each of `rows`."""
     return share_interval(*_family_sums(rows, np.column_stack([hits, np.ones(len(hits))])).T) or [None, None]
 
 # %% ../../nbs/scoring/bootstrap.ipynb #db800b80
@@ -88,7 +89,7 @@ def measure_rows(rows: pl.DataFrame, temperature: float, resamples: int, seed: i
 
     def ends(stage: str, at: int) -> list[Any]:
         if MEASURES[at] == "accuracy" and stage in measures:
-            return _share(rows, measures[stage]["accuracy"])
+            return share_of_rows(rows, measures[stage]["accuracy"])
         return _middle(None if spread is None else spread[stage][:, at])
 
     return [
@@ -116,7 +117,7 @@ def reliability_rows(rows: pl.DataFrame, temperature: float) -> list[dict[str, A
     bins, found = bins_of(measures["confidence"]), []
     for number in np.unique(bins).tolist():
         hits = measures["hit"][inside := bins == number]
-        low, high = _share(rows.select("dataset", "family").filter(inside), hits)
+        low, high = share_of_rows(rows.select("dataset", "family").filter(inside), hits)
         means = {"confidence": float(measures["confidence"][inside].mean()), "hit": float(hits.mean())}
         found.append({"bin": number, "rows": len(hits), **means, "ci_low": low, "ci_high": high})
     return found

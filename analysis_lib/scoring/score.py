@@ -9,6 +9,7 @@ __all__ = ['score_folds', 'Scores', 'read_scores']
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,10 +44,13 @@ from analysis_lib.models.run_identity import RunModel, locate_for_run, require_s
 from analysis_lib.models.tokenizer_choice import choose_tokenizer
 from analysis_lib.scoring.answers import answer_rows
 from analysis_lib.scoring.calibration import Answers, fit_temperature, row_measures
-from analysis_lib.scoring.score_tables import score_findings, score_tables
+from analysis_lib.scoring.last_logits import sharing_holds
+from analysis_lib.scoring.orders import orders_of
+from analysis_lib.scoring.score_findings import score_findings
+from analysis_lib.scoring.score_tables import score_tables
 
 # %% ../../nbs/scoring/score.ipynb #744b720b
-SCORES_FORMAT = Format(name="scores", version=1)
+SCORES_FORMAT = Format(name="scores", version=2)
 SHARD_ROWS = 128
 
 
@@ -98,7 +102,7 @@ def _prompter(run: Run, checkpoint: Any, config: Any, tokenizer: StrPath | None)
 def _report(run: Run) -> dict[str, Any]:
     tables = {
         name: read_table(run.folder, run.manifest, f"tables/{name}.parquet")
-        for name in ("answers", "panels", "measures")
+        for name in ("answers", "panels", "measures", "counts")
     }
     findings = score_findings(run.manifest.details, tables) + model_notes(run.manifest.details)
     report = {"status": "complete", "findings": findings, **run.manifest.details}
@@ -115,6 +119,9 @@ class ScoreParameters(Parameters):
     )
     out: Out = Field(default="reports/score", kw_only=False)
     allow_test: Annotated[bool, Extendable("Read and score the test fold too")] = False
+    rotations: Annotated[
+        PositiveInt, Identity("The most orders of a row's options to average over; 1 takes them as they are written")
+    ] = 8
     resamples: Annotated[int, Field(ge=100), Identity("Of the families, for each interval")] = 2000
     seed: Annotated[NonNegativeInt, Identity("Decides the resamples")] = 0
     batch_tokens: Annotated[PositiveInt, Operational("The most tokens in one pass, padding included")] = 2048
@@ -177,15 +184,16 @@ def score_folds(given: ScoreParameters) -> dict[str, Any]:
             run.log.say("These folds have been scored already")
         else:
             run.log.note(f"Scoring on {model.device} in {dtype_name(model.dtype)}")
-            answers = _answers(
-                run,
-                built,
-                names,
-                lambda fold, rows: answer_rows(model.loaded, prompter, fold, rows, given.batch_tokens),
-            )
+            shares = cache(lambda: given.rotations > 1 and sharing_holds(model.loaded, run.log.note))
+
+            def answer(fold: str, rows: list[dict[str, Any]]) -> pl.DataFrame:
+                return answer_rows(model.loaded, prompter, fold, rows, given.rotations, given.batch_tokens, shares())
+
+            answers, first = _answers(run, built, names, answer), next(built.rows("development"))
             fitted, tables = score_tables(answers, given.resamples, given.seed)
             run.manifest.details |= fitted | {
                 "folds": names,
+                "prompt": prompter.text(first, orders_of(first, given.rotations)[0]),
                 **{name: built.manifest[name] for name in ("name", "limit_per_file")},
             }
             write_tables(run, tables | {"answers": answers}, as_csv=tuple(tables))
@@ -198,8 +206,9 @@ def score_folds(given: ScoreParameters) -> dict[str, Any]:
 class Scores:
     """A finished `score` run. Get one from `read_scores`.
 
-    Beside the fitted `temperature` it has four polars frames: the logits of all `answers`, the sizes of the `panels`,
-    the `measures` before and after the temperature with their intervals, and the bins of `reliability`.
+    Beside the fitted `temperature` it has polars frames: the logits of all `answers`, the sizes of the `panels` and
+    what the order of options did there, the `measures` before and after the temperature with their intervals, the bins
+    of `reliability`, and the `counts` of true and predicted answers, which a run of version 1 lacks.
     """
 
     temperature: float
@@ -207,6 +216,7 @@ class Scores:
     panels: pl.DataFrame
     measures: pl.DataFrame
     reliability: pl.DataFrame
+    counts: pl.DataFrame | None = None
 
 
 def read_scores(folder: StrPath) -> Scores:
