@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.yamlbert import Vocabularies, YamlDataset, collate_fn, read_manifests
-from analysis_lib.yamlbert.documents import Document, parse_documents, split_corpus
+from analysis_lib.yamlbert.documents import Document, parse_documents
 from analysis_lib.yamlbert.masking import gapped_view, plain_view
 from analysis_lib.yamlbert.nodes import Window, distances, windows
+from analysis_lib.yamlbert.splits import split_corpus
 from analysis_lib.yamlbert.vocabulary import FIRST_WORD, GAP, MASK
 
 WORDS = st.sampled_from(["a", "b", "on", "010", "=", "x.y/z", "2024-01-31", "é 鶴", "", "---", "a\n---\nb", "1"])

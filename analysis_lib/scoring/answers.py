@@ -80,7 +80,7 @@ def answer_rows(
     """What `model` answers to `rows` of `fold`, in their order. With `share`, a row's prompts share their prefix."""
     orders = [orders_of(row, rotations) for row in rows]
     prompts: list[Any] = [[prompter.ids(row, order) for order in own] for row, own in zip(rows, orders, strict=True)]
-    answers = [
+    answers: list[dict[str, Any]] = [
         _described(fold, row, prompter.ids(row)) | {"skipped": _why_skipped(own, window_of(model))}
         for row, own in zip(rows, prompts, strict=True)
     ]

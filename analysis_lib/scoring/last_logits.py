@@ -35,7 +35,7 @@ class _WideHead(TorchFunctionMode):
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if function is not functional.linear or kwargs or args[1] is not self._weight:
             return function(*args, **(kwargs or {}))
-        rows, weight, bias = (*args, None)[:3]
+        rows, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         logits = torch.cat([functional.linear(rows.float(), part.float()) for part in weight.split(8192)], dim=-1)
         return logits if bias is None else logits + bias.float()
 

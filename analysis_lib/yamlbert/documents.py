@@ -34,6 +34,10 @@ class Document:
     kind: str
     nodes: list[Node]
 
+    def scalar(self, *keys: str) -> str:
+        """The text under `keys`, such as "metadata" and "name". It is empty if there is none."""
+        return next((node.text for node in self.nodes if node.path == (*keys, None)), "")
+
     @cached_property
     def digest(self) -> str:
         """A hash that repeats share."""
@@ -87,18 +91,36 @@ def parse_documents(text: str, file: str = "") -> Iterator[Document | Skipped]:
         except Unreadable as error:
             yield Skipped(file, error.line, error.reason)
 
+# %% ../../nbs/yamlbert/documents.ipynb #f741448b
+_TOOLS = re.compile(
+    r"(.+\.config\.k8s\.io|skaffold|kubeadm\.k8s\.io|kind\.x-k8s\.io|kpt\.dev|backstage\.io|eksctl\.io)/"
+)
+
+
+def _why_no_object(document: Document) -> str | None:
+    version, kind = document.scalar("apiVersion"), document.kind
+    has_metadata = any(node.path == ("metadata",) for node in document.nodes)
+    if not kind and not has_metadata:
+        return "it has no kind and no metadata"
+    if not version and not kind[:1].isupper() and not has_metadata:
+        return "it has no apiVersion and no metadata"
+    if _TOOLS.match(version) or (kind in ("Kustomization", "Config") and version in ("", "v1")):
+        return f"a {kind} configures another tool"
+    return None
+
 # %% ../../nbs/yamlbert/documents.ipynb #131f2c70
 @dataclass(frozen=True)
 class Corpus:
     """What `read_manifests` found.
 
     It has the `documents`, what was `skipped` (each with its `file`, `line` and `reason`), and the `paths` that were
-    read.
+    read. `others` are the skipped documents that look like Kubernetes objects and are none.
     """
 
     documents: list[Document]
     skipped: list[Skipped]
     paths: list[Path]
+    others: Sequence[Document] = ()
 
 
 def read_manifests(inputs: StrPath | Sequence[StrPath], *, exclude: StrPath = os.devnull) -> Corpus:
@@ -106,29 +128,20 @@ def read_manifests(inputs: StrPath | Sequence[StrPath], *, exclude: StrPath = os
 
     What cannot be used is listed in the result's `skipped`, with its reason. The folder `exclude` is not read.
     """
-    files, documents = YamlFiles(expanded(exclude)), []
+    files, documents, others = YamlFiles(expanded(exclude)), [], []
     entries = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not entries:
         raise InputError("No input is given. Give files, folders or archives of manifests.")
     for name, text in progress_bar("Reading", None, "files", iterable=files.texts(entries), delay=3):
         for found in parse_documents(text, name):
-            if isinstance(found, Document):
+            if isinstance(found, Skipped):
+                files.skipped.append(found)
+            elif (why := _why_no_object(found)) is None:
                 documents.append(found)
             else:
-                files.skipped.append(found)
+                others.append(found)
+                files.skipped.append(Skipped(name, found.line, f"it is not a Kubernetes object: {why}"))
     if not documents:
         cause = "".join(f" {s.file}, line {s.line}: {s.reason.rstrip('.')}." for s in files.skipped[:3])
         raise InputError(f"There is no readable manifest in {', '.join(map(str, entries[:3]))}.{cause}")
-    return Corpus(documents, files.skipped, list(dict.fromkeys(files.paths)))
-
-# %% ../../nbs/yamlbert/documents.ipynb #5351948d
-def split_corpus(documents: list[Document], held_out: list[Document] | None) -> tuple[list[Document], list[Document]]:
-    """Distinct train and validation documents, each in the order of their hashes."""
-    train = {document.digest: document for document in reversed(documents)}
-    if held_out is None:
-        share = min(0.1, 2000 / len(train))
-        held_out = [document for digest, document in train.items() if int(digest[:8], 16) < share * 2**32]
-    validation = {document.digest: document for document in reversed(held_out)}
-    return [train[digest] for digest in sorted(train.keys() - validation.keys())], [
-        validation[d] for d in sorted(validation)
-    ]
+    return Corpus(documents, files.skipped, list(dict.fromkeys(files.paths)), others)

@@ -43,7 +43,7 @@ def yaml_findings(report: Mapping[str, Any]) -> list[str]:
     sentences = [
         f"Trained {report['parameters']:,} parameters on {counted(report['train_documents'], 'document')} for "
         f"{counted(len(report['epoch_losses']), 'epoch')}, and validated on {report['validation_documents']:,}. "
-        f"Left out: {counted(report['repeats'], 'repeat')}, and {report['skipped']:,} that could not be used.",
+        f"Left out: {report['repeats']:,} repeats or renamed copies, and {report['skipped']:,} that could not be used.",
         *(_accuracy(report) if report["top1"] is not None else ()),
         f"{report['train_unknown_targets']:,} of the {counted(report['train_keys'], 'training key')} have a target "
         "outside the vocabulary, and are left out of the loss.",

@@ -59,7 +59,7 @@ def _slips(document: Document, path: Steps, draw: random.Random) -> dict[str, St
     return {fault: new for fault, new in slips.items() if all(node.path != new for node in document.nodes)}
 
 
-@method("planted_faults", revision=0)
+@method("planted_faults", revision=1)
 def measure_suggestions(model: YamlBertModel, documents: Iterable[Document]) -> dict[str, Any]:
     """For each fault its `trials` and the shares found, and what is reported in the `untouched` documents."""
     results: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)

@@ -7,6 +7,7 @@ __all__ = ['suggest']
 
 # %% ../../nbs/yamlbert/suggesting.ipynb #61b17495
 import json
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,38 +27,88 @@ from analysis_lib.core.runs import Run
 from analysis_lib.models.devices import resolve_device
 from analysis_lib.models.parameters import DeviceName
 from analysis_lib.training.checkpoints import LAST
-from analysis_lib.yamlbert.documents import Corpus
+from analysis_lib.yamlbert.documents import Corpus, Document
 from analysis_lib.yamlbert.model import YamlBertModel
+from analysis_lib.yamlbert.nodes import key_names
 from analysis_lib.yamlbert.planted_faults import IMPROBABLE_BELOW, MISSING_ABOVE
+from analysis_lib.yamlbert.schema_faults import schema_faults
+from analysis_lib.yamlbert.schemas import has_schema, known_schemas, schema_at
 from analysis_lib.yamlbert.suggestions import improbable_keys, missing_keys
 from analysis_lib.yamlbert.task import stored_model
 from analysis_lib.yamlbert.training import record_inputs, skipped_table, train_yaml
+from analysis_lib.yamlbert.vocabulary import context_of
 
-# %% ../../nbs/yamlbert/suggesting.ipynb #bf684da0
-SUGGEST_FORMAT = Format(name="yaml_suggestions", version=1)
-_COLUMNS: dict[str, Any] = {"file": str, "line": int, "kind": str, "path": str, "probability": float}
-_SCHEMAS = {"missing": _COLUMNS, "improbable": _COLUMNS | {"expected": str, "hint": str}}
+# %% ../../nbs/yamlbert/suggesting.ipynb #c9a02f0c
+def _with_guesses(model: YamlBertModel, document: Document, missing_above: float, improbable_below: float) -> dict:
+    faults = schema_faults(document)
+    settled = {tuple(row["steps"]) for rows in faults.values() for row in rows}
+
+    def is_open(steps: list) -> bool:
+        is_settled = any(tuple(steps[:n]) in settled for n in range(1, len(steps) + 1))
+        return not is_settled and schema_at(document, tuple(steps)) is not None
+
+    missing = [row for row in missing_keys(model, document) if row["probability"] >= missing_above]
+    faults["missing"] += [row for row in missing if is_open(row["steps"])]
+    for row in improbable_keys(model, document):
+        *mapping, key = row["steps"]
+        is_new = key not in model.vocabularies._options.get(context_of(document.kind, tuple(mapping)), ())
+        in_schema = key in (schema_at(document, tuple(mapping)) or {}).get("properties", ())
+        is_doubted = row["probability"] < improbable_below and is_open(row["steps"]) and not (is_new and in_schema)
+        if row["certain"] or is_doubted:
+            faults["improbable"].append(row if is_open([*mapping, row["expected"]]) else row | {"expected": ""})
+    return faults
+
+# %% ../../nbs/yamlbert/suggesting.ipynb #948e93d8
+def _patch_files(corpus: Corpus) -> set[str]:
+    return {
+        os.path.normpath(Path(document.file).parent / node.text)
+        for document in corpus.others
+        for node in document.nodes
+        if not node.is_key and key_names(node.path) in (["patchesStrategicMerge"], ["patches"], ["patches", "path"])
+    }
 
 
 def _lists(model: YamlBertModel, corpus: Corpus, missing_above: float, improbable_below: float) -> dict[str, list]:
-    missing, improbable = [], []
+    missing, improbable, patches = [], [], _patch_files(corpus)
     for document in progress_bar("Suggesting", len(corpus.documents), "documents", iterable=corpus.documents, delay=3):
-        missing += [row for row in missing_keys(model, document) if row["probability"] >= missing_above]
-        improbable += [row for row in improbable_keys(model, document) if row["probability"] < improbable_below]
-    missing.sort(key=lambda row: -row["probability"])
-    return {"missing": missing, "improbable": sorted(improbable, key=lambda row: row["probability"])}
+        found = _with_guesses(model, document, missing_above, improbable_below)
+        missing += [] if os.path.normpath(document.file) in patches else found["missing"]
+        improbable += found["improbable"]
+    missing.sort(key=lambda row: (not row["certain"], -row["probability"]))
+    improbable.sort(key=lambda row: (not row["certain"], row["probability"]))
+    return {"missing": missing, "improbable": improbable}
+
+# %% ../../nbs/yamlbert/suggesting.ipynb #5be3b778
+SUGGEST_FORMAT = Format(name="yaml_suggestions", version=1)
+_COLUMNS: dict[str, Any] = {"file": str, "line": int, "kind": str, "path": str, "probability": float}
+_SCHEMAS = {
+    "missing": _COLUMNS | {"certain": bool},
+    "improbable": _COLUMNS | {"expected": str, "hint": str, "certain": bool},
+}
 
 
-def _findings(report: dict[str, Any]) -> list[str]:
+def _findings(report: dict[str, Any], is_toy: bool) -> list[str]:
+    missing, improbable = (sum(row["certain"] for row in report[name]) for name in _SCHEMAS)
+    releases = known_schemas().releases
     sentences = [
-        f"In {counted(report['documents'], 'document')}: {counted(len(report['missing']), 'key')} probably missing, "
-        f"and {len(report['improbable']):,} improbable where they stand."
+        f"Certain, in {counted(report['documents'], 'document')}, by the schemas of Kubernetes {releases[0]} to "
+        f"{releases[-1]}: {counted(missing, 'required key')} missing, and {improbable:,} that cannot stand as written.",
+        f"The model's guesses: {counted(len(report['missing']) - missing, 'key')} probably missing, "
+        f"and {len(report['improbable']) - improbable:,} improbable where they stand.",
     ]
-    kinds = report["unknown_kinds"]
-    if kinds:
-        sentences.append(f"The model knows too little of {some(kinds)} to judge what is particular to them.")
+    if is_toy:
+        sentences.append("That model has seen only the few shipped manifests. Give a train_yaml run of yours as model.")
+    if report["kinds_without_schema"]:
+        sentences.append(f"There is no schema for {some(report['kinds_without_schema'])}, beyond their metadata.")
+    if report["unknown_kinds"]:
+        sentences.append(
+            f"The model knows too little of {some(report['unknown_kinds'])} to judge what is particular to them."
+        )
     if report["skipped"]:
-        sentences.append(f"{len(report['skipped']):,} files or documents could not be read, and were not checked.")
+        names = some(list(dict.fromkeys(row["file"] for row in report["skipped"])))
+        sentences.append(
+            f"Not Kubernetes objects, or unreadable, and left alone: {len(report['skipped']):,}, in {names}."
+        )
     return sentences
 
 
@@ -70,10 +121,10 @@ def _measurements(checkpoint: Path) -> dict[str, Any] | None:
     return None
 
 # %% ../../nbs/yamlbert/suggesting.ipynb #48116d55
-def _suggest(run: Run, model: YamlBertModel, corpus: Corpus, checkpoint: Path) -> dict[str, Any]:
+def _suggest(run: Run, model: YamlBertModel, corpus: Corpus, checkpoint: Path, is_toy: bool) -> dict[str, Any]:
     thresholds = (run.manifest.parameters[name] for name in ("missing_above", "improbable_below"))
     lists, skipped = _lists(model, corpus, *thresholds), skipped_table(corpus)
-    run.manifest.versions = library_versions("torch", "pyyaml")
+    run.manifest.versions = library_versions("torch", "pyyaml", "kubernetes-validate")
     for name in ("suggestions.json", "missing.csv", "improbable.csv", "skipped.csv"):
         run.require_free(name)
     run.write("suggestions.json", json_bytes(lists, indent=2))
@@ -85,7 +136,8 @@ def _suggest(run: Run, model: YamlBertModel, corpus: Corpus, checkpoint: Path) -
     known = {target[0] for target in model.vocabularies.kind if target} | set(model.vocabularies.values)
     report = {"status": "complete", "documents": len(corpus.documents), **lists, "skipped": skipped.to_dicts()}
     report["unknown_kinds"] = sorted({document.kind for document in corpus.documents} - known - {""})
-    return report | {"findings": _findings(report), "measured": _measurements(checkpoint)}
+    report["kinds_without_schema"] = sorted({each.kind for each in corpus.documents if not has_schema(each)} - {""})
+    return report | {"findings": _findings(report, is_toy), "measured": _measurements(checkpoint)}
 
 # %% ../../nbs/yamlbert/suggesting.ipynb #034f3687
 class SuggestParameters(Parameters):
@@ -122,19 +174,17 @@ def verify_suggestions(folder: Path) -> list[str]:
         SUGGEST_FORMAT,
         verify_suggestions,
         headlines=["missing.count", "improbable.count"],
-        methods={missing_keys: "*", improbable_keys: "*"},
+        methods={schema_faults: "*", missing_keys: "*", improbable_keys: "*"},
     ),
 )
 def suggest(given: SuggestParameters) -> dict[str, Any]:
-    """Name the keys that the manifests `inputs` are probably missing, and those that are improbable where they stand.
+    """Name the keys that the manifests `inputs` are missing, and those that are improbable where they stand.
 
     Returns the contents of `report.json`. Its lists `missing` and `improbable` have the `file`, `line`, `path` and
-    `probability` of each key, with the most striking first.
+    `probability` of each key. Those that Kubernetes' schemas make `certain` come first, and then the model's guesses.
     """
     model, inputs, device, overwrite = given.model, given.inputs, given.device, given.overwrite
     thresholds, target = given.model_dump(include={"missing_above", "improbable_below"}), resolve_device(device)
-    if model is None and inputs is not None:
-        raise InputError("model is missing. Give the --out of a train_yaml run.")
     with open_pipeline(suggest, given) as run:
         run.manifest.inputs, run.manifest.parameters = {}, thresholds | {"device": device}
         corpus = record_inputs(run, "inputs", sample_path("faulty.yaml") if inputs is None else inputs)
@@ -156,6 +206,6 @@ def suggest(given: SuggestParameters) -> dict[str, Any]:
         if before == (run.manifest.parameters, run.manifest.inputs) and run.was_finished():
             with suppress(OSError, ValueError):
                 return json.loads((run.folder / "report.json").read_bytes())
-        report = _suggest(run, loaded.to(target), corpus, checkpoint)
+        report = _suggest(run, loaded.to(target), corpus, checkpoint, is_toy=given.model is None)
         run.finish(report)
     return report

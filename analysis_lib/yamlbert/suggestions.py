@@ -45,9 +45,12 @@ def path_text(path: Steps) -> str:
     return "".join(steps).removeprefix(".")
 
 # %% ../../nbs/yamlbert/suggestions.ipynb #497b7110
-def _row(document: Document, line: int, path: Steps, probability: float) -> dict[str, Any]:
-    where = {"file": document.file, "line": line, "kind": document.kind}
-    return where | {"path": path_text(path), "steps": list(path), "key": path[-1], "probability": probability}
+def suggestion_row(
+    document: Document, line: int, path: Steps, probability: float, certain: bool = False
+) -> dict[str, Any]:
+    """What is said of the key at `path` of `document`."""
+    where = {"file": document.file, "line": line, "kind": document.kind, "path": path_text(path), "steps": list(path)}
+    return where | {"key": key_names(path)[-1], "probability": probability, "certain": certain}
 
 
 @method("missing_keys", revision=0)
@@ -56,7 +59,7 @@ def missing_keys(model: YamlBertModel, document: Document) -> list[dict[str, Any
     present = {node.path for node in document.nodes}
     lines = {mapping_of(node): node.line for node in reversed(document.nodes)}
     rows = [
-        _row(document, lines[mapping], path, chance)
+        suggestion_row(document, lines[mapping], path, chance)
         for mapping, guesses in gap_guesses(model, document).items()
         for key, chance in guesses.items()
         if (path := (*mapping, key)) not in present and not is_managed(path)
@@ -95,7 +98,8 @@ def improbable_keys(model: YamlBertModel, document: Document, only: Steps | None
             if not any(key.path[:n] in repeats for n in range(len(key.path))):
                 hint = f"Line {first[key.path].line} has this key too. Is a - or a --- missing?"
                 rows.append(
-                    _row(document, key.line, key.path, 0.0) | {"expected": next(iter(guesses), ""), "hint": hint}
+                    suggestion_row(document, key.line, key.path, 0.0, certain=True)
+                    | {"expected": next(iter(guesses), ""), "hint": hint}
                 )
             repeats.add(key.path)
             continue
@@ -107,5 +111,7 @@ def improbable_keys(model: YamlBertModel, document: Document, only: Steps | None
         else:
             hint = _slip(vocabularies, document, key, guesses)
             chance = novelty * (_LOOKALIKES if hint else 1)
-        rows.append(_row(document, key.line, key.path, chance) | {"expected": next(iter(guesses)), "hint": hint})
+        rows.append(
+            suggestion_row(document, key.line, key.path, chance) | {"expected": next(iter(guesses)), "hint": hint}
+        )
     return sorted(rows, key=lambda row: row["probability"])

@@ -35,7 +35,7 @@ from analysis_lib.training.ranks import Processes, Team, follow, train_together
 from analysis_lib.training.state import State
 from analysis_lib.yamlbert.config import YamlBertConfig, YamlBertFields, loop_settings
 from analysis_lib.yamlbert.dataset import YamlDataset
-from analysis_lib.yamlbert.documents import Corpus, read_manifests, split_corpus
+from analysis_lib.yamlbert.documents import Corpus, Document, read_manifests
 from analysis_lib.yamlbert.evaluation import (
     CountTable,
     accuracy,
@@ -46,6 +46,7 @@ from analysis_lib.yamlbert.evaluation import (
 )
 from analysis_lib.yamlbert.model import YamlBertModel
 from analysis_lib.yamlbert.planted_faults import measure_suggestions
+from analysis_lib.yamlbert.splits import Sides, apart_from, split_corpus
 from analysis_lib.yamlbert.task import checkpoint_extras, every_epochs, open_task
 from analysis_lib.yamlbert.trainer import epoch_line
 
@@ -71,11 +72,29 @@ def skipped_table(*corpora: Corpus) -> pl.DataFrame:
     rows = list(dict.fromkeys(astuple(item) for corpus in corpora for item in corpus.skipped))
     return pl.DataFrame(rows, {"file": pl.String, "line": pl.Int64, "reason": pl.String}, orient="row")
 
+# %% ../../nbs/yamlbert/training.ipynb #b1933cdf
+def _identity(sides: Sides) -> dict[str, str]:
+    hashes = (sha256_value([sha256_value([node[:2] for node in each.nodes]) for each in side]) for side in sides)
+    return {name: f"sha256:{digest}" for name, digest in zip(("inputs", "validation_inputs"), hashes, strict=True)}
+
+
+def _sides(run: Run, corpus: Corpus, held_out: Corpus | None) -> Sides:
+    sides = split_corpus(corpus.documents, held_out.documents if held_out else None)
+    if run.previous is not None and not _identity(sides).items() <= run.previous.identity.items():
+        given = [*held_out.documents, *held_out.others] if held_out else None
+        stored = split_corpus([*corpus.documents, *corpus.others], given, by_name=False)
+        sides = stored if _identity(stored).items() <= run.previous.identity.items() else sides
+    if not sides[0]:
+        raise InputError("No document is left to train on: all of them are in validation. Give more inputs.")
+    run.require_identity(_identity(sides))
+    return sides
+
 
 @dataclass(frozen=True)
 class _Data:
     train: YamlDataset
     validation: YamlDataset
+    unseen: list[Document]  # of validation
     skipped: pl.DataFrame
     figures: dict[str, Any]
 
@@ -84,11 +103,8 @@ def _read(run: Run, inputs: Inputs, validation_inputs: Inputs | None, config: Ya
     run.manifest.inputs, run.manifest.parameters["validation_inputs"] = {}, None
     corpus = record_inputs(run, "inputs", inputs)
     held_out = None if validation_inputs is None else record_inputs(run, "validation_inputs", validation_inputs)
-    sides = split_corpus(corpus.documents, held_out.documents if held_out else None)
-    if not sides[0]:
-        raise InputError("No document is left to train on: all of them are in validation. Give more inputs.")
-    for name, side in zip(("inputs", "validation_inputs"), sides, strict=True):
-        run.require_identity({name: "sha256:" + sha256_value([sha256_value([n[:2] for n in d.nodes]) for d in side])})
+    sides = _sides(run, corpus, held_out)
+    unseen = apart_from(sides[1], sides[0])
     shape: Any = {"max_length": config.max_length, "seed": config.seed}
     train = YamlDataset(sides[0], gap_share=GAP_SHARE, value_blur=VALUE_BLUR, **shape)
     corpora = [corpus, held_out] if held_out else [corpus]
@@ -99,32 +115,32 @@ def _read(run: Run, inputs: Inputs, validation_inputs: Inputs | None, config: Ya
     skipped, kept = skipped_table(*corpora), sides[0] + sides[1]
     figures = {
         "train_documents": len(sides[0]),
-        "validation_documents": len(sides[1]),
+        "validation_documents": len(unseen),
         "held_out": held_out is not None,
-        "repeats": read - len(kept),
+        "repeats": max(0, read - len(sides[0]) - len(unseen)),
         "skipped": len(skipped),
         "windowed_documents": sum(len(document.nodes) > config.max_length for document in kept),
         "train_keys": sum(node.is_key for document in sides[0] for node in document.nodes),
         "train_unknown_targets": train.unknown_targets,
         "vocabulary": {name: len(train.vocabularies.to_dict()[name]) for name in ("keys", "values", "targets")},
     }
-    return _Data(train, YamlDataset(sides[1], train.vocabularies, **shape), skipped, figures)
+    return _Data(train, YamlDataset(sides[1], train.vocabularies, **shape), unseen, skipped, figures)
 
 # %% ../../nbs/yamlbert/training.ipynb #09c65206
 def _measure(run: Run, model: YamlBertModel, data: _Data, stop: StopRequest) -> dict[str, Any]:
     def watched(what: str, most: int | None = None) -> Any:
-        documents = data.validation.documents[:most]
+        documents = data.unseen[:most]
         bar = progress_bar(what, len(documents), "documents", iterable=documents, delay=3)
         return (document for document in bar if not stop.requested)
 
     tables, figures = {"skipped": data.skipped}, {}
-    if data.validation.documents:
+    if data.unseen:
         scores = document_scores(model, CountTable(data.train.documents), watched("Masking each key"))
         suggestions = measure_suggestions(model, watched("Planting faults", 500))
         if stop.requested:
             return {}
         tables |= {"documents": scores, "kinds": accuracy_by_kind(scores)}
-        tables["map"] = document_map(model, data.validation.documents[:2000])
+        tables["map"] = document_map(model, data.unseen[:2000])
         figures = accuracy(scores) | {"suggestions": suggestions}
     write_tables(run, tables, as_csv=tuple(tables))
     return figures | {"status": "complete"}
@@ -161,7 +177,7 @@ def _train(
         "environment": state.machine,
         "notes": list(position.notes),
     }
-    if not data.validation:
+    if not data.unseen:
         report["notes"].append("No document went to validation, so nothing was measured.")
     return report | {"findings": yaml_findings(report)}
 
