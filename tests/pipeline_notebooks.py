@@ -64,7 +64,7 @@ def metadata(function):
     found = {
         "format": declared.format.model_dump(),
         "verify": named(declared.verify),
-        "headlines": list(declared.headlines),
+        "headlines": [list(each) for each in declared.headlines.items()],
         "methods": revisions_of(declared.methods),
         "frozen": declared.frozen,
         "nests": declared.nests,

@@ -77,9 +77,10 @@ def test_a_repository_is_checked_with_no_model_given(tmp_path, monkeypatch):
     )
     files = {
         "app.yaml": DEPLOYMENT,
-        "patch.yaml": DEPLOYMENT.replace("restartPolicyy: Always", "$patch: delete"),
+        "patch-1.yaml": DEPLOYMENT.replace("restartPolicyy: Always", "tty: true"),
+        "more.yaml": DEPLOYMENT.replace("restartPolicyy: Always", "$patch: delete"),
         "kustomization.yaml": "apiVersion: kustomize.config.k8s.io/v1beta1\nkind: Kustomization\n"
-        "patches: [{path: ./patch.yaml}]",
+        "patches: [{path: ./more.yaml}]",
         "Chart.yaml": "apiVersion: v1\nname: ledger\nversion: 0.3.1",
         "sources.yaml": "apiVersion: 1\ndatasources: []",
     }

@@ -8,13 +8,21 @@ import nbformat
 import polars as pl
 import pytest
 from helpers import ROOT, wait_for, workbench
+from scipy import stats
 from test_command import is_dead, started
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
 from analysis_lib.core.manifest import read_manifest
 from analysis_lib.core.run_tables import read_tables
-from analysis_lib.runner.comparing import plot_sweep, report_figures, sweep_findings, sweep_table
+from analysis_lib.runner.comparing import (
+    plot_sweep,
+    report_figures,
+    settings_table,
+    sweep_findings,
+    sweep_table,
+    with_intervals,
+)
 from analysis_lib.runner.grids import combinations
 from analysis_lib.runner.notebook_parameters import find_pipeline
 from analysis_lib.runner.sweeps import run_sweep
@@ -159,6 +167,21 @@ def test_a_bad_grid_names_the_fault(tmp_path, text, message):
 )
 def test_the_shipped_grids(pipeline, name, runs):
     assert len(combinations(find_pipeline(pipeline), sample_path(f"sweeps/{name}.yaml"))) == runs
+
+
+def test_a_runs_interval_is_kept_and_seeds_are_averaged_with_one():
+    values = [0.5, 0.62, 0.58]
+    runs = [{"point": {"training.seed": seed}, "status": "complete", "folder": "", "error": None} for seed in range(3)]
+    reports = [{"top1": value, "top1_interval": [value - 0.1, value + 0.2], "rows": 9} for value in values]
+    table = sweep_table(runs, [with_intervals(["top1", "rows"], report_figures(report)) for report in reports])
+    assert table.columns[2:6] == ["top1", "top1_ci_low", "top1_ci_high", "rows"]
+    interval = stats.ttest_1samp(values, 0).confidence_interval()
+    top1, rows = settings_table(table, ["top1", "rows"]).select("mean", "ci_low", "ci_high").rows()
+    assert top1 == pytest.approx((sum(values) / 3, *interval)) and rows == (9, None, None)
+    axes = plot_sweep(table, "top1").axes[0]
+    drawn = [end for line in axes.lines[:-1] for end in line.get_xdata()]
+    assert drawn == pytest.approx([*(end for report in reports for end in report["top1_interval"]), *interval])
+    assert axes.get_xlabel().startswith("Share of masked keys guessed first")
 
 
 def test_version_1_opens_and_its_plot_has_each_run_and_each_mean():

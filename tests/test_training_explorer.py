@@ -1,17 +1,21 @@
 """Comparing training runs: the frames, the figures and the explorer."""
 
 import json
+import math
 
 import polars as pl
 import pytest
 from browser import lab_page
-from helpers import read_jsonl, workbench
+from helpers import read_jsonl, workbench, write_jsonl
 from playwright.sync_api import expect
 from trainings import MOE, TRAIN, config_of, run_until, small_store
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import sample_path
-from analysis_lib.training.gpt import run
+from analysis_lib.corpus.decoding import store_tokenizer
+from analysis_lib.corpus.store import open_store
+from analysis_lib.corpus.tokenizing import tokenize_text
+from analysis_lib.training.gpt import run, train_gpt
 from analysis_lib.training.history import read_metrics
 from analysis_lib.training.plots import AXES, measures, plot_training
 from analysis_lib.widgets import TrainingExplorer
@@ -65,6 +69,7 @@ def test_every_measure_draws_against_every_axis_even_with_no_step(runs):
 def test_other_data_and_other_folders(runs, tmp_path):
     run(config_of(small_store(tmp_path / "store", TRAIN[1:]), tmp_path / "moe", max_steps=1))
     explorer = TrainingExplorer(runs / "moe", tmp_path / "moe")
+    assert "not ranked" in explorer._board.plot.html
     assert "different data" in explorer._board.runs.html and "bigram" not in explorer._board.plot.html
     assert explorer.frame("runs")["run"].n_unique() == 2
     with pytest.raises(InputError, match="not a 'training_run' one"):
@@ -72,6 +77,58 @@ def test_other_data_and_other_folders(runs, tmp_path):
     with pytest.raises(InputError, match="holds no training run"):
         read_metrics(tmp_path)
     assert workbench("lab", "training", runs, tmp_path / "typo").returncode == 2
+
+
+def test_runs_with_different_vocabularies_are_compared_in_bits_a_byte(tmp_path):
+    reports, texts = {}, {}
+    for size in (300, 800):
+        tokenize_text(out=tmp_path / f"tokens{size}", vocab_size=size)
+        settings = {"epochs": 1, "eval_batches": 0}
+        reports[f"{size}"] = train_gpt(
+            sample_path("tiny_gpt.toml"),
+            tmp_path / f"runs/{size}",
+            token_dir=tmp_path / f"tokens{size}",
+            training=settings,
+        )
+        store = open_store(tmp_path / f"tokens{size}")
+        texts[size] = store_tokenizer(store).decode(store.mapped("validation", "tokens").tolist()).encode()
+    assert len(texts[300]) == len(texts[800])
+    last = {name: report["full_validation"]["last"] for name, report in reports.items()}
+    bits = {
+        name: each["loss"] * each["prediction_pairs"] / math.log(2) / len(texts[300]) for name, each in last.items()
+    }
+    assert last["300"]["loss"] < last["800"]["loss"] and bits["800"] < bits["300"]
+    assert {name: each["bits_per_byte"] for name, each in last.items()} == pytest.approx(bits)
+
+    manifest = json.loads((path := tmp_path / "runs/300/manifest.json").read_text())
+    del manifest["details"]["validation_text"]  # as an earlier release left it
+    path.write_text(json.dumps(manifest))
+    explorer = TrainingExplorer(tmp_path / "runs")
+    assert dict(explorer.frame("runs").select("run", "bits_per_byte").rows()) == pytest.approx(bits)
+    for figure in (explorer.figure(), plot_training(read_metrics(*(tmp_path / "runs").iterdir()))):
+        assert " ".join(figure.get_suptitle().split()).endswith(f"{bits['800']:.3f} bits a byte, of 800")
+    best = min(report["baselines"]["bigram"]["bits_per_byte"] for report in reports.values())
+    assert explorer.figure().data.filter(split="bigram")["bits_per_byte"].item() == pytest.approx(best)
+    explorer.select(measure="cross_entropy_loss")
+    assert "lowest" not in explorer._board.plot.html and "bigram" not in explorer._board.plot.html
+
+
+def test_a_diverged_run_leaves_the_chart(tmp_path):
+    for name, losses in {"calm": [6, 5, 4, 3], "wild": [6, 9, 400, 9000]}.items():
+        (tmp_path / name).mkdir()
+        rows = [{"step": at, "tokens": 1, "loss": loss, "validation_loss": loss} for at, loss in enumerate(losses, 1)]
+        write_jsonl(tmp_path / name / "metrics.jsonl", rows)
+    explorer = TrainingExplorer(tmp_path)
+    assert (
+        explorer.figure().axes[0].get_ylim() == pytest.approx((3, 6), abs=0.2)
+        and explorer.frame()["loss"].max() == 9000
+    )
+    assert "off the chart: wild" in explorer._board.plot.html and ">8,000<" not in explorer._board.plot.html
+
+
+def test_the_default_model_beats_the_bigram_table(tmp_path):
+    report = train_gpt(out=tmp_path)
+    assert report["full_validation"]["last"]["loss"] < report["baselines"]["bigram"]["loss"] - 0.2
 
 
 def test_yaml_runs_on_other_manifests_are_not_taken_for_comparable(tmp_path):

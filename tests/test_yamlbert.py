@@ -169,7 +169,7 @@ def test_the_accuracy_is_that_of_masking_each_key_alone(run):
     assert [report["top1"], report["top5"]] == [sum(rank < k for rank in ranks) / len(ranks) for k in (1, 5)]
     assert (report["validation_keys"], report["unknown_targets"]) == (len(ranks), ranks.count(99)) and 99 in ranks
     assert report["top1"] > report["baseline_top1"] > 0.5 and report["repeats"] == 3  # renamed
-    assert report["train_documents"] == len(read_manifests(SAMPLES).documents) - len(held_out)
+    assert report["train_documents"] == len(read_manifests(SAMPLES).documents) - len(held_out) - 3
     assert pl.read_csv(run / "kinds.csv")["keys"].sum() == len(ranks) and "matches" in verify_run(run)
 
 

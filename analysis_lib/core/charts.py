@@ -18,6 +18,13 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, StrMe
 from analysis_lib.core.fonts import with_glyphs
 from analysis_lib.core.plots import BASELINE, PALETTE, new_figure
 
+# %% ../../nbs/core/charts.ipynb #01c9f3ef
+def padded_span(values: np.ndarray) -> tuple[float, float]:
+    """The ends of an axis that has a little room around `values`."""
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    margin = 0.04 * ((high - low) or abs(high) or 1)
+    return low - margin, high + margin
+
 # %% ../../nbs/core/charts.ipynb #4e791c02
 @dataclass(frozen=True)
 class Line:
@@ -39,6 +46,12 @@ class Curves:
     x: tuple[str, str]
     y: tuple[str, str]
     levels: dict[str, float] = field(default_factory=dict)  # baselines, drawn dashed
+    ceiling: float | None = None  # what is higher does not set the height of the chart
+
+    def span(self) -> tuple[float, float]:
+        """The ends of the vertical axis."""
+        values = np.array([*self.data[self.y[0]].drop_nulls(), *self.levels.values()])
+        return padded_span(values if self.ceiling is None else values.clip(max=self.ceiling))
 
     def lines(self) -> Iterator[Line]:
         runs = self.data["run"].unique(maintain_order=True).to_list()
@@ -64,6 +77,8 @@ def curves_figure(curves: Curves) -> Figure:
     for (name, level), dashes in zip(curves.levels.items(), ("--", ":", "-."), strict=False):
         drawn.append((axes.axhline(level, color=BASELINE, linestyle=dashes, linewidth=1), name))
     axes.set(xlabel=curves.x[1], ylabel=curves.y[1], xlim=(0, None))
+    if curves.ceiling is not None:
+        axes.set_ylim(curves.span())
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     handles, names = [handle for handle, _ in drawn], [with_glyphs(name) for _, name in drawn]

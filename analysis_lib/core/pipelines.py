@@ -13,7 +13,7 @@ import os
 import subprocess
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce, wraps
@@ -38,7 +38,7 @@ class Declaration:
     name: str  # as the command has it, and the name of its notebook
     format: Format
     verify: Callable[[Path], list[str]] | None = None  # the faults of a folder that hashes cannot show
-    headlines: Sequence[str] = ()  # the figures of report.json that a sweep compares
+    headlines: Mapping[str, str] = field(default_factory=dict)  # what a sweep compares of report.json, in words too
     # Each method behind its results, with a glob of the outputs that a new revision outdates.
     methods: Mapping[Callable[..., Any], str] = field(default_factory=dict)
     frozen: bool = False  # a finished run is never overwritten, or computed again

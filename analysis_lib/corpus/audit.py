@@ -211,7 +211,11 @@ def verify_audit(folder: Path) -> list[str]:
         "crops",
         CROPS_FORMAT,
         verify_audit,
-        headlines=["epochs.0.dropped_share", "epochs.0.padding_bucketed", "epochs.0.rate"],
+        headlines={
+            "epochs.0.dropped_share": "Share of tokens dropped in the first epoch",
+            "epochs.0.padding_bucketed": "Share of padding in the first epoch",
+            "epochs.0.rate": "Share of eligible windows cropped in the first epoch",
+        },
         methods={audit_epoch: "*"},
     ),
 )

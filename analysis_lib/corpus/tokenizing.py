@@ -160,7 +160,11 @@ def verify_any_store(folder: Path) -> str:
         "tokenize",
         TOKENIZE_FORMAT,
         verify_tokenizing,
-        headlines=["splits.train.stored_tokens", "splits.validation.stored_tokens", "vocab_size"],
+        headlines={
+            "splits.train.stored_tokens": "Training tokens",
+            "splits.validation.stored_tokens": "Validation tokens",
+            "vocab_size": "Size of the vocabulary",
+        },
         other_folders={"*.offsets.bin": verify_any_store},
     ),
 )

@@ -189,7 +189,10 @@ def _report(stages: dict[str, Stage], behaviour: str) -> dict[str, Any]:
     Declaration(
         "discover",
         DISCOVERY_FORMAT,
-        headlines=["share_change", "accuracy_change"],
+        headlines={
+            "share_change": "Change in the share of replies with the behaviour",
+            "accuracy_change": "Change in accuracy",
+        },
         methods={method: "" for stage in _STAGED for method in declaration_of(stage).methods},
         nests=True,
         runs_model=True,

@@ -110,7 +110,10 @@ class FoldsParameters(Parameters):
         "folds",
         FOLDS_FORMAT,
         verify_folds,
-        headlines=[f"summary.{fold}.questions" for fold in ("train", "development", "temperature", "test")],
+        headlines={
+            f"summary.{fold}.questions": f"Questions in {fold}"
+            for fold in ("train", "development", "temperature", "test")
+        },
         methods={draft_folds: "*"},
         frozen=True,
     ),

@@ -52,7 +52,9 @@ def generation_report(run: Run) -> dict[str, Any]:
     lengths = frame.group_by("condition", maintain_order=True).agg(
         samples=pl.len(), shortest=tokens.min(), median=tokens.median(), mean=tokens.mean(), longest=tokens.max()
     )
-    whole = dict(accuracy_table(frame.with_columns(condition=None)).select("figure", "estimate").rows())
+    pooled = accuracy_table(frame.with_columns(condition=None)).select("figure", "estimate", "ci_low", "ci_high").rows()
+    whole = {figure: estimate for figure, estimate, *_ in pooled}
+    intervals = {figure: interval for figure, _, *interval in pooled}
     served = stored_records(run) if manifest.details.get("way") == "endpoint" else ()
     report = {
         "status": "complete",
@@ -63,7 +65,9 @@ def generation_report(run: Run) -> dict[str, Any]:
         "routed_samples": manifest.details.get("records"),
         "retokenized": sum(record.get("retokenized") is True for record in served),
         "accuracy": whole.get("accuracy"),
+        "accuracy_interval": intervals.get("accuracy"),
         "cut_off": whole["cut off"],
+        "cut_off_interval": intervals["cut off"],
         "figures": table.to_dicts(),
         "lengths": lengths.to_dicts(),
         "grading": dict(Counter(frame["grading"])),

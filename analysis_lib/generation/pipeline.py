@@ -71,7 +71,11 @@ def _complete(run: Run, given: GenerateParameters, plan: Mapping[str, Sample], s
         "generate",
         GENERATION_FORMAT,
         verify_generation,
-        headlines=["accuracy", "cut_off", "tokens_per_second"],
+        headlines={
+            "accuracy": "Accuracy",
+            "cut_off": "Share of replies cut off",
+            "tokens_per_second": "Tokens a second",
+        },
         methods={grade: "", Encoder.encode: ""},  # no sample is written again for these
         runs_model=True,
     ),

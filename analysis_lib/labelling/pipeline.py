@@ -100,7 +100,7 @@ def _compute(run: Run, given: LabelParameters, behaviours: list[Behaviour], file
     Declaration(
         "label",
         LABELS_FORMAT,
-        headlines=["sentences", "unusable"],
+        headlines={"sentences": "Sentences", "unusable": "Unusable labels"},
         methods={Rules.span: "", agreement_table: ""},  # no judge is asked again for these
     ),
 )

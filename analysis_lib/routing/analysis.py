@@ -145,7 +145,7 @@ def _report(run: Run, sources: Sources) -> dict[str, Any]:
         "routing",
         ANALYSIS_FORMAT,
         verify_analysis,
-        headlines=["probe.routing.accuracy", "tokens", "groups"],
+        headlines={"probe.routing.accuracy": "The probe's accuracy", "tokens": "Tokens", "groups": "Groups"},
         methods=dict.fromkeys(ANALYSIS_METHODS, "*"),
     ),
 )

@@ -225,7 +225,10 @@ def _analysis_folder(run: Run, given: AttributeParameters) -> Path:
     Declaration(
         "attribute",
         ATTRIBUTION_FORMAT,
-        headlines=["largest_effect", "correlation"],
+        headlines={
+            "largest_effect": "The strongest expert's effect",
+            "correlation": "Correlation of effect with preference",
+        },
         methods={label_routing: "*", attribution_table: "*"},
         runs_model=True,
     ),
@@ -256,6 +259,7 @@ def attribute(given: AttributeParameters) -> dict[str, Any]:
         tables["preference"] = effect_and_preference(tables["attribution"], analysis)
         report: dict[str, Any] = {"status": "complete", "findings": attribution_findings(run.manifest.details, tables)}
         report |= run.manifest.details | {"largest_effect": tables["attribution"]["effect"][0]}
+        report["largest_effect_interval"] = list(tables["attribution"].select("ci_low", "ci_high").row(0))
         report |= {"correlation": correlation(tables["preference"]), "top": tables["attribution"].head(20).to_dicts()}
         report["ablations"] = tables["ablations"].to_dicts()
         run.finish(report)

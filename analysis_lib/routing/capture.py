@@ -32,7 +32,7 @@ def _preview(**arguments: Any) -> str:
         "capture",
         ROUTING_FORMAT,
         verify_capture,
-        headlines=["tokens_per_second", "tokens"],
+        headlines={"tokens_per_second": "Tokens a second", "tokens": "Tokens"},
         methods={unpadded: "", Encoder.encode: ""},  # only the shards whose tokens they change are made again
         preview=_preview,
         runs_model=True,

@@ -43,12 +43,12 @@ def _follow(run: Run, given: SteerParameters, choice: Choice) -> None:
     Declaration(
         "steer",
         STEER_FORMAT,
-        headlines=[
-            "changes.specialists.label.loss_change",
-            "changes.excess.label.loss_change",
-            "share_change",
-            "accuracy_change",
-        ],
+        headlines={
+            "changes.specialists.label.loss_change": "Change in loss on the label (nats)",
+            "changes.excess.label.loss_change": "Change in loss beyond the controls (nats)",
+            "share_change": "Change in the share of replies with the behaviour",
+            "accuracy_change": "Change in accuracy",
+        },
         methods={
             **dict.fromkeys([label_routing, expert_table, trial_losses], "passes/*"),
             **dict.fromkeys([loss_changes, continuations, behaviour_changes, grade, Rules.span], "tables/*"),

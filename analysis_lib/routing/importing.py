@@ -70,7 +70,11 @@ def _report(run: Run) -> dict[str, Any]:
 @pipeline(
     ImportParameters,
     Declaration(
-        "import_routing", IMPORT_FORMAT, verify_capture, headlines=["tokens", "skipped"], methods={Encoder.encode: "*"}
+        "import_routing",
+        IMPORT_FORMAT,
+        verify_capture,
+        headlines={"tokens": "Tokens", "skipped": "Records skipped"},
+        methods={Encoder.encode: "*"},
     ),
 )
 def import_routing(given: ImportParameters) -> dict[str, Any]:

@@ -9,15 +9,19 @@ __all__ = ['plot_sweep']
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from statistics import fmean, stdev
 from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
+from scipy.special import stdtrit
 
 from analysis_lib.core.errors import InputError, counted, did_you_mean, require_among, some
 from analysis_lib.core.fonts import with_glyphs
-from analysis_lib.core.plots import BASELINE, name_rows, new_figure
+from analysis_lib.core.plots import BASELINE, PALETTE, name_rows, new_figure
 from analysis_lib.runner.grids import value_text
+from analysis_lib.runner.notebook_parameters import read_pipeline, shipped_pipelines
 
 # %% ../../nbs/runner/comparing.ipynb #6cf6d44e
 def _row_names(rows: list[Any]) -> list[str]:
@@ -56,6 +60,46 @@ def choose_measures(
     varying = [name for name in names if len({figures.get(name) for figures in runs}) > 1]
     return sorted(varying or names, key=lambda name: bool(re.search("second|time|bytes", name)))[:4]
 
+# %% ../../nbs/runner/comparing.ipynb #faf39398
+ENDS = ("ci_low", "ci_high")
+
+
+def with_intervals(measures: Sequence[str], figures: Mapping[str, Any]) -> dict[str, Any]:
+    """The `measures` among a run's `figures`, each followed by the ends of its interval if it has one."""
+    following, found = dict(zip(figures, list(figures)[1:], strict=False)), {}
+    for name in measures:
+        found[name], row = figures.get(name), name[: name.rfind(".") + 1]
+        pairs = [[f"{name}_interval.{at}" for at in (0, 1)], [f"{name}_{end}" for end in ENDS]]
+        if following.get(name) == row + ENDS[0]:
+            pairs.append([row + end for end in ENDS])
+        pair = next((pair for pair in pairs if all(each in figures for each in pair)), ())
+        found |= {f"{name}_{end}": figures[each] for end, each in zip(ENDS, pair, strict=False)}
+    return found
+
+# %% ../../nbs/runner/comparing.ipynb #9dacb0f1
+@cache
+def _headlines() -> dict[str, str]:
+    return {
+        name: words
+        for path in shipped_pipelines().values()
+        for name, words in read_pipeline(path).declared["headlines"]
+    }
+
+
+def _spelt(name: str) -> str:
+    words = name.replace("_", " ").replace(".", ", ")
+    return words[:1].upper() + words[1:]
+
+
+def measure_words(name: str) -> str:
+    """The figure `name`, in words."""
+    return _headlines().get(name.removeprefix("report.")) or _spelt(name.removeprefix("report."))
+
+
+def axis_words(name: str) -> str:
+    """The axis `name`, in words."""
+    return _spelt(name.rpartition(".")[2])
+
 # %% ../../nbs/runner/comparing.ipynb #ef879364
 _LAST = ("folder", "error")
 
@@ -87,35 +131,65 @@ def sweep_table(runs: Sequence[Mapping[str, Any]], figures: Sequence[Mapping[str
         columns[figure_column(name, axes)] = pl.Series(values, dtype=kind, strict=False)
     return pl.DataFrame(columns | {name: pl.Series([run[name] for run in runs], dtype=pl.String) for name in _LAST})
 
-# %% ../../nbs/runner/comparing.ipynb #2c9099ac
-def _by_setting(table: pl.DataFrame, measure: str) -> tuple[dict[str, list[float]], list[str]]:
-    axes = table.columns[: table.columns.index("status")]
-    chosen = [axis for axis in axes if axis.rpartition(".")[2] != "seed"] or axes
-    settings: dict[str, list[float]] = {}
-    for *point, value in table.select(*map(pl.selectors.by_name, [*chosen, measure])).rows():
-        settings.setdefault(", ".join(map(value_text, point)), []).extend([] if value is None else [value])
-    return settings, chosen
+# %% ../../nbs/runner/comparing.ipynb #c2000b0a
+def _setting_axes(table: pl.DataFrame) -> list[str]:
+    return [axis for axis in table.columns[: table.columns.index("status")] if axis.rpartition(".")[2] != "seed"]
 
 
-def figure_text(value: float | None) -> str:
-    """A figure, to four digits."""
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def _by_setting(table: pl.DataFrame, measure: str) -> dict[str, list[tuple]]:
+    """For each setting, the value and the two ends of each run that has `measure`."""
+    settings: dict[str, list[tuple]] = {}
+    for row in table.to_dicts():
+        runs = settings.setdefault(
+            ", ".join(value_text(row[axis]) for axis in _setting_axes(table)) or "every seed", []
+        )
+        if row[measure] is not None:
+            runs.append((row[measure], *(row.get(f"{measure}_{end}") for end in ENDS)))
+    return settings
+
+
+def _mean(runs: list[tuple]) -> tuple:
+    """The mean of `runs` and its interval. A single run keeps its own."""
+    values = [value for value, *_ in runs]
+    if len(runs) < 2:
+        return runs[0] if runs else (None, None, None)
+    half = float(stdtrit(len(runs) - 1, 0.975)) * stdev(values) / math.sqrt(len(runs))
+    return (fmean(values), fmean(values) - half, fmean(values) + half) if half else (values[0], None, None)
+
+
+def settings_table(table: pl.DataFrame, measures: Sequence[str]) -> pl.DataFrame:
+    """For each of `measures` and each `setting` of `table`: its `runs`, and their `mean` with its interval."""
+    rows = [
+        (name, setting, len(runs), *_mean(runs))
+        for name in measures
+        for setting, runs in _by_setting(table, name).items()
+    ]
+    schema: Any = {"measure": pl.String, "setting": pl.String, "runs": pl.Int64} | dict.fromkeys(
+        ("mean", *ENDS), pl.Float64
+    )
+    return pl.DataFrame(rows, schema, orient="row")
+
+# %% ../../nbs/runner/comparing.ipynb #a2dbd95a
+def figure_text(value: float | None, low: float | None = None, high: float | None = None) -> str:
+    """A figure to four digits, with its interval if it has one."""
+    text = "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return text if low is None else f"{text} ({figure_text(low)} to {figure_text(high)})"
 
 
 def _range_sentence(table: pl.DataFrame, measure: str) -> str:
-    settings, axes = _by_setting(table, measure)
-    means = {name: sum(values) / len(values) for name, values in settings.items() if values}
+    settings, words = _by_setting(table, measure), measure_words(measure)
+    means = {name: _mean(runs) for name, runs in settings.items() if runs}
     if not means:
         return f"No run has {measure}."
-    low, high = min(means, key=means.__getitem__), max(means, key=means.__getitem__)
-    spreads = [max(values) - min(values) for values in settings.values() if len(values) > 1]
-    if means[low] == means[high] and not any(spreads):
-        return f"{measure} is {figure_text(means[low])} in every run that has it."
-    named = ", ".join(axes)
-    ends = f"from {figure_text(means[low])} (at {named} = {low}) to {figure_text(means[high])} (at {high})"
-    if not spreads:
-        return f"{measure} runs {ends}."
-    return f"The mean of {measure} runs {ends}. Seeds of one setting differ by up to {figure_text(max(spreads))}."
+    if table[measure].drop_nulls().n_unique() == 1:
+        return f"{words} is {figure_text(*next(iter(means.values())))} in every run that has it."
+    low, high = (choose(means, key=lambda name: means[name][0]) for choose in (min, max))
+    over = ", as a mean over seeds with its 95% interval," if max(map(len, settings.values())) > 1 else ""
+    if len(settings) == 1:
+        return f"{words}{over} is {figure_text(*means[low])}."
+    named = ", ".join(axis_words(axis).lower() for axis in _setting_axes(table))
+    ends = f"from {figure_text(*means[low])} at {named} = {low} to {figure_text(*means[high])} at {high}"
+    return f"{words}{over} runs {ends}."
 
 
 def sweep_findings(table: pl.DataFrame, measures: Sequence[str]) -> list[str]:
@@ -125,8 +199,8 @@ def sweep_findings(table: pl.DataFrame, measures: Sequence[str]) -> list[str]:
     sentences = [f"{failed:,} of {counted(len(table), 'run')} failed, and are in no figure."] if failed else []
     for measure in measures:
         sentences.append(_range_sentence(table, measure))
-        settings, _ = _by_setting(table, measure)
-        short = [name for name, values in settings.items() if len(values) < len(table) // len(settings)]
+        settings = _by_setting(table, measure)
+        short = [name for name, runs in settings.items() if len(runs) < len(table) // len(settings)]
         if short:
             sentences.append(
                 f"Runs at {some(map(repr, short))} failed or have no finite {measure}. "
@@ -138,31 +212,46 @@ def sweep_findings(table: pl.DataFrame, measures: Sequence[str]) -> list[str]:
         )
     return sentences
 
-# %% ../../nbs/runner/comparing.ipynb #67371c90
+# %% ../../nbs/runner/comparing.ipynb #fe16bfd2
 def plot_sweep(table: pl.DataFrame, measure: str) -> Figure:
-    """Draw the column `measure` of a sweep's `table` for each setting.
+    """Draw the column `measure` of a sweep's `table` for each setting, with the intervals that the runs reported.
 
-    Runs that differ only in their seed share a row, with their mean marked. Returns a figure for `save_figure`.
+    Runs that differ only in their seed share a row, with their mean and its 95% interval. Returns a figure for
+    `save_figure`.
     """
     status = table.columns.index("status")
     require_among("figure", measure, table.columns[status + 1 : -len(_LAST)])
-    settings, axes_named = _by_setting(table, measure)
-    means = {row: sum(values) / len(values) for row, values in enumerate(settings.values()) if values}
-    title = f"No run has {measure}"
+    settings, words = _by_setting(table, measure), measure_words(measure)
+    means = {row: _mean(runs) for row, runs in enumerate(settings.values()) if runs}
+    centres, title = [mean for mean, *_ in means.values()], f"No run has {measure}"
     if means:
-        title = f"{measure} runs from {figure_text(min(means.values()))} to {figure_text(max(means.values()))}"
-    data = table.select(*map(pl.selectors.by_name, [*table.columns[: status + 1], measure]))
-    figure, axes = new_figure(data, title, height=min(12, 1.5 + 0.27 * len(settings)))
-    dots = [(value, row) for row, values in enumerate(settings.values()) for value in values]
-    axes.scatter([value for value, _ in dots], [row for _, row in dots], s=26, alpha=0.8, zorder=3)
-    if len(dots) > len(means):
-        axes.scatter(list(means.values()), list(means), marker="|", s=170, color="black", zorder=4)
+        low, high = figure_text(min(centres)), figure_text(max(centres))
+        title = f"{words} is {low}" if low == high else f"{words} runs from {low} to {high}"
+    shown = [*table.columns[: status + 1], measure, *(f"{measure}_{end}" for end in ENDS)]
+    data = table.select(pl.selectors.by_name(shown, require_all=False))
+    figure, axes = new_figure(data, title, height=min(12, 1.7 + 0.35 * len(settings)))
+    dots = [
+        (row + 0.5 * ((at + 0.5) / len(runs) - 0.5) * (run[1] is not None), *run)
+        for row, runs in enumerate(settings.values())
+        for at, run in enumerate(runs)
+    ]
+    axes.scatter([dot[1] for dot in dots], [dot[0] for dot in dots], s=26, alpha=0.8, zorder=3)
+    over_seeds = [(row, *means[row]) for row, runs in enumerate(settings.values()) if len(runs) > 1]
+    if over_seeds:
+        axes.scatter(
+            centres, list(means), marker="|", s=170, color="black", zorder=4, label="Mean over seeds, 95% interval"
+        )
+        figure.legend(loc="outside lower center", frameon=False)
+    for spans, colour, width in ((dots, PALETTE[0], 1), (over_seeds, "black", 2)):
+        for height, _, start, end in spans:
+            if start is not None:
+                axes.plot([start, end], [height, height], color=colour, linewidth=width, zorder=2)
     if 0 in means:
-        axes.axvline(means[0], color=BASELINE, linestyle="--", linewidth=1)
+        axes.axvline(means[0][0], color=BASELINE, linestyle="--", linewidth=1)
     each = len(table) // len(settings)
-    names = [name + (f" ({len(values)} of {each})" if len(values) < each else "") for name, values in settings.items()]
+    names = [name + (f" ({len(runs)} of {each})" if len(runs) < each else "") for name, runs in settings.items()]
     name_rows(axes, names, most=40)
     axes.grid(axis="y", color="0.92")
-    axes.set_xlabel(with_glyphs(f"{measure} (dashed: the first setting)"), parse_math=False)
-    axes.set_ylabel(with_glyphs(",\n".join(axis.rpartition(".")[2] for axis in axes_named)), parse_math=False)
+    axes.set_xlabel(with_glyphs(f"{words}; dashed: the first setting"), parse_math=False)
+    axes.set_ylabel(with_glyphs(",\n".join(map(axis_words, _setting_axes(table)))), parse_math=False)
     return figure

@@ -30,7 +30,16 @@ from analysis_lib.core.methods import older_methods
 from analysis_lib.core.progress import progress_bar
 from analysis_lib.core.run_tables import write_tables
 from analysis_lib.core.runs import Run, open_run
-from analysis_lib.runner.comparing import choose_measures, figure_column, report_figures, sweep_findings, sweep_table
+from analysis_lib.runner.comparing import (
+    ENDS,
+    choose_measures,
+    figure_column,
+    report_figures,
+    settings_table,
+    sweep_findings,
+    sweep_table,
+    with_intervals,
+)
 from analysis_lib.runner.grids import SWEEP_FORMAT, Combination, combinations
 from analysis_lib.runner.jobs import run_jobs
 from analysis_lib.runner.notebook_parameters import Pipeline, find_pipeline, shipped_pipelines
@@ -148,23 +157,28 @@ def _compare(
 ) -> dict[str, Any]:
     reports = {name: _read_report(run.folder / name) for name in runs if name not in faults}
     figures = {name: report_figures(report) for name, report in reports.items()}
-    measures = choose_measures(pipeline.declared.get("headlines", ()), list(figures.values()), asked)
+    measures = choose_measures(
+        [name for name, _ in pipeline.declared.get("headlines", ())], list(figures.values()), asked
+    )
     rows, shown = [], []
     for name, each in runs.items():
         status = "failed" if name in faults else "complete"
         rows.append({"point": each.point, "status": status, "folder": name, "error": faults.get(name)})
-        shown.append({measure: figures.get(name, {}).get(measure) for measure in measures})
+        shown.append(with_intervals(measures, figures.get(name, {})))
         shown[-1] |= report_figures(reports.get(name, {}), lists=False)
     table, axes = sweep_table(rows, shown), list(next(iter(runs.values())).point)
     inputs = (f"{name}/{file}" for name in reports for file in (MANIFEST, "report.json"))
     run.manifest.inputs = {name: sha256_file(run.folder / name) for name in inputs if (run.folder / name).exists()}
-    write_tables(run, {"sweep": table}, as_csv=("sweep",))
     columns = [figure_column(measure, axes) for measure in measures]
+    write_tables(run, {"sweep": table, "settings": settings_table(table, columns)}, as_csv=("sweep", "settings"))
     # A pipeline of stages makes again whichever a change touches, so it ends as if it had been planned so.
     findings = [] if pipeline.declared.get("nests") else _went_on_otherwise(run, {name: runs[name] for name in reports})
     findings += sweep_findings(table, columns) + _cautions([run.folder / name for name in reports], axes)
     listed = [
-        row | {"figures": {name: found[name] for name in measures}} for row, found in zip(rows, shown, strict=True)
+        row
+        | {"figures": {name: found[name] for name in measures}}
+        | {"intervals": {name: [found.get(f"{name}_{end}") for end in ENDS] for name in measures}}
+        for row, found in zip(rows, shown, strict=True)
     ]
     report = {"status": "complete", "findings": findings, "pipeline": pipeline.name, "axes": axes, "measures": columns}
     return report | {"failed": len(faults), "runs": listed}

@@ -179,7 +179,11 @@ def verify_model_report(folder: Path) -> list[str]:
         "load_model",
         MODEL_REPORT_FORMAT,
         verify_model_report,
-        headlines=["bits_per_byte", "perplexity", "decode_tokens_per_second"],
+        headlines={
+            "bits_per_byte": "Bits a byte",
+            "perplexity": "Perplexity",
+            "decode_tokens_per_second": "Tokens written a second",
+        },
         methods={passage_losses: "*", run_checks: "*"},
     ),
 )

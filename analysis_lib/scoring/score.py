@@ -157,7 +157,11 @@ def verify_scores(folder: Path) -> list[str]:
         "score",
         SCORES_FORMAT,
         verify_scores,
-        headlines=["measures.development.accuracy.before.value", "measures.development.nll.after.value", "temperature"],
+        headlines={
+            "measures.development.accuracy.before.value": "Accuracy on development",
+            "measures.development.nll.after.value": "Calibrated NLL on development (nats)",
+            "temperature": "Fitted temperature",
+        },
         methods={answer_rows: "*", score_tables: "tables/*"},
         runs_model=True,
     ),

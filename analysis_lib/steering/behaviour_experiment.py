@@ -123,6 +123,7 @@ def _results(replies: pl.DataFrame, changes: pl.DataFrame, factors: list[float])
     factor = chosen_factor(changes, factors, claimed, measure)
     own = changes.filter(pl.col("measure").is_in(["share", "rate", "accuracy"]), condition="specialists", factor=factor)
     headlines = {f"{name}_change": change for name, change in own.select("measure", "change").rows()}
+    headlines |= {f"{name}_change_interval": ends for name, *ends in own.select("measure", "ci_low", "ci_high").rows()}
     return {"measure": measure, "claims": claimed, "factor": factor} | headlines
 
 # %% ../../nbs/steering/behaviour_experiment.ipynb #0ab57267

@@ -45,7 +45,7 @@ def study_report(stages: Mapping[str, Stage], steps: list[int], tables: Mapping[
         *routing["notes"],
         *training["findings"][: 1 + bool(training["full_validation"])],
         *length_caution(training, capture),
-        *(f"The score: {each}" for each in score["findings"] if each.startswith(("Left out", "On development"))),
+        *(f"The score: {each}" for each in score["findings"] if each.startswith(("Left out", "On development ("))),
     ]
     return {
         "status": "complete",

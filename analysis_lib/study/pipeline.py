@@ -148,7 +148,12 @@ _METHODS = {method: "" for stage in _STAGED for method in declaration_of(stage).
     Declaration(
         "study",
         STUDY_FORMAT,
-        headlines=["validation_loss", "first.saturation", "last.evenness", "last.stands_out"],
+        headlines={
+            "validation_loss": "Validation loss (nats a token)",
+            "first.saturation": "Saturation at the first checkpoint",
+            "last.evenness": "Evenness at the last checkpoint",
+            "last.stands_out": "Experts that stand out at the last checkpoint",
+        },
         methods=_METHODS,
         nests=True,
     ),

@@ -94,7 +94,11 @@ def _train(config: GptConfig, given: TrainGptParameters) -> dict[str, Any]:
         "train_gpt",
         TRAINING_FORMAT,
         verify_training,
-        headlines=["full_validation.last.loss", "full_validation.last.bits_per_character", "tokens_per_second"],
+        headlines={
+            "full_validation.last.loss": "Validation loss (nats a token)",
+            "full_validation.last.bits_per_byte": "Validation loss (bits a byte)",
+            "tokens_per_second": "Tokens a second",
+        },
         methods={count_baselines: "", validate_fully: ""},  # their results are in the manifest alone
         follower=follow,
         other_formats={INDEX_FORMAT.name: verify_index},

@@ -17,6 +17,7 @@ from analysis_lib.core.errors import counted
 from analysis_lib.core.methods import method
 from analysis_lib.corpus.decoding import store_tokenizer
 from analysis_lib.corpus.store import TokenStore
+from analysis_lib.training.history import validation_text
 from analysis_lib.training.state import State
 
 # %% ../../nbs/training/gpt_report.ipynb #b8bcd58f
@@ -52,14 +53,15 @@ class CountModels:
         return {"unigram": self._unigram[following], "bigram": bigram}
 
 # %% ../../nbs/training/gpt_report.ipynb #cfa86cf1
-def scores(total_loss: float, pairs: int, characters: int | None) -> dict[str, Any]:
-    """The figures of a summed loss over a whole split."""
+def scores(total_loss: float, pairs: int, characters: int | None, size: int | None) -> dict[str, Any]:
+    """The figures of a summed loss over a whole split, which has that many `characters` and a `size` in bytes."""
     loss = total_loss / pairs
     figures = {"prediction_pairs": pairs, "loss": loss, "perplexity": math.exp(min(loss, 700))}
-    return figures | ({"bits_per_character": total_loss / math.log(2) / characters} if characters else {})
+    units = {"bits_per_character": characters, "bits_per_byte": size}
+    return figures | {name: total_loss / math.log(2) / count for name, count in units.items() if count}
 
 
-@method("ngram_baselines", revision=0)
+@method("ngram_baselines", revision=1)
 def count_baselines(store: TokenStore) -> dict[str, dict[str, Any]]:
     """The scores of the `unigram` and the `bigram` model on the validation split, if it has any text."""
     if "validation" not in store.manifest.splits or not (sizes := store.sizes("validation")).sentences:
@@ -71,8 +73,10 @@ def count_baselines(store: TokenStore) -> dict[str, dict[str, Any]]:
     for pairs in _pairs(store, "validation"):
         for name, probabilities in models.probabilities(pairs).items():
             totals[name] -= float(np.log(probabilities).sum())
-    known = {"counted_pairs": len(counted)}
-    return {name: scores(total, sizes.prediction_pairs, sizes.characters) | known for name, total in totals.items()}
+    known, size = {"counted_pairs": len(counted)}, validation_text(store).get("bytes")
+    return {
+        name: scores(total, sizes.prediction_pairs, sizes.characters, size) | known for name, total in totals.items()
+    }
 
 # %% ../../nbs/training/gpt_report.ipynb #c9e14544
 def progress_figures(state: State, windows_per_epoch: int) -> dict[str, Any]:
@@ -113,7 +117,9 @@ def sample_sentences(model: Any, store: TokenStore, context_length: int, seed: i
 # %% ../../nbs/training/gpt_report.ipynb #4b8f98a8
 def _quality(validation: Mapping[str, Any], baselines: Mapping[str, Any]) -> list[str]:
     last, best, bigram = validation["last"], validation["best"], baselines["bigram"]["loss"]
-    bits = f", {last['bits_per_character']:.3f} bits a character" if "bits_per_character" in last else ""
+    bits = "".join(
+        f", {last[name]:.3f} bits a {unit}" for unit in ("byte", "character") if (name := f"bits_per_{unit}") in last
+    )
     sentences = [
         f"On all {counted(last['prediction_pairs'], 'validation pair')} its loss is {last['loss']:.3f} nats "
         f"(perplexity {last['perplexity']:,.1f}{bits}). That {'beats' if last['loss'] < bigram else 'does not beat'} "

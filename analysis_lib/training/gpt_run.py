@@ -39,7 +39,7 @@ from analysis_lib.training.gpt_report import (
     training_findings,
 )
 from analysis_lib.training.gpt_task import open_task
-from analysis_lib.training.history import run_metrics, tokens_per_second
+from analysis_lib.training.history import run_metrics, tokens_per_second, validation_text
 from analysis_lib.training.loop import Loop, validate_fully
 from analysis_lib.training.metrics import require_log_dir
 from analysis_lib.training.ranks import Team
@@ -121,8 +121,9 @@ def _finish(run: Run, plan: _Plan, keeper: Keeper, stop: StopRequest) -> dict[st
     model, settings, validation = keeper.state.updater.task.model, plan.config.training, None
     if settings.validate_full_at_end and (found := validate_fully(keeper, stop)):
         characters, part = plan.store.sizes("validation").characters, "cross_entropy"
+        size = run.manifest.details["validation_text"].get("bytes")
         validation = {
-            name: {"step": step, **scores(losses.sums[part], losses.counts[part], characters)}
+            name: {"step": step, **scores(losses.sums[part], losses.counts[part], characters, size)}
             for name, (step, losses) in found.items()
         }
     if stop.requested:
@@ -138,6 +139,8 @@ def _train(run: Run, plan: _Plan, rate: Rate, team: Team, stop: StopRequest) -> 
     settings, details = plan.config.training, run.manifest.details
     if run.outdated or not details.get("baselines"):
         details["baselines"] = count_baselines(plan.store)
+    if not details.get("validation_text"):
+        details["validation_text"] = validation_text(plan.store)
     baselines = details["baselines"]
     with repeatable(settings) as device, open_task(plan.blueprint, settings, plan.store, plan.index) as task:
         extras = {"blueprint": plan.blueprint, "tokenizer": tokenizer_files(plan.store)}

@@ -10,13 +10,21 @@ import json
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import polars as pl
+from xxhash import xxh3_64_intdigest
 
 from analysis_lib.core.errors import InputError
 from analysis_lib.core.files import StrPath, expanded
-from analysis_lib.core.manifest import MANIFEST, Format, read_manifest
+from analysis_lib.core.manifest import MANIFEST, Format, Manifest, read_manifest
+from analysis_lib.corpus.checking import store_identity
+from analysis_lib.corpus.decoding import store_tokenizer
+from analysis_lib.corpus.store import TokenStore, open_store
 from analysis_lib.training.metrics import METRICS
 
 # %% ../../nbs/training/history.ipynb #35fa6068
@@ -51,6 +59,39 @@ def tokens_per_second(metrics: pl.DataFrame) -> float | None:
     timed = metrics.filter("timed")
     return float(timed["tokens"].sum()) / float(timed["seconds"].sum()) if len(timed) else None
 
+# %% ../../nbs/training/history.ipynb #b1654ec2
+def validation_text(store: TokenStore) -> dict[str, Any]:
+    """The `bytes`, prediction `pairs` and `hash` of the validation text of `store`, if it has that and a tokenizer."""
+    tokenizer = store_tokenizer(store)
+    if tokenizer is None or "validation" not in store.manifest.splits or not store.sizes("validation").sentences:
+        return {}
+    sizes, size, digest = store.sizes("validation"), 0, 0
+    for first in range(0, sizes.sentences, 4096):
+        offsets = store.read("validation", "offsets", first, first + 4097)
+        tokens = store.read("validation", "tokens", offsets[0], offsets[-1]).tolist()
+        sentences = [tokens[start + 1 : end - 1] for start, end in pairwise((offsets - offsets[0]).tolist())]
+        texts = [text.encode() for text in tokenizer.decode_batch(sentences, skip_special_tokens=False)]
+        size, digest = size + sum(map(len, texts)), digest + sum(map(xxh3_64_intdigest, texts))
+    return {"bytes": size, "pairs": sizes.prediction_pairs, "hash": f"{digest % 2**64:016x}"}
+
+
+@lru_cache(maxsize=64)
+def _stored_text(token_dir: Path, identity: str) -> dict[str, Any]:
+    with suppress(InputError):
+        if store_identity(store := open_store(token_dir)) == identity:
+            return validation_text(store)
+    return {}
+
+
+def data_columns(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    """What the run in `folder` learns from: short hashes of its `data` and validation `text`, and `bytes_per_token`."""
+    hashes = filter(None, map(manifest.identity.get, ("token_dir", "inputs", "validation_inputs")))
+    text = manifest.details.get("validation_text")
+    if text is None and "token_dir" in manifest.parameters:  # it is not recorded yet, or never was
+        text = _stored_text(folder.absolute() / manifest.parameters["token_dir"], manifest.identity["token_dir"])
+    found = {"data": "/".join(each.removeprefix("sha256:")[:8] for each in hashes)}
+    return found | ({"text": text["hash"][:8], "bytes_per_token": text["bytes"] / text["pairs"]} if text else {})
+
 # %% ../../nbs/training/history.ipynb #0ec9e0e3
 def run_names(folders: Sequence[Path]) -> dict[str, Path]:
     """Each of `folders`, once, under a short name."""
@@ -68,19 +109,24 @@ def require_run(folder: Path) -> None:
         raise InputError(f"{folder} holds no training run. Give the --out of one.")
 
 
-def joined_metrics(runs: dict[str, pl.DataFrame]) -> pl.DataFrame:
-    """The rows of all `runs`, each with its `run`."""
-    named = [rows.with_columns(run=pl.lit(name, pl.String)) for name, rows in runs.items()]
+def joined_metrics(runs: dict[str, tuple[pl.DataFrame, dict[str, Any]]]) -> pl.DataFrame:
+    """The rows of all `runs`, each with its `run` and that run's `data_columns`."""
+    named = [
+        rows.with_columns(**{column: pl.lit(value) for column, value in (known | {"run": name}).items()})
+        for name, (rows, known) in runs.items()
+    ]
     return pl.concat([pl.DataFrame(schema={"run": pl.String} | _ALWAYS), *named], how="diagonal_relaxed")
 
 # %% ../../nbs/training/history.ipynb #16a8bbeb
 def read_metrics(*runs: StrPath) -> pl.DataFrame:
     """Read the `metrics.jsonl` of each of the training folders `runs`, finished or not.
 
-    Returns one polars frame with a row for each `step`, and a column `run` that names its folder. `plot_training` draws
-    it.
+    Returns one polars frame with a row for each `step`, and a column `run` that names its folder. Runs with one
+    `data` have comparable losses, and those with one `text` are comparable through `bytes_per_token`. `plot_training`
+    draws it.
     """
     folders = run_names([Path(run) for run in runs])
     for folder in folders.values():
         require_run(folder)
-    return joined_metrics({name: run_metrics(folder) for name, folder in folders.items()})
+    known = {path: data_columns(path, read_manifest(path)) for path in folders.values() if (path / MANIFEST).exists()}
+    return joined_metrics({name: (run_metrics(path), known.get(path, {})) for name, path in folders.items()})

@@ -6,6 +6,7 @@
 __all__ = ['plot_training']
 
 # %% ../../nbs/training/plots.ipynb #dff84571
+import math
 from collections.abc import Mapping
 
 import polars as pl
@@ -18,13 +19,28 @@ from analysis_lib.training.history import tokens_per_second
 # %% ../../nbs/training/plots.ipynb #3cf7d5d0
 AXES = {"step": "Step", "total_tokens": "Tokens trained on", "total_seconds": "Time in updates (s)"}
 _WORDS = {"learning_rate": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens a second"}
-_WORDS |= {"cross_entropy_loss": "Loss (nats a token)"}
+BITS = "bits_per_byte"
+_WORDS |= {"cross_entropy_loss": "Loss (nats a token)", BITS: "Loss (bits a byte)"}
+
+
+def _all_have_one(metrics: pl.DataFrame, column: str) -> bool:
+    return column in metrics and metrics[column].n_unique() <= 1 and not metrics[column].null_count()
+
+
+def _share_data(metrics: pl.DataFrame) -> bool:
+    return "data" not in metrics or metrics["data"].n_unique() <= 1
+
+
+def _main_loss(metrics: pl.DataFrame) -> str:
+    return "cross_entropy_loss" if "cross_entropy_loss" in metrics else "loss"
 
 
 def measures(metrics: pl.DataFrame) -> dict[str, str]:
-    """What `metrics` can be plotted by, with its words. The first is the one that a baseline would have."""
+    """What `metrics` can be plotted by, with its words. The first is the loss that best compares its runs."""
     losses = [name for name in metrics.columns if name.endswith("loss") and not name.startswith("validation_")]
-    names = ["cross_entropy_loss" if "cross_entropy_loss" in losses else "loss", *losses, *list(_WORDS)[:3]]
+    names = [_main_loss(metrics), *losses, *list(_WORDS)[:3]]
+    if "bytes_per_token" in metrics:
+        names.insert(1 if _share_data(metrics) or metrics["bytes_per_token"].null_count() else 0, BITS)
     return {name: _WORDS.get(name, name.replace("_", " ").capitalize().replace("Loss", "Total loss")) for name in names}
 
 
@@ -32,7 +48,7 @@ def _points(rows: pl.DataFrame, measure: str, against: str, smoothing: int | Non
     rows = rows.with_columns(
         pl.lit(None, pl.Float64).alias(name) for name in (measure, f"validation_{measure}") if name not in rows
     )
-    value, weight = pl.col(measure), pl.col("tokens") if measure.endswith("loss") else pl.col("tokens") * 0 + 1
+    value, weight = pl.col(measure), pl.col("tokens") if measure.endswith(("loss", BITS)) else pl.col("tokens") * 0 + 1
     mean = (value * weight).sum() / weight.filter(value.is_not_null()).sum()
     if measure == "tokens_per_second":
         mean = pl.col("tokens").filter("timed").sum() / pl.col("seconds").filter("timed").sum()
@@ -42,7 +58,21 @@ def _points(rows: pl.DataFrame, measure: str, against: str, smoothing: int | Non
     parts = [part for part in (train, validation.drop_nulls()) if part[measure].count()]
     return pl.concat([train.clear(), *parts], how="diagonal_relaxed").select("run", "split", against, measure)
 
-# %% ../../nbs/training/plots.ipynb #77abde96
+# %% ../../nbs/training/plots.ipynb #0dd10124
+def _diverged(metrics: pl.DataFrame) -> list[str]:
+    if _main_loss(metrics) not in metrics:
+        return []
+    loss = pl.col(_main_loss(metrics)).cast(pl.Float64).fill_nan(None)
+    is_lost = (loss.max() > 1.5 * loss.drop_nulls().first()) | ((pl.len() >= 5) & (loss.tail(5).count() == 0))
+    return metrics.group_by("run", maintain_order=True).agg(is_lost=is_lost).filter("is_lost")["run"].to_list()
+
+
+def _ceiling(points: pl.DataFrame, measure: str, diverged: list[str], levels: Mapping[str, float]) -> float | None:
+    sound = points.filter(~pl.col("run").is_in(diverged))[measure].drop_nulls().to_list()
+    top = max([*sound, *levels.values()]) if sound else None
+    return top if top and (points[measure] > 1.25 * top).any() else None
+
+# %% ../../nbs/training/plots.ipynb #772de201
 def _title(metrics: pl.DataFrame, points: pl.DataFrame, measure: str, baselines: Mapping[str, float]) -> str:
     ends, single = points.filter(split="validation").group_by("run").last(), metrics["run"].n_unique() == 1
     if points.is_empty():
@@ -52,29 +82,50 @@ def _title(metrics: pl.DataFrame, points: pl.DataFrame, measure: str, baselines:
     if ends.is_empty():
         return f"{measures(metrics)[measure]} during training"
     run, lowest = ends.sort(measure, "run").select("run", measure).row(0)
-    if not single:
-        return f"The lowest latest validation loss is {lowest:.3f}, of {run}"
-    rivals = " and ".join(f"{level:.2f} for a {name}" for name, level in baselines.items())
-    return f"Validation loss reaches {lowest:.2f}" + (f", against {rivals}" if rivals else "")
+    unit = " bits a byte" if measure == BITS else ""
+    if single:
+        rivals = " and ".join(f"{level:.2f} for a {name}" for name, level in baselines.items())
+        return f"Validation loss reaches {lowest:.2f}{unit}" + (f", against {rivals}" if rivals else "")
+    if _share_data(metrics) or (measure == BITS and _all_have_one(metrics, "text")):
+        return f"The lowest latest validation loss is {lowest:.3f}{unit}, of {run}"
+    if _all_have_one(metrics, "text"):
+        return "These runs' tokens may differ, so only bits a byte can rank them"
+    return "These runs are validated on different data, so they are not ranked"
+
+
+def _with_derived(metrics: pl.DataFrame) -> pl.DataFrame:
+    if "total_seconds" not in metrics:
+        metrics = metrics.with_columns(total_seconds=pl.col("seconds").cum_sum().over("run"))
+    for prefix in ("", "validation_") if "bytes_per_token" in metrics else ():
+        if (nats := prefix + _main_loss(metrics)) in metrics:
+            metrics = metrics.with_columns(
+                (pl.col(nats) / math.log(2) / pl.col("bytes_per_token")).alias(prefix + BITS)
+            )
+    return metrics
 
 
 def training_curves(
-    metrics: pl.DataFrame, measure: str | None, against: str, smoothing: int | None, baselines: Mapping[str, float]
+    metrics: pl.DataFrame,
+    measure: str,
+    against: str,
+    smoothing: int | None,
+    baselines: Mapping[str, float],
+    first_step: int = 0,
 ) -> Curves:
-    """What `plot_training` draws."""
+    """What `plot_training` draws, from `first_step` on. `baselines` are in the unit of `measure`."""
     known = measures(metrics)
-    measure = measure or next(iter(known))
     for role, name, names in (("measure", measure, known), ("against", against, AXES)):
         if name not in names:
             raise InputError(f"{role} cannot be {name!r}; it can be {some(names, 9)}.{did_you_mean(str(name), names)}")
     smoothing = None if smoothing is None else as_whole("smoothing", smoothing, 1)
-    if "total_seconds" not in metrics:
-        metrics = metrics.with_columns(total_seconds=pl.col("seconds").cum_sum().over("run"))
+    diverged, metrics = _diverged(metrics), _with_derived(metrics).filter(pl.col("step") >= first_step)
     runs = metrics.partition_by("run") if len(metrics) else [metrics]
     points = pl.concat([_points(rows, measure, against, smoothing) for rows in runs], how="vertical_relaxed")
-    levels = dict(baselines) if measure == next(iter(known)) else {}
+    levels = dict(baselines) if measure in (_main_loss(metrics), BITS) else {}
     title = _title(metrics, points, measure, levels)
-    return Curves(points, title, (against, AXES[against]), (measure, known[measure]), levels)
+    ceiling = _ceiling(points, measure, diverged, levels) if measure.endswith(("loss", BITS, "norm")) else None
+    title += f". Diverged, and off the chart: {some(diverged)}" if ceiling else ""
+    return Curves(points, title, (against, AXES[against]), (measure, known[measure]), levels, ceiling)
 
 # %% ../../nbs/training/plots.ipynb #ae457b02
 def plot_training(
@@ -87,7 +138,12 @@ def plot_training(
 ) -> Figure:
     """The curves of `read_metrics`. `measure` is a loss, "learning_rate", "grad_norm" or "tokens_per_second".
 
-    `against` is "step", "total_tokens" or "total_seconds". `smoothing` is the steps to a point;
-    None gives about 120 points.
+    Runs with different vocabularies are drawn in "bits_per_byte" unless another measure is given. `against` is "step",
+    "total_tokens" or "total_seconds". `smoothing` is the steps to a point; None gives about 120 points. `baselines`
+    are in nats a token.
     """
-    return curves_figure(training_curves(metrics, measure, against, smoothing, baselines or {}))
+    measure, levels = measure or next(iter(measures(metrics))), dict(baselines or {})
+    if measure == BITS:
+        sizes = metrics["bytes_per_token"].to_list()[:1] if _all_have_one(metrics, "bytes_per_token") else []
+        levels = {name: level / math.log(2) / size for name, level in levels.items() for size in sizes}
+    return curves_figure(training_curves(metrics, measure, against, smoothing, levels))

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/widgets/crop_views.ipynb #685a6b54
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -74,7 +74,9 @@ class CropViews:
         return pl.concat([self._tables(self.settings, epoch)["epochs"] for epoch in range(first, first + _EPOCHS)])
 
     def chart(self, view: str) -> Chart:
-        return CHARTS[view](self.frame(view))
+        chart, first = CHARTS[view](self.frame(view)), self.epoch - self.epoch % _EPOCHS
+        scope = f"over epochs {first} to {first + _EPOCHS - 1}" if chart.kind == "bars" else f"in epoch {self.epoch}"
+        return replace(chart, title=f"{chart.title}, {'on average ' if chart.kind == 'bars' else ''}{scope}")
 
     def _first_windows(self) -> np.ndarray:
         source = None if self.source is None else self.store.manifest.source_ids[self.source]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from analysis_lib.core.charts import Chart, Curves
+from analysis_lib.core.charts import Chart, Curves, padded_span
 from analysis_lib.core.plots import PALETTE
 
 # %% ../../nbs/widgets/svg.ipynb #d7695cde
@@ -83,19 +83,12 @@ def chart_html(chart: Chart) -> str:
     )
 
 # %% ../../nbs/widgets/svg.ipynb #26c5ffdd
-def _span(values: np.ndarray) -> tuple[float, float]:
-    low, high = float(np.nanmin(values)), float(np.nanmax(values))
-    margin = 0.04 * ((high - low) or abs(high) or 1)
-    return low - margin, high + margin
-
-
 def curves_html(curves: Curves) -> str:
     """`curves` under their title and their key."""
     lines = list(curves.lines())
     if not lines:
         return f'<div class="wb-chart"><b>{escape(curves.title)}</b></div>'
-    x_span = _span(np.concatenate([line.x for line in lines]))
-    y_span = _span(np.concatenate([*(line.y for line in lines), np.array(list(curves.levels.values()))]))
+    x_span, y_span = padded_span(np.concatenate([line.x for line in lines])), curves.span()
     across: Any
     up: Any
     across, up = (partial(np.interp, xp=span, fp=ends) for span, ends in ((x_span, (70, 985)), (y_span, (330, 6))))

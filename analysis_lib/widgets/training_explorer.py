@@ -19,7 +19,7 @@ from analysis_lib.core.display import table
 from analysis_lib.core.errors import InputError, as_whole, did_you_mean, require_among, some
 from analysis_lib.core.files import StrPath
 from analysis_lib.core.plots import save_figure
-from analysis_lib.training.plots import AXES, measures, training_curves
+from analysis_lib.training.plots import AXES, BITS, measures, training_curves
 from analysis_lib.widgets.panel import Panel
 from analysis_lib.widgets.saving import SaveBar
 from analysis_lib.widgets.svg import curves_html
@@ -33,6 +33,7 @@ _COLUMNS = {
     "total_steps": ("Of", "{:,}"),
     "full_validation_loss": ("Final loss", "{:.3f}"),
     "bits_per_character": ("Bits a character", "{:.3f}"),
+    "bits_per_byte": ("Bits a byte", "{:.3f}"),
     "tokens_per_second": ("Tokens a second", "{:,.0f}"),
 }
 
@@ -46,12 +47,10 @@ def _runs_html(watch: Watch) -> str:
     ]
     waiting = f"There is no training run in {some(watch.sources)} yet. One that starts there will show here."
     markup = table([name for name, _ in looks], rows, most=200, empty=waiting).markup
-    warning = (
-        "These runs have different data, so their losses cannot be compared. Bits a character can, on the same text."
-    )
-    return f'<div class="wb-runs">{markup}</div>' + (
-        f"<p><b>{escape(warning)}</b></p>" if not watch.share_data() else ""
-    )
+    warning = "These runs have different data, so their losses cannot be compared."
+    if watch.share("text"):
+        warning = "These runs have different data or tokens, and one validation text: compare them in bits a byte."
+    return f'<div class="wb-runs">{markup}</div>' + ("" if watch.share("data") else f"<p><b>{warning}</b></p>")
 
 # %% ../../nbs/widgets/training_explorer.ipynb #4e26e8ea
 class _Board(ui.VBox):
@@ -79,8 +78,10 @@ class _Board(ui.VBox):
 
     def curves(self, chosen: dict[str, Any]) -> Curves:
         first, smoothing = (as_whole(name, chosen[name], 0) for name in ("first_step", "smoothing"))
-        metrics = self.watch.metrics().filter(pl.col("step") >= first)
-        return training_curves(metrics, chosen["measure"], chosen["against"], smoothing or None, self.watch.baselines())
+        metrics = self.watch.metrics()
+        measure = chosen["measure"] or next(iter(measures(metrics)))
+        baselines = self.watch.baselines(in_bits=measure == BITS)
+        return training_curves(metrics, measure, chosen["against"], smoothing or None, baselines, first)
 
     def update(self, changes: dict[str, Any]) -> None:
         """Change the selection, and bring the controls and the panels into line."""

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/widgets/training_runs.ipynb #750f1236
 import json
+import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from analysis_lib.core.files import StrPath, expanded, file_stamp
 from analysis_lib.core.manifest import MANIFEST, Manifest, read_manifest
 from analysis_lib.training.history import (
     TRAINING_FORMAT,
+    data_columns,
     joined_metrics,
     require_run,
     run_metrics,
@@ -45,6 +47,12 @@ class _Seen:
     manifest: Manifest
     metrics: pl.DataFrame
     report: dict[str, Any]
+    known: dict[str, Any]  # its data_columns
+
+    def bits(self, loss: float | None) -> float | None:
+        """A validation `loss` in nats a token, as bits a byte."""
+        size = self.known.get("bytes_per_token")
+        return None if loss is None or size is None else loss / math.log(2) / size
 
     def status(self) -> str:
         if self.report or self.manifest.status == "complete":
@@ -62,15 +70,10 @@ def _read(folder: Path) -> _Seen:
     with suppress(OSError, ValueError):
         report = json.loads((folder / "report.json").read_bytes())
     bare = Manifest(format=TRAINING_FORMAT, status="running", created="")
-    return _Seen(stamp, read_manifest(folder) if (folder / MANIFEST).exists() else bare, run_metrics(folder), report)
+    manifest = read_manifest(folder) if (folder / MANIFEST).exists() else bare
+    return _Seen(stamp, manifest, run_metrics(folder), report, data_columns(folder, manifest))
 
 # %% ../../nbs/widgets/training_runs.ipynb #7f08600a
-def _data_of(manifest: Manifest) -> str:
-    """The start of the hash of each thing that a run trains or validates on: a token store, or manifests."""
-    hashes = filter(None, map(manifest.identity.get, ("token_dir", "inputs", "validation_inputs")))
-    return "/".join(each.removeprefix("sha256:")[:8] for each in hashes)
-
-
 class Watch:
     """The training runs in `sources`, as of the last `refresh`."""
 
@@ -95,20 +98,25 @@ class Watch:
         return same != before.keys() | folders.keys()
 
     def metrics(self) -> pl.DataFrame:
-        rows = joined_metrics({name: run.metrics for name, run in self.runs.items()})
+        rows = joined_metrics({name: (run.metrics, run.known) for name, run in self.runs.items()})
         return rows.with_columns(total_seconds=pl.col("seconds").cum_sum().over("run"))
 
-    def share_data(self) -> bool:
-        return len({_data_of(run.manifest) for run in self.runs.values()}) <= 1
+    def share(self, what: str) -> bool:
+        """Whether all the runs have the same "data", or the same validation "text"."""
+        found = {run.known.get(what) for run in self.runs.values()}
+        return len(found) <= 1 and None not in found
 
-    def baselines(self) -> dict[str, float]:
-        first = next(iter(self.runs.values()), None)
-        known = first.manifest.details.get("baselines", {}) if first and self.share_data() else {}
-        return {name: found["loss"] for name, found in known.items()}
+    def baselines(self, in_bits: bool) -> dict[str, float]:
+        levels: dict[str, float] = {}
+        for run in self.runs.values() if self.share("text" if in_bits else "data") else ():
+            for name, found in run.manifest.details.get("baselines", {}).items():
+                level = (run.bits(found["loss"]) or math.inf) if in_bits else found["loss"]
+                levels[name] = min(level, levels.get(name, math.inf))
+        return levels
 
     def summary(self) -> pl.DataFrame:
         """A row for each run: where it stands, and the settings in which the runs differ."""
-        settings = [self._settings(run.manifest) for run in self.runs.values()]
+        settings = [self._settings(run) for run in self.runs.values()]
         names = dict.fromkeys(name for table in settings for name in table)
         differing = [name for name in names if len({str(table.get(name)) for table in settings}) > 1]
         rows = []
@@ -117,11 +125,11 @@ class Watch:
             row: dict[str, Any] = {"run": name, "status": run.status(), "step": run.metrics["step"].max() or 0}
             row["total_steps"] = run.manifest.details.get("end", {}).get("total_steps")
             row |= {"full_validation_loss": full.get("loss"), "bits_per_character": full.get("bits_per_character")}
-            row |= {"tokens_per_second": tokens_per_second(run.metrics)}
+            row |= {"bits_per_byte": run.bits(full.get("loss")), "tokens_per_second": tokens_per_second(run.metrics)}
             rows.append(row | {key: table.get(key) for key in differing})
         return pl.DataFrame(rows, infer_schema_length=None)
 
     @staticmethod
-    def _settings(manifest: Manifest) -> dict[str, Any]:
-        chosen = {name: value for name, value in manifest.parameters.items() if not name.endswith("_dir")}
-        return dotted(chosen) | {"data": _data_of(manifest)}
+    def _settings(run: _Seen) -> dict[str, Any]:
+        chosen = {name: value for name, value in run.manifest.parameters.items() if not name.endswith("_dir")}
+        return dotted(chosen) | {"data": run.known["data"]}

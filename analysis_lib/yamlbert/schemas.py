@@ -84,7 +84,7 @@ def has_schema(document: Document) -> bool:
 def schema_at(document: Document, path: Steps) -> Schema | None:
     """The schema of the value at `path` of `document`, or None if nothing may be there."""
     name = known_schemas().kinds.get((document.scalar("apiVersion"), document.kind))
-    custom = {"properties": {"metadata": _METADATA}, "additionalProperties": {}}
+    custom = {"properties": {"apiVersion": {}, "kind": {}, "metadata": _METADATA}, "additionalProperties": {}}
     schema: Schema | None = known_schemas().definitions[name] if name else custom
     for step in path:
         schema = None if schema is None else step_into(schema, step)

@@ -8,6 +8,7 @@ __all__ = ['suggest']
 # %% ../../nbs/yamlbert/suggesting.ipynb #61b17495
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -36,7 +37,6 @@ from analysis_lib.yamlbert.schemas import has_schema, known_schemas, schema_at
 from analysis_lib.yamlbert.suggestions import improbable_keys, missing_keys
 from analysis_lib.yamlbert.task import stored_model
 from analysis_lib.yamlbert.training import record_inputs, skipped_table, train_yaml
-from analysis_lib.yamlbert.vocabulary import context_of
 
 # %% ../../nbs/yamlbert/suggesting.ipynb #c9a02f0c
 def _with_guesses(model: YamlBertModel, document: Document, missing_above: float, improbable_below: float) -> dict:
@@ -51,16 +51,16 @@ def _with_guesses(model: YamlBertModel, document: Document, missing_above: float
     faults["missing"] += [row for row in missing if is_open(row["steps"])]
     for row in improbable_keys(model, document):
         *mapping, key = row["steps"]
-        is_new = key not in model.vocabularies._options.get(context_of(document.kind, tuple(mapping)), ())
         in_schema = key in (schema_at(document, tuple(mapping)) or {}).get("properties", ())
-        is_doubted = row["probability"] < improbable_below and is_open(row["steps"]) and not (is_new and in_schema)
+        is_doubted = row["probability"] < improbable_below and is_open(row["steps"]) and not in_schema
         if row["certain"] or is_doubted:
             faults["improbable"].append(row if is_open([*mapping, row["expected"]]) else row | {"expected": ""})
     return faults
 
 # %% ../../nbs/yamlbert/suggesting.ipynb #948e93d8
 def _patch_files(corpus: Corpus) -> set[str]:
-    return {
+    named = {each.file for each in corpus.documents if re.search(r"(?<![a-z])patch", Path(each.file).name.lower())}
+    return set(map(os.path.normpath, named)) | {
         os.path.normpath(Path(document.file).parent / node.text)
         for document in corpus.others
         for node in document.nodes
@@ -69,7 +69,7 @@ def _patch_files(corpus: Corpus) -> set[str]:
 
 
 def _lists(model: YamlBertModel, corpus: Corpus, missing_above: float, improbable_below: float) -> dict[str, list]:
-    missing, improbable, patches = [], [], _patch_files(corpus)
+    missing, improbable, patches = list[dict](), list[dict](), _patch_files(corpus)
     for document in progress_bar("Suggesting", len(corpus.documents), "documents", iterable=corpus.documents, delay=3):
         found = _with_guesses(model, document, missing_above, improbable_below)
         missing += [] if os.path.normpath(document.file) in patches else found["missing"]
@@ -173,7 +173,7 @@ def verify_suggestions(folder: Path) -> list[str]:
         "suggest",
         SUGGEST_FORMAT,
         verify_suggestions,
-        headlines=["missing.count", "improbable.count"],
+        headlines={"missing.count": "Missing keys", "improbable.count": "Improbable keys"},
         methods={schema_faults: "*", missing_keys: "*", improbable_keys: "*"},
     ),
 )

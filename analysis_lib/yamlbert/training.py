@@ -202,7 +202,11 @@ class TrainYamlParameters(YamlBertFields, Parameters):
         "train_yaml",
         TRAINING_FORMAT,
         verify_training,
-        headlines=["top1", "top5", "suggestions.deleted.top1"],
+        headlines={
+            "top1": "Share of masked keys guessed first",
+            "top5": "Share of masked keys in the first five",
+            "suggestions.deleted.top1": "Share of deleted keys suggested first",
+        },
         methods={document_scores: "tables/*", measure_suggestions: "tables/*"},
         follower=follow,
     ),
