@@ -108,7 +108,9 @@ def test_a_whole_column_settles_what_one_answer_cannot(tmp_path):
     assert {each["state"]: each["label"] for each in built.read("test")} == {"a": "2", "b": "7", "c": "y"}
 
 
-@pytest.mark.parametrize(("answer", "header"), [("letter", True), ("from 0", True), ("letter", False)])
+@pytest.mark.parametrize(
+    ("answer", "header"), [("letter", True), ("from 0", True), ("letter", False), ("from 0", False)]
+)
 def test_a_recipe_that_forgets_the_options_is_refused(tmp_path, answer, header):
     write_csv(tmp_path / "t.csv", [["question", *"ABCD", "answer"]] * header + lines(answer))
     columns = {"state": "question", "label": "answer"} if header else {"state": 1, "label": 6}
@@ -174,7 +176,43 @@ def test_a_stock_phrase_claims_nothing(tmp_path, stock, rows):
         [(f"{side} {at} {side}most {side}ly", stock[at % len(stock)]) for at in range(rows)]
         for side in ("one", "other")
     )
-    assert pairs(tmp_path, test, train).dropped == {}
+    built = pairs(tmp_path, test, train)
+    assert built.dropped == {} and "'hypothesis', what recurs too often" in built.manifest["inferred"][0]
+
+
+def test_a_premise_that_recurs_more_than_the_rest_still_claims(tmp_path):
+    train = [(FERRY if at < 30 else f"Bus {at} left stop {at} late.", f"Hypothesis {at}") for at in range(70)]
+    assert len(pairs(tmp_path, [(FERRY, "Yes."), ("A tram came in early today.", "No.")], train).dropped) == 30
+
+
+def test_labels_that_are_indexes_or_missing(tmp_path):
+    write_csv(tmp_path / "t.csv", [["text", "y", "z"], ["a", 0, "yes"], ["b", 2, "no"], ["c", -1, "-"]])
+
+    def labels(column, **question):
+        keys = table("../t.csv", {"instructions": "Which?"} | question, state="text", label=column)
+        rows = Built(tmp_path / f"{column}{len(question)}", {"test/a": keys}).read("test")
+        return [*rows[0]["question"]["criteria"]], {each["state"]: each["label"] for each in rows}
+
+    assert [labels("y"), labels("z")] == [(["0", "2"], {"a": "0", "b": "2"}), (["no", "yes"], {"a": "yes", "b": "no"})]
+    with pytest.raises(InputError, match="Set question.first"):
+        labels("y", criteria=[*"pqr"])
+    assert labels("y", criteria=[*"pqr"], first=0) == ([*"pqr"], {"a": "p", "b": "r"})
+
+
+@pytest.mark.parametrize(
+    ("options", "label"),
+    [(["option_b", "option_a"], "letter"), (["option_a", "option_b"], "option_a"), ("scores", "option_a")],
+)
+def test_options_that_are_named_otherwise(tmp_path, options, label):
+    write_csv(
+        tmp_path / "t.csv",
+        [
+            ["q", "option_a", "option_b", "letter", "scores"],
+            ["Where?", "Paris", "Rome", "A", '{"Paris": 1, "Rome": 0}'],
+        ],
+    )
+    [found] = Built(tmp_path, {"test/a": table(state="q", options=options, label=label)}).read("test")
+    assert (found["label"], set(found["question"]["criteria"])) == ("Paris", {"Paris", "Rome"})
 
 
 def test_the_check_sees_a_leaked_field(tmp_path, monkeypatch):

@@ -70,6 +70,12 @@ def test_templates_survive_among_prose_and_copies_under_them_do_not(tmp_path):
     assert fates(tmp_path, test, train) == expected | {"r20": ("near_duplicate", "t0")}
 
 
+def test_a_slip_in_a_shared_passage_does_not_hide_a_copied_question(tmp_path):
+    test = [PREAMBLE + each for each in ("Which river flows past Perth?", "Who wrote it?", "Do owls swim?")]
+    train = [test[0].replace("weigh", "weight"), f"Read this: {test[0]}", test[0].replace("Perth", "Leith")]
+    assert fates(tmp_path, test, train) == dict.fromkeys(["r0", "r1"], ("near_duplicate", "t0"))
+
+
 def test_a_lone_claim_of_a_template_drops_only_its_copy(tmp_path):
     train = [f"{PREAMBLE}{each}" for each in ("Who wrote it?", "Where is Lima?", "Do owls swim?", "Is tin soft?")]
     train.append(f"{PREAMBLE}So which river flows past Perth?")
@@ -88,6 +94,8 @@ def test_a_claim_that_was_copied_often_is_no_template(tmp_path, copies):
         ("1 + 2 * 3", "3 + 2 * 1"),
         ("( [ ] ) { }", "[ ( ) ] { }"),
         ("x < y", "y < x"),
+        ("The tourist thanked the banker.", "The banker thanked the tourist."),
+        ("not False and True or False", "not True and False or True"),
         (PREAMBLE + "4 - 9 + 2", PREAMBLE + "9 - 4 + 2"),
         (PREAMBLE + "( ( ) [ ] )", PREAMBLE + "( [ ( ) ] )"),
         ("The reading on the dial was -5 degrees this morning", "The reading on the dial was 5 degrees this morning"),

@@ -253,6 +253,7 @@ def test_the_written_order_of_the_options_changes_nothing(tmp_path, model_dir):
     assert [each["value"] for each in one["measures"]] == pytest.approx(
         [each["value"] for each in other["measures"]], abs=1e-5
     )
+    assert one["panels"][0]["commonest"] == pytest.approx(other["panels"][0]["commonest"])
     assert one["prompt"] == other["prompt"] and one["prompt"].startswith("<s>user: ")
     for each in builds:
         score_folds(each, model_dir, each / "once", resamples=100, rotations=1)

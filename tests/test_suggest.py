@@ -60,6 +60,13 @@ spec:
         ("apiVersion: v1\nkind: PodList\nitems: [{metadata: {name: a}}]", [], {}),
         ("apiVersion: x.org/v1\nkind: Service\nmetadata: {lables: {}}\nspec: {any: 1}", [], {"lables": "mean labels?"}),
         ("apiVersion: extensions/v1beta1\nkind: Deployment", [], {"apiVersion": "Use apps/v1."}),
+        ("apiVersion: app/v1\nkind: Deployment", [], {"apiVersion": "Use apps/v1."}),
+        ("apiVersion: v1\nkind: Template", [], {}),
+        (
+            POD + "{containers: [{name: , image: b, ports: [{containerPort: http}]}]}",
+            ["name"],
+            {"containerPort": "number"},
+        ),
         ("apiVersion: apps/v1\nkind: Deploymnet", [], {"kind": "mean Deployment?"}),
     ],
 )

@@ -7,11 +7,13 @@ __all__ = []
 
 # %% ../../nbs/folds/fates.ipynb #ef8f197b
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from analysis_lib.folds.matching import normal_state
 from analysis_lib.folds.prompts import state_text
 
 # %% ../../nbs/folds/fates.ipynb #b927a20d
@@ -55,26 +57,27 @@ def dropped_rows(folder: Path, outputs: dict[str, str], pairs: pl.DataFrame) -> 
     return rows.rename(names).join(pairs.unique(keys), on=keys, how="left", maintain_order="left").lazy()
 
 # %% ../../nbs/folds/fates.ipynb #4a72133a
-def _flat(text: str) -> str:
-    return " ".join(text.lower().split())
+def _holds(sought: str, form: bytes, state: str) -> bool:
+    return sought in state.lower() or form in normal_state(state)
 
 
 def found_rows(
     text: str, selected: Iterable[tuple[str, dict[str, Any]]], dropped: pl.LazyFrame, pairs: pl.DataFrame, most: int
 ) -> pl.DataFrame:
     """Up to `most` rows with `text`, among the `selected` ones with their folds, and the `dropped`."""
-    sought, kept = _flat(text), list[tuple]()
+    sought, kept = text.strip().lower(), list[tuple]()
+    in_state = partial(_holds, sought, normal_state(text) or b"\0")
     for fold, row in selected:
         name, state = row["id"].lower(), state_text(row["state"])
-        if name == sought or len(kept) < most and (sought in name or sought in _flat(state)):
+        if name == sought or len(kept) < most and (sought in name or in_state(state)):
             kept.append((row["id"], f"{fold}/{row['source']['panel']}", state[:2000], state_text(row["label"])))
     near = pairs.filter(kind="kept_near_duplicate").drop("state", "label").unique(["id", "part"])
     rows = pl.DataFrame(kept, dict.fromkeys(["id", "part", "state", "label"], pl.String), orient="row")
     rows = rows.join(near, on=["id", "part"], how="left", maintain_order="left")
 
     is_it, by_it = (pl.col(name).str.to_lowercase().eq_missing(sought) for name in ("id", "matched_id"))
-    texts = pl.col("id", "state").fill_null("").str.to_lowercase().str.replace_all(r"\s+", " ")
-    holds = pl.any_horizontal(texts.str.contains(sought, literal=True))
+    holds = pl.col("id").str.to_lowercase().str.contains(sought, literal=True)
+    holds |= pl.col("state").fill_null("").map_elements(in_state, pl.Boolean)
     others = [dropped.filter(each).head(most).collect() for each in (is_it, ~is_it & (by_it | holds))]
     found = pl.concat(map(explained, [rows.with_columns(pl.col("kind").fill_null("selected")), *others]))
     return found.sort(~is_it, ~by_it, maintain_order=True).head(most)

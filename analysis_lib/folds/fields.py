@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from analysis_lib.core.errors import counted
 from analysis_lib.folds.keys import state_key
 from analysis_lib.folds.ledger import Ledger
 from analysis_lib.folds.matching import pieces_of
@@ -37,11 +38,11 @@ FIELDS = {"row": pl.UInt32, "column": pl.String, "state": pl.UInt64, "pieces": p
 def _stock(fields: pl.DataFrame, keys: pl.DataFrame) -> pl.Series:
     wholes = keys.select("row", "part", whole="state", in_part=pl.col("state").n_unique().over("part"))
     fields = fields.join(wholes, on="row").with_columns(here=pl.col("whole").n_unique().over("state", "part"))
-    counts = fields.group_by("state").agg(
-        pl.col("pieces").first(), states=pl.col("whole").n_unique(), always=(pl.col("here") == pl.col("in_part")).all()
-    )
-    states = pl.col("states")
-    return counts.filter((states > pl.max_horizontal("pieces", 20)) | (pl.col("always") & (states >= 4)))["state"]
+    states = pl.col("whole").n_unique().over("state")
+    fields = fields.with_columns(states=states, recurs=states > pl.max_horizontal("pieces", 20))
+    is_usual = pl.col("recurs") & (pl.col("recurs").mean().over("part", "column") > 0.5)
+    is_constant = (pl.col("here") == pl.col("in_part")).all().over("state") & (pl.col("states") >= 4)
+    return fields.filter(is_usual.all().over("state") | is_constant)["state"].unique()
 
 
 def find_fields(ledger: Ledger) -> pl.DataFrame:
@@ -59,3 +60,15 @@ def with_fields(keys: pl.DataFrame, fields: pl.DataFrame) -> pl.DataFrame:
     """The `row` and the `state` of `keys`, and then of their `fields`, which have a `column`."""
     wholes = keys.select("row", column=pl.lit(None, pl.String), state="state")
     return pl.concat([wholes, fields.select(wholes.columns).join(keys.select("row"), on="row", how="semi")])
+
+# %% ../../nbs/folds/fields.ipynb #ae008176
+def stock_notes(ledger: Ledger, fields: pl.DataFrame) -> list[str]:
+    """A sentence on the `fields` of each column that are not distinctive."""
+    notes = []
+    for (column,), own in fields.filter(~pl.col("distinctive")).sort("row").group_by("column", maintain_order=True):
+        texts, first = counted(own["state"].n_unique(), "text"), str(ledger.read(own["row"][:1])[0]["state"][column])
+        notes.append(
+            f"In the column {column!r}, what recurs too often is taken for a stock phrase and may be in several folds: "
+            f"{texts}, such as {first[:60]!r}. To keep those apart, make that column the family."
+        )
+    return notes

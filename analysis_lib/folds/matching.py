@@ -158,7 +158,8 @@ def normal_family(name: str, version: int = NORMALISER_VERSION) -> str:
     """The normal form of a family's `name`."""
     if version == 1 or _FROM_STATE.fullmatch(name):
         return name
-    return plain_name(name.lower() if name.isascii() else unaccented(_folded(name)))
+    name = name.lower() if name.isascii() else unaccented(_folded(name))
+    return plain_name(ungrouped(name.encode()).decode() if "," in name else name)
 
 # %% ../../nbs/folds/matching.ipynb #cba72c38
 _WORD = re.compile(rb"[a-z0-9_\x80-\xff]+")

@@ -93,16 +93,20 @@ def _require_pattern(key: str, pattern: str) -> None:
 
 
 def _require_fitting(columns: Columns, question: Question) -> None:
-    if columns.label in (*columns.state, *columns.options):
-        raise ValueError(f"{columns.label!r} is the label, so it cannot be in the state or the options too")
+    if columns.label in columns.state:
+        raise ValueError(f"{columns.label!r} is the label, so it cannot be in the state too")
     if columns.options and (question.type != "choice" or question.criteria is not None):
         raise ValueError("with columns.options, the question is a choice and has no criteria")
     if question.answer and not columns.options:
         raise ValueError("question.answer is only for a table with columns.options")
     if columns.options and question.first not in (None, 0, 1):
         raise ValueError("question.first is the index of the first option: 0 or 1")
-    if question.first and question.type != "score" and not columns.options:
-        raise ValueError("question.first is only for the type score, or with columns.options")
+    if (
+        question.first
+        and question.type != "score"
+        and not (columns.options or question.type == "choice" and question.criteria)
+    ):
+        raise ValueError("question.first is only for a scale, or for a choice whose options are listed")
 
 # %% ../../nbs/folds/recipes.ipynb #ff902e93
 class Part(Table):

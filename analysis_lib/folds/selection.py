@@ -22,7 +22,7 @@ from analysis_lib.folds.accounts import Accounts, part_counts
 from analysis_lib.folds.adapters import adapter_for
 from analysis_lib.folds.caps import passed_over
 from analysis_lib.folds.contamination import decontaminate, deduplicate
-from analysis_lib.folds.fields import find_fields
+from analysis_lib.folds.fields import find_fields, stock_notes
 from analysis_lib.folds.keys import NO_KEY, row_line
 from analysis_lib.folds.ledger import Ledger, Spool
 from analysis_lib.folds.lengths import filter_lengths
@@ -136,6 +136,7 @@ def draft_folds(
         ledger = Ledger(parts, [load_part(*source, recipe.seed, spool, workers, limit) for source in sources], spool)
         run.log.note(f"Read {len(ledger.keys):,} rows")
         fields = find_fields(ledger)
+        inferred += stock_notes(ledger, fields)
         near = select_rows(ledger, recipe, fields, prompter, workers)
         run.log.note("Selected the rows")
         names = [part.name for part in parts]

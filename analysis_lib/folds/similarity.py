@@ -9,8 +9,9 @@ __all__ = []
 import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import compress, pairwise
 
 from rapidfuzz.distance import Levenshtein
 
@@ -18,17 +19,27 @@ from analysis_lib.folds.templates import Pieces, Templates
 
 # %% ../../nbs/folds/similarity.ipynb #90896740
 class WordIndex:
-    """Sets of words, in which to look for those near another. `prefixes` may shorten what is indexed of each."""
+    """Sets of words, in which to look for those near another.
 
-    def __init__(self, sets: Iterable[Collection[bytes]], threshold: float, prefixes: Sequence[int] = ()) -> None:
+    `enough`, given a set's number and its rarest words, may say that only so many of them need be indexed.
+    """
+
+    def __init__(
+        self,
+        sets: Iterable[Collection[bytes]],
+        threshold: float,
+        enough: Callable[[int, list[bytes]], int] | None = None,
+    ) -> None:
         known: dict[bytes, bytes] = {}
         self._threshold = threshold
         self._sets = [tuple(known.setdefault(word, word) for word in words) for words in sets]  # each word held once
         counts = Counter(word for words in self._sets for word in words)
-        self._ranks = {word: rank for rank, word in enumerate(sorted(counts, key=counts.__getitem__))}
+        ordered = sorted(counts, key=counts.__getitem__)
+        self._ranks = {word: rank for rank, word in enumerate(ordered)}
         self._holders: dict[int, list[int]] = defaultdict(list)
         for number, words in enumerate(self._sets):
-            for rank in self._rarest(words)[: prefixes[number] if prefixes else None]:
+            ranks = self._rarest(words)
+            for rank in ranks[: enough(number, [ordered[rank] for rank in ranks])] if enough else ranks:
                 self._holders[rank].append(number)
 
     def _rarest(self, words: Collection[bytes]) -> list[int]:
@@ -51,7 +62,7 @@ def nearest(found: Iterable[tuple[int, float]]) -> tuple[int, float]:
     """The first of the most similar of `found`, or -1 if there is none."""
     return min(found, key=lambda each: (-each[1], each[0]), default=(-1, 0.0))
 
-# %% ../../nbs/folds/similarity.ipynb #4ff67a79
+# %% ../../nbs/folds/similarity.ipynb #de6b3179
 @lru_cache(maxsize=1 << 16)
 def _is_formula(piece: bytes) -> bool:
     if len(piece) == 1 and piece.isalpha():
@@ -60,16 +71,28 @@ def _is_formula(piece: bytes) -> bool:
     return kind[0] not in "LM" and kind != "Sc"
 
 
-def _aligned(claim: Pieces, own: bytes, state: Pieces) -> tuple[int, int]:
+def _aligned(claim: Pieces, state: Pieces, own: bytes | None = None) -> tuple[int, int]:
+    """The pieces that are shared in order, and the differences: of all, or of those that `own` marks."""
     shared = differences = 0
     for change in Levenshtein.opcodes(claim, state):
+        start, end = change.src_start, change.src_end
         if change.tag == "equal":
-            shared += own[change.src_start : change.src_end].count(1)
-        elif change.tag == "replace":
-            differences += sum(6 if _is_formula(piece) else 2 for piece in claim[change.src_start : change.src_end])
-        else:
-            differences += change.src_end - change.src_start + change.dest_end - change.dest_start
+            shared += end - start if own is None else own[start:end].count(1)
+        elif own is None or 1 in own[max(start - 1, 0) : end + 1]:
+            replaced = sum(6 if _is_formula(piece) else 2 for piece in claim[start:end])
+            differences += replaced if change.tag == "replace" else end - start + change.dest_end - change.dest_start
     return shared, differences
+
+
+def _share(shared: int, differences: int) -> float:
+    return shared / (shared + differences) if shared else 0.0
+
+
+def _trade_places(claim: Pieces, state: Pieces) -> bool:
+    moved = [at for at, (one, other) in enumerate(zip(claim, state, strict=False)) if one != other]
+    if len(moved) == 2 and b" ".join(claim[moved[0] + 1 : moved[1]]) in (b"and", b"or"):
+        return False  # "cups and lids" are "lids and cups"
+    return len(claim) == len(state) and {*claim} == {*state} and all(b - a > 1 for a, b in pairwise(moved))
 
 
 def similarity(claim: Pieces, own: bytes | None, state: Pieces) -> float:
@@ -78,13 +101,10 @@ def similarity(claim: Pieces, own: bytes | None, state: Pieces) -> float:
     words = [[piece for piece in each if not _is_formula(piece)] for each in (claim, state)]
     if words[0] == words[1] and formulas[0] != formulas[1] and sorted(formulas[0]) == sorted(formulas[1]):
         return 0.0
-    if own is None:
-        shared, differences = _aligned(formulas[0], b"\1" * len(formulas[0]), formulas[1])
-        one, other = map(set, words)
-        shared, differences = shared + len(one & other), differences + len(one ^ other)
-    else:
-        shared, differences = _aligned(claim, own, state)
-    return shared / (shared + differences) if shared else 0.0
+    if own is not None or _trade_places(claim, state):
+        return min(_share(*_aligned(claim, state)), _share(*_aligned(claim, state, own)))
+    (shared, differences), (one, other) = _aligned(formulas[0], formulas[1]), map(set, words)
+    return _share(shared + len(one & other), differences + len(one ^ other))
 
 # %% ../../nbs/folds/similarity.ipynb #d460efe4
 NEAR_ENOUGH = 0.8
@@ -96,11 +116,15 @@ class CopyIndex:
     def __init__(self, claims: Sequence[Pieces], templates: Templates) -> None:
         self._claims = claims
         self._own = [own for at in range(0, len(claims), 2048) for own in templates.own_pieces(claims[at : at + 2048])]
-        allowed = [
-            len(claim) if own is None else int(sum(own) * (1 / NEAR_ENOUGH - 1) + 1e-9)
-            for claim, own in zip(claims, self._own, strict=True)
-        ]
-        self._index = WordIndex(map(set, claims), NEAR_ENOUGH, [count + 1 if count else 0 for count in allowed])
+        self._index = WordIndex(map(set, claims), NEAR_ENOUGH, self._enough)
+
+    def _enough(self, number: int, rarest: list[bytes]) -> int:
+        own = self._own[number]
+        if own is None:
+            return len(rarest)
+        spare, pieces = int(own.count(1) * (1 / NEAR_ENOUGH - 1) + 1e-9), set(compress(self._claims[number], own))
+        places = [at for at, piece in enumerate(rarest) if piece in pieces]
+        return 0 if not spare else places[spare] + 1 if spare < len(places) else len(rarest)
 
     def near(self, state: Pieces) -> Iterator[tuple[int, float]]:
         """The number and the similarity of each claim that is near enough."""

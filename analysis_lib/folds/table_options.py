@@ -44,6 +44,12 @@ def _named(cell: Any) -> tuple[list, list]:
         value = {name: [each.get(name) for each in value] for name in ("text", "label")}
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         names, texts = value.get("label") or [], value["text"]
+    elif (
+        isinstance(value, dict)
+        and {*map(cell_text, value.values())} == {"0", "1"}
+        and max(map(len, map(str, value))) > 1
+    ):
+        names, texts = [], list(value)  # each option with its score
     elif isinstance(value, dict):
         names, texts = list(value), list(value.values())
     else:
@@ -90,7 +96,10 @@ class Options:
         """The place of `answer` as a letter or a name, as a text, and as an index from 0 and from 1."""
         letter, index = _LETTER.fullmatch(answer.lower()), _INDEX.fullmatch(answer)
         name = letter[1] if letter else answer.lower()
-        named = self.names.index(name) if name in self.names else letter and ascii_lowercase.index(name)
+        fitting = [
+            at for at, own in enumerate(self.names) if own == name or letter and own[-2:] in (f"_{name}", f" {name}")
+        ]
+        named = fitting[0] if fitting else letter and ascii_lowercase.index(name)
         places = named, self._with_text(answer), index and int(index[1]), index and int(index[1]) - 1
         filled = [at for at, text in enumerate(self.texts) if text and answer]
         return tuple(at if at in filled else None for at in places)

@@ -49,26 +49,39 @@ class Instructions:
         return _BRACES.sub(filled, self._text) if "{" in self._text else self._text
 
 # %% ../../nbs/folds/table_questions.ipynb #1ae3dceb
-_OPTION_WORDS = r"(?:options?|choices?|endings?|answers?|op|sol)"
+_OPTION_COLUMN = re.compile(r"(?:options?|choices?|endings?|answers?|op|sol)[ _-]?[a-j\d]")
+
+
+def _option_columns(spare: list[str], labels: list[str], header: bool) -> list[str]:
+    if {label.lower() for label in labels} <= {name.lower() for name in spare} and len(labels) > 1:
+        return [name for name in spare if name.lower() in map(str.lower, labels)]
+    are_letters = all(re.fullmatch(r"\(?[a-j][.)]?", label.lower()) for label in labels)
+    if not are_letters and not all(re.fullmatch(r"-1|\d", label) for label in labels):
+        return []
+    if not header:
+        return spare if len(spare) >= (2 if are_letters else max(3, *map(int, labels))) else []
+    lettered = [name for name in spare if re.fullmatch("[a-j]", name.lower())]
+    if {"a", "b"} <= set(map(str.lower, lettered)):  # ratings have columns such as A and D too
+        return lettered
+    several = [name for name in spare if _OPTION_COLUMN.fullmatch(name.lower())]
+    return (
+        several if len(several) > 1 else [name for name in spare if name.lower() in ("options", "choices", "endings")]
+    )
 
 
 def _refuse_bare_labels(part: Part, files: list[Path], labels: list[str]) -> None:
     assert part.columns is not None
-    are_letters = all(re.fullmatch(r"\(?[a-j][.)]?", label.lower()) for label in labels)
-    if not are_letters and not all(re.fullmatch(r"-1|\d", label) for label in labels):
-        return
     _, values = next(records(files, (part.columns.label,), part.header, only=False))
-    used = {part.columns.label, *part.columns.state, part.columns.id, part.columns.family, part.columns.suite}
+    used = [
+        part.columns.label,
+        *part.columns.state,
+        part.columns.id,
+        part.columns.family,
+        part.columns.suite,
+        *part.where,
+    ]
     spare = [name for name in values if folded_name(name) not in {folded_name(each or "") for each in used}]
-    spare = [name for name in spare if name not in part.where]
-    several = [name for name in spare if re.fullmatch(rf"[a-j]|{_OPTION_WORDS}[ _-]?[a-j\d]", name.lower())]
-    if not {"a", "b"} <= {name.lower() for name in several}:  # ratings have columns such as A and D too
-        several = [name for name in several if len(name) > 1]
-    if are_letters and not part.header:
-        several = spare
-    found = (
-        several if len(several) > 1 else [name for name in spare if name.lower() in ("options", "choices", "endings")]
-    )
+    found = _option_columns(spare, labels, part.header)
     if found:
         raise InputError(
             f"{part.name}: the labels are {some(labels)}, and the options seem to be in {some(map(repr, found))}. "
@@ -117,7 +130,10 @@ def _labels(part: Part, files: list[Path]) -> list[str]:
     if not labels:
         raise InputError(f"{part.name}: {files[0].name} has no row with a {part.columns.label!r}.")
     _refuse_bare_labels(part, files, labels)
-    return labels
+    unlabelled = {"-"} if "+" not in labels else set()
+    if "2" in labels and "-2" not in labels:
+        unlabelled.add("-1")
+    return [label for label in labels if label not in unlabelled]
 
 
 def with_options(parts: list[Part], files: list[list[Path]]) -> tuple[list[Part], list[str]]:

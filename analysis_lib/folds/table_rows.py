@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/folds/table_rows.ipynb #e902dcae
 import re
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,21 @@ def _asked(question: Question) -> dict[str, Any]:
         criteria = {key: words or None for key, words in criteria.items()}
     return {"type": question.type, "instructions": question.instructions, "criteria": criteria}
 
+# %% ../../nbs/folds/table_rows.ipynb #1685fe91
+def _by_index(part: Part, files: list[Path], keys: list) -> dict[str, str]:
+    assert part.columns is not None and part.question is not None
+    if part.question.type != "choice" or any(key.lstrip("-").isdecimal() for key in keys):
+        return {}
+    if part.question.first is not None:
+        return {str(index): key for index, key in enumerate(keys, part.question.first)}
+    cells = (cell_text(values[part.columns.label]) for _, values in records(files, (part.columns.label,), part.header))
+    first = list(islice(filter(None, cells), 100))
+    if first and all(cell.lstrip("-").isdecimal() for cell in first):
+        raise InputError(
+            f"{part.name}: the labels are numbers. Set question.first to that of the first option, {keys[0]!r}."
+        )
+    return {}
+
 # %% ../../nbs/folds/table_rows.ipynb #57603847
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "1.0": True, "0.0": False}
 
@@ -87,6 +103,7 @@ class TableRows:
                 self._count = len(options_of(self._question))
             except Invalid as fault:
                 raise InputError(f"{part.name}: in question, {fault}.") from None
+            self._keys = _by_index(part, files, options_of(self._question))
         elif self._options.ways:
             self.notes = [f"The answers of {part.name} are read as {WAY_WORDS[self._options.ways[0]]}."]
         _, first = next(records(files, (*self._state, part.columns.label), part.header, only=False), ("", {}))
@@ -100,7 +117,8 @@ class TableRows:
     def _answer(self, text: str) -> tuple[Any, Any]:
         if self._question["type"] == "score" and text:
             return rating_answer(text, self._first, self._count)
-        return (_TRUTHS.get(text.lower(), text) if self._question["type"] == "noul" else text) if text else None, None
+        is_truth = self._question["type"] == "noul"
+        return (_TRUTHS.get(text.lower(), text) if is_truth else self._keys.get(text, text)) if text else None, None
 
     def __call__(self, values: dict[str, Any]) -> list[dict[str, Any]]:
         require_columns(values, self.columns)

@@ -148,19 +148,25 @@ def _by_setting(table: pl.DataFrame, measure: str) -> dict[str, list[tuple]]:
     return settings
 
 
-def _mean(runs: list[tuple]) -> tuple:
-    """The mean of `runs` and its interval. A single run keeps its own."""
+def _mean(runs: list[tuple], measure: str) -> tuple:
+    """The mean of `runs` and its interval, which for a share stays within 0 and 1. Runs that agree keep their own."""
     values = [value for value, *_ in runs]
-    if len(runs) < 2:
+    if len(set(values)) < 2:
         return runs[0] if runs else (None, None, None)
     half = float(stdtrit(len(runs) - 1, 0.975)) * stdev(values) / math.sqrt(len(runs))
-    return (fmean(values), fmean(values) - half, fmean(values) + half) if half else (values[0], None, None)
+    mean, words = fmean(values), measure_words(measure).lower()
+    is_share = re.search("accuracy|share|saturation|evenness", words) and "change" not in words and max(values) <= 1
+    return (
+        (mean, max(mean - half, 0.0), min(mean + half, 1.0))
+        if is_share and min(values) >= 0
+        else (mean, mean - half, mean + half)
+    )
 
 
 def settings_table(table: pl.DataFrame, measures: Sequence[str]) -> pl.DataFrame:
     """For each of `measures` and each `setting` of `table`: its `runs`, and their `mean` with its interval."""
     rows = [
-        (name, setting, len(runs), *_mean(runs))
+        (name, setting, len(runs), *_mean(runs, name))
         for name in measures
         for setting, runs in _by_setting(table, name).items()
     ]
@@ -178,7 +184,7 @@ def figure_text(value: float | None, low: float | None = None, high: float | Non
 
 def _range_sentence(table: pl.DataFrame, measure: str) -> str:
     settings, words = _by_setting(table, measure), measure_words(measure)
-    means = {name: _mean(runs) for name, runs in settings.items() if runs}
+    means = {name: _mean(runs, measure) for name, runs in settings.items() if runs}
     if not means:
         return f"No run has {measure}."
     if table[measure].drop_nulls().n_unique() == 1:
@@ -222,7 +228,7 @@ def plot_sweep(table: pl.DataFrame, measure: str) -> Figure:
     status = table.columns.index("status")
     require_among("figure", measure, table.columns[status + 1 : -len(_LAST)])
     settings, words = _by_setting(table, measure), measure_words(measure)
-    means = {row: _mean(runs) for row, runs in enumerate(settings.values()) if runs}
+    means = {row: _mean(runs, measure) for row, runs in enumerate(settings.values()) if runs}
     centres, title = [mean for mean, *_ in means.values()], f"No run has {measure}"
     if means:
         low, high = figure_text(min(centres)), figure_text(max(centres))

@@ -14,16 +14,18 @@ import polars as pl
 from analysis_lib.scoring.bootstrap import share_of_rows
 
 # %% ../../nbs/scoring/choices.ipynb #f187dfe9
+_SAME = pl.col("options").list.sort().list.join("\n")
+_IS_SHARED = (pl.len().over(_SAME) >= 5) | (pl.col("type") != "choice")
+
+
 def count_table(rows: pl.DataFrame) -> pl.DataFrame:
     """For each `answer` to each kind of `question` in the scored `rows`: how often it is `true`, and `predicted`."""
-    same = pl.col("options").list.sort().list.join("\n")
-    is_shared = (pl.len().over(same) >= 5) | (pl.col("type") != "choice")
-    kind = pl.when(is_shared).then(same).otherwise(pl.col("options").list.len().cast(pl.String))
+    kind = pl.when(_IS_SHARED).then(_SAME).otherwise(pl.col("options").list.len().cast(pl.String))
     options = rows.select(
         "options",
         "logits",
         "label",
-        is_shared=is_shared,
+        is_shared=_IS_SHARED,
         question=kind.rank("dense").cast(pl.Int64),
         place=pl.int_ranges(pl.col("options").list.len()),
         best=pl.col("logits").list.max(),
@@ -39,9 +41,11 @@ def count_table(rows: pl.DataFrame) -> pl.DataFrame:
     return options.group_by("question", "answer", maintain_order=True).sum().sort("question", maintain_order=True)
 
 
-def commonest_hits(counts: pl.DataFrame) -> int:
-    """The rows that always giving the commonest answer to each question of `counts` gets right."""
-    return int(counts.group_by("question").agg(pl.col("true").max())["true"].sum())
+def commonest_hits(rows: pl.DataFrame) -> float:
+    """How many of `rows` always giving each question's commonest answer would get right."""
+    is_guess = ~_IS_SHARED & (pl.col("choices").list.len() > 1)  # once options move, a place is no answer
+    commonest = count_table(rows.filter(~is_guess)).group_by("question").agg(pl.col("true").max())
+    return float(commonest["true"].sum()) + float((1 / rows.filter(is_guess)["options"].list.len()).sum())
 
 # %% ../../nbs/scoring/choices.ipynb #26021390
 def order_figures(rows: pl.DataFrame) -> dict[str, Any]:

@@ -18,17 +18,19 @@ from analysis_lib.folds.prompts import option_texts
 _OF_THE_REST = re.compile(
     r"\W*(?:all|none|both|neither|any|either) (?:of )?(?:the )?(?:options? )?above\b.{0,20}", re.I
 )
-_LETTER = r"\(?\b[a-h]\b\)?"
-_BY_LETTER = re.compile(
-    rf"(?:(?:both|either|neither|only|options|answers|choices) )*{_LETTER}"
-    rf"(?:(?:,? (?:and|or|nor|&) |, ?){_LETTER})+(?: only| are (?:both )?(?:correct|true|right))?\.?",
-    re.I,
+_JOINING = (
+    "both|either|neither|only|options?|answers?|choices?|and|or|nor|but|not|are|is|correct|true|right|above|of|the"
 )
+
+
+def _names_others(text: str) -> bool:
+    letters = re.sub(rf"\b(?:{_JOINING})\b|[(),.&]", " ", text.lower()).split()
+    return len(letters) > 1 and all(re.fullmatch("[a-h]", letter) for letter in letters)
 
 
 def has_fixed_order(question: dict[str, Any]) -> bool:
     """Whether some options of `question` name others by their letters."""
-    naming = [bool(_BY_LETTER.fullmatch(text)) for text in option_texts(question)]
+    naming = list(map(_names_others, option_texts(question)))
     return question["type"] == "choice" and any(naming) and not all(naming)
 
 # %% ../../nbs/scoring/orders.ipynb #e2db7f96

@@ -29,7 +29,7 @@ def _sizes(rows: pl.DataFrame) -> dict[str, Any]:
     return {
         "rows": len(rows),
         "families": rows.n_unique(["dataset", "family"]),
-        "commonest": sum(commonest_hits(count_table(own)) for own in rows.partition_by("panel")) / len(rows),
+        "commonest": sum(map(commonest_hits, rows.partition_by("panel"))) / len(rows),
         "code_mass": float(np.mean(rows["code_mass"].to_numpy())),
     } | order_figures(rows)
 

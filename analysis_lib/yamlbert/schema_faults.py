@@ -78,9 +78,9 @@ def _unserved(document: Document, outline: Outline) -> Iterator[Row]:
     group = version.rpartition("/")[0]
     if not (version and document.kind) or has_schema(document):
         return
-    if group in {"extensions", *(each.rpartition("/")[0] for each, _ in kinds)}:
+    if "." not in group or any(each.startswith(f"{group}/") for each, _ in kinds):  # a custom group has a dot
         served = [each for each, kind in kinds if kind == document.kind]
-        close = get_close_matches(document.kind, [kind for each, kind in kinds if each == version], n=1, cutoff=0.8)
+        close = get_close_matches(document.kind, [kind for each, kind in kinds if each == version], n=1, cutoff=0.88)
         if served:
             hint = f"No release since {known_schemas().releases[0]} has it in {version}. Use {some(served)}."
             yield _improbable(document, outline[()]["apiVersion"].line, ("apiVersion",), hint)
@@ -95,12 +95,20 @@ def _walk(document: Document, outline: Outline, path: Steps, schema: Schema, lin
         if wanted != "single value" or None not in steps:  # a quoted "{}" reads as a mapping
             yield "improbable", _improbable(document, line, path, f"It must be a {wanted}, and is a {shape}.")
         return
-    required = _required(document, schema, path, steps)
+    text = steps[None].text if shape == "single value" else ""
+    if text.isalpha() and "integer" in schema.get("type", ()):
+        yield "improbable", _improbable(document, line, path, "It must be a whole number.")
+    required = [] if "$patch" in steps else _required(document, schema, path, steps)
     for name in required:
         inner = step_into(schema, name) or {}
         is_empty = name in steps and _shape(outline[(*path, name)]) is None
         has_own = _required(document, inner, (*path, name), {})  # then those are what is missing
-        if name not in steps or is_empty and not has_own and (name == "image" or shape_of(inner) != "single value"):
+        if (
+            name not in steps
+            or is_empty
+            and not has_own
+            and (name in ("image", "name") or shape_of(inner) != "single value")
+        ):
             first = next(iter(steps.values())).line if shape else line
             yield "missing", suggestion_row(document, first, (*path, name), 1.0, certain=True)
     for step, node in steps.items():
