@@ -188,9 +188,10 @@ def _range_sentence(table: pl.DataFrame, measure: str) -> str:
     if not means:
         return f"No run has {measure}."
     if table[measure].drop_nulls().n_unique() == 1:
-        return f"{words} is {figure_text(*next(iter(means.values())))} in every run that has it."
+        return f"{words} is {figure_text(next(iter(means.values()))[0])} in every run that has it."
     low, high = (choose(means, key=lambda name: means[name][0]) for choose in (min, max))
-    over = ", as a mean over seeds with its 95% interval," if max(map(len, settings.values())) > 1 else ""
+    seeds_differ = any(len({value for value, *_ in runs}) > 1 for runs in settings.values())
+    over = ", as a mean over seeds with its 95% interval," if seeds_differ else ""
     if len(settings) == 1:
         return f"{words}{over} is {figure_text(*means[low])}."
     named = ", ".join(axis_words(axis).lower() for axis in _setting_axes(table))
@@ -242,7 +243,7 @@ def plot_sweep(table: pl.DataFrame, measure: str) -> Figure:
         for at, run in enumerate(runs)
     ]
     axes.scatter([dot[1] for dot in dots], [dot[0] for dot in dots], s=26, alpha=0.8, zorder=3)
-    over_seeds = [(row, *means[row]) for row, runs in enumerate(settings.values()) if len(runs) > 1]
+    over_seeds = [(row, *means[row]) for row, runs in enumerate(settings.values()) if len({run[0] for run in runs}) > 1]
     if over_seeds:
         axes.scatter(
             centres, list(means), marker="|", s=170, color="black", zorder=4, label="Mean over seeds, 95% interval"
