@@ -50,8 +50,8 @@ def normal_text(text):
         folded = re.sub("[‘’ʼ]", "'", unicodedata.normalize("NFD", folded))
         folded = unicodedata.normalize("NFC", re.sub("(?<=[a-z])[\u0300-\u036f]+", "", folded))
     plain = re.sub(r"(?<=[^\W\d]) – (?=[^\W\d])", " ", folded) if "–" in folded else folded
-    plain = re.sub(r"[0-9.][0-9]*(?:,[0-9]+)+", _number, plain) if "," in plain else plain
-    plain = re.sub(r"(?<=[a-zक-ॿ])'(?=[a-zक-ॿ])|(?<=[0-9])'(?=s\b)", "", plain) if "'" in plain else plain
+    plain = re.sub(r"[0-9.][0-9]*(?:,[0-9]+)+", _number, plain) if re.search(r",\d", plain) else plain
+    plain = re.sub(r"'(?:(?<=[a-zक-ॿ]')(?=[a-zक-ॿ])|(?<=[0-9]')(?=s\b))", "", plain) if "'" in plain else plain
     plain = re.sub(f"[{GAPS}\\s]", " ", re.sub("[‐‑‒–−]", "-", plain))
     plain = re.sub(r"(?<=[a-z]{2})--?(?=[a-z]{2})", " ", plain)
     plain = re.sub(r"(?<![a-z'])'|'(?!'*\()", " ", plain)
@@ -60,7 +60,7 @@ def normal_text(text):
     plain = re.sub(r"\.(?![0-9])|(?<=[a-z.])\.", " ", plain)
     plain = re.sub(r"([^\w ])" if plain.isascii() else _patterns()[1], r" \1 ", plain)
     plain = re.sub(
-        r"(?<=[a-z]{2}) (?=(?:s|d|re|ve|ll|nt)\b)|(?<=[a-z]n) (?=t\b)|(?<=\bi) (?=(?:m|d|ve|ll)\b)",
+        r" (?=(?:[stdm]|re|ve|ll|nt)\b)(?:(?<=[a-z]{2} )(?![tm])|(?<=[a-z]n )(?=t)|(?<=\bi )(?=[mdvl]))",
         "",
         " ".join(plain.split()),
     )
