@@ -22,7 +22,10 @@ def answers(right, families=None):
 
 @pytest.mark.parametrize("right", [0, 1, 50, 99, 100])
 def test_independent_answers_get_the_binomial_interval_and_none_is_a_point(right):
-    rows = answers(np.arange(100) < right).with_columns(panel=pl.lit("a"), type=0, code_mass=1.0, skipped=None)
+    rows = answers(np.arange(100) < right).with_columns(
+        panel=pl.lit("a"), type=pl.lit("noul"), code_mass=1.0, skipped=None
+    )
+    rows = rows.with_columns(options=pl.lit(["no", "yes"]), choices=pl.lit([0]), chosen_places=pl.lit([0]))
     folds = pl.concat([rows.with_columns(fold=pl.lit(fold)) for fold in ("temperature", "development")])
     fitted, tables = score_tables(folds, 200, 0)
     for table in (tables["measures"], tables["reliability"]):
