@@ -221,9 +221,8 @@ def test_an_analysis_in_many_parts_reads_no_shard_here_but_to_calibrate(
 
 def test_folds_equal_a_local_builds(client, model_dir, tmp_path, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 9000)
-    rows = [
-        row(f"r{at}", f"one two three four {at % 700} {'and' * (at % 3)}", label=at % 11 > 0 or 0) for at in range(900)
-    ]
+    states = [" ".join(f"{word}{at % 700}" for word in "vwxyz") + " and" * (at % 3) for at in range(900)]
+    rows = [row(f"r{at}", state, label=at % 11 > 0 or 0) for at, state in enumerate(states)]
     recipe = write_recipe(
         tmp_path, {"test/a": rows[:99], "train/a": (rows[99:], {"cap": 500, "preselect_margin": 1.5})}
     )
@@ -233,7 +232,7 @@ def test_folds_equal_a_local_builds(client, model_dir, tmp_path, monkeypatch):
         for name, scheduler in {"a": None, "b": client}.items()
     )
     assert snapshot(tmp_path / "a", "*.jsonl") == snapshot(tmp_path / "b", "*.jsonl")
-    assert here["parts"] == there["parts"] and there["parts"]["train/a"]["selected_near_duplicates"]
+    assert here["parts"] == there["parts"] and there["parts"]["train/a"]["near_duplicates"]
 
 
 def test_the_client_neither_tokenizes_nor_reads_a_shards_tokens(client, model_dir, tmp_path, monkeypatch):
