@@ -71,6 +71,26 @@ def test_options_in_one_list(tmp_path, how):
     read_back(Built(tmp_path, {"test/a": table("t.data", state="q", options="choices", label="answer")}))
 
 
+@pytest.mark.parametrize(
+    ("lettering", "written", "read"),
+    [
+        ("{1}", ["A. thaliana", "B. subtilis"], ["A. thaliana", "B. subtilis"]),
+        ("{1}", ["(a) only", "(b) only"], ["(a) only", "(b) only"]),
+        ("{1}", ["A) tin", "B) oak"], ["tin", "oak"]),
+        ("{0}. {1}", ["A. A. thaliana", "B. B. subtilis"], ["A. thaliana", "B. subtilis"]),
+        ("({0}) {1}", ["(a) tin", "(b) oak"], ["tin", "oak"]),
+    ],
+)
+def test_letters_that_may_be_text_go_only_where_most_rows_have_them(tmp_path, lettering, written, read):
+    choices = [[*map(lettering.format, "ABCD", own)] for own in OPTIONS] + [written]
+    frame = pl.DataFrame({"q": [*ASKED, "Which is it?"], "choices": choices, "answer": [*RIGHT, 1]})
+    frame.write_parquet(tmp_path / "t.parquet")
+    built = Built(tmp_path, {"test/a": table("t.parquet", state="q", options="choices", label="answer")})
+    found = {each["state"]: ([*each["question"]["criteria"]], each["label"]) for each in built.read("test")}
+    assert found["Which is it?"] == (read, read[1])
+    assert found[ASKED[0]] == (OPTIONS[0], "tin")
+
+
 def test_blank_repeated_and_missing_options(tmp_path):
     rows = [["a", "x", "", "y", "C"], ["b", "x", "y", "x", "C"], ["c", "x", "y", "", "C"], ["d", "x", "y", "z", ""]]
     write_csv(tmp_path / "t.csv", [["q", "A", "B", "C", "answer"], *rows])

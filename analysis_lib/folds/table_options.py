@@ -75,13 +75,14 @@ class Options:
     names: list[str]
 
     @classmethod
-    def of(cls, values: dict[str, Any], columns: list[str]) -> "Options":
+    def of(cls, values: dict[str, Any], columns: list[str], mostly_lettered: bool = True) -> "Options":
         names, cells = (
             _named(values[columns[0]]) if len(columns) == 1 else (columns, [values[each] for each in columns])
         )
         texts = written = list(map(cell_text, cells))
         found = [_LETTERED.fullmatch(text) for text in written if text]
-        if ascii_lowercase.startswith("".join(each[1].lower() if each else "?" for each in found)):
+        in_order = ascii_lowercase.startswith("".join(each[1].lower() if each else "?" for each in found))
+        if in_order and (mostly_lettered or all(text[1] == ")" for text in written if text)):
             texts = [_LETTERED.sub(r"\2", text) for text in written]
         return cls(texts, written, [cell_text(name).lower() for name in names])
 
@@ -148,18 +149,21 @@ class OwnOptions:
         assert part.columns is not None and part.question is not None
         self._columns, self._label = part.columns.options, part.columns.label
         seen: dict[Readings, str] = {}
-        rows = Counter[Readings]()
+        rows, lettered = Counter[Readings](), 0
         for place, values in records(files, (*self._columns, self._label), part.header):
             try:
-                readings = Options.of(values, self._columns).readings(cell_text(values[self._label]))
+                options = Options.of(values, self._columns)
             except InputError as error:
                 raise InputError(f"{place}: {error}") from None
+            readings = options.readings(cell_text(values[self._label]))
             seen.setdefault(readings, place)
             rows[readings] += 1
+            lettered += options.texts != options.written
+        self._mostly_lettered = lettered > rows.total() / 2
         self.ways = answer_ways(seen, rows, part.question)
 
     def __call__(self, values: dict[str, Any]) -> tuple[dict[str, None], str | None]:
-        options, answer = Options.of(values, self._columns), cell_text(values[self._label])
+        options, answer = Options.of(values, self._columns, self._mostly_lettered), cell_text(values[self._label])
         readings = options.readings(answer)
         found = [options.texts[place] for way in self.ways if (place := readings[way]) is not None]
         return dict.fromkeys(filter(None, options.texts)), found[0] if found else "" if answer else None

@@ -43,7 +43,8 @@ def _panel_findings(fold: str, tables: dict[str, pl.DataFrame]) -> Iterator[str]
     panels = tables["panels"].join(accuracies, on=["fold", "panel"], maintain_order="left").to_dicts()
     failing = [row["panel"] for row in panels if _is_no_better(row, row["commonest"])]
     if failing and len(panels) > 1:
-        yield f"In {fold}, it does no better than the commonest answer on {some(failing, 8)}."
+        where = f"{counted(len(failing), 'panel')}: {some(failing, 8)}"
+        yield f"In {fold}, it does no better than the commonest answer on {where}."
     shares = pl.col("true", "predicted") / pl.col("true").sum().over("panel", "question")
     counts = tables["counts"].filter(fold=fold).filter(pl.col("true").sum().over("panel", "question") >= 10)
     favoured = counts.with_columns(shares).filter(
