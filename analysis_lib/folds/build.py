@@ -170,7 +170,7 @@ def build_folds(given: FoldsParameters) -> dict[str, Any]:
         warnings.warn(caution, stacklevel=2)
     return report
 
-
+# %% ../../nbs/folds/build.ipynb #4e86bd25
 def build(
     recipe_path: StrPath,
     output: StrPath,
