@@ -103,7 +103,7 @@ def torchrun(*arguments):
         "--master-port",
         port,
     ]
-    command = [*launcher, "--no-python", WORKBENCH, "run", "train_gpt", *arguments]
+    command = [*launcher, "--no-python", *arguments]
     return subprocess.Popen(
         list(map(str, command)), env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, stderr=subprocess.PIPE, text=True
     )
@@ -113,14 +113,45 @@ def torchrun(*arguments):
 def test_the_command_under_torchrun_is_stopped_and_goes_on(store, tmp_path):
     config = config_of(str(store), str(tmp_path / "run"), epochs=25, eval_every=50, checkpoint_every=50)
     (tmp_path / "params.json").write_text(json.dumps(config))
-    first = torchrun("-f", tmp_path / "params.json")
+    first = torchrun(WORKBENCH, "run", "train_gpt", "-f", tmp_path / "params.json")
     wait_for(lambda: (path := tmp_path / "run/metrics.jsonl").exists() and path.stat().st_size)
     next(each for each in psutil.Process(first.pid).children() if each.environ()["RANK"] == "1").terminate()
     assert "Stopped and saved at step" in first.communicate(timeout=120)[1]
     assert load(tmp_path / "run/last.pt")["step"] == len(untimed(tmp_path / "run")) < 150
 
-    second = torchrun("-f", tmp_path / "params.json")
+    second = torchrun(WORKBENCH, "run", "train_gpt", "-f", tmp_path / "params.json")
     assert (said := second.communicate(timeout=300)[1]) and second.returncode == 0, said
     gpt.run(config | {"output_dir": tmp_path / "whole"}, processes=2)
     assert_same_run(tmp_path / "whole", tmp_path / "run")
     assert (tmp_path / "run/report.html").exists()
+
+
+TRAINS_TWICE = """
+import atexit, json, os, sys
+from pathlib import Path
+
+def note_threads():
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    Path(sys.argv[1], f"threads-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(names))
+
+atexit.register(note_threads)  # first, so that it runs last
+from analysis_lib.training import gpt
+
+for config in json.loads(sys.argv[2]):
+    assert gpt.run(config, processes=2)["status"] == "complete"
+"""
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads in /proc")
+@pytest.mark.parametrize("launched", [True, False])
+def test_no_thread_of_gloo_is_left_to_abort_a_script_as_it_ends(store, tmp_path, launched):
+    configs = [config_of(str(store), str(tmp_path / name), epochs=1) for name in ("first", "second")]
+    command = [sys.executable, "-c", TRAINS_TWICE, tmp_path, json.dumps(configs)]
+    process = torchrun(*command) if launched else subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    said = process.communicate(timeout=300)[1]
+    assert process.returncode == 0, said
+    assert_same_run(tmp_path / "first", tmp_path / "second")
+    for rank in range(2 if launched else 1):
+        names = json.loads((tmp_path / f"threads-{rank}.json").read_text())
+        assert names and not [name for name in names if "gloo" in name]

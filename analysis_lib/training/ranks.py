@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/training/ranks.ipynb #66c16cbc
+import atexit
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import torch
+import torch.distributed.nn  # before there is a group, which its default arguments would keep alive for ever
 from pydantic import PositiveInt
 from torch import distributed
 
@@ -31,10 +33,17 @@ from analysis_lib.training.settings import LoopSettings
 from analysis_lib.training.task import Task
 from analysis_lib.training.updates import Updater
 
+# %% ../../nbs/training/ranks.ipynb #b83e41f6
+def _join_group(**where: Any) -> None:
+    distributed.init_process_group("gloo", timeout=timedelta(days=1), **where)
+    atexit.register(_leave_group)
+
+
+def _leave_group() -> None:
+    if distributed.is_initialized():  # or it has been ended already
+        distributed.destroy_process_group()
+
 # %% ../../nbs/training/ranks.ipynb #11f9b205
-_PATIENCE = timedelta(days=1)
-
-
 def _serve(briefing: dict[str, Any], local_rank: int, stop: StopRequest) -> Any:
     settings = briefing["settings"]
     if settings.device == "cuda":
@@ -48,6 +57,7 @@ def _serve(briefing: dict[str, Any], local_rank: int, stop: StopRequest) -> Any:
         while "shares" in (order := exchange()):
             torch.manual_seed(order["seed"])
             updater.carry_out(order)
+        updater.leave()
     return order
 
 
@@ -72,7 +82,7 @@ def follow(connect: Callable[[], None] | None = None) -> dict[str, Any]:
 
 def _connect_under_launcher() -> None:
     if not distributed.is_initialized():  # and it stays so, for a script that trains again
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        _join_group()
     elif "gloo" not in distributed.get_backend_config():
         raise InputError("This script's process group has no gloo backend. Leave it to the trainer to make one.")
 
@@ -80,7 +90,7 @@ def _connect_under_launcher() -> None:
 def _connect_by_file(folder: str, rank: int, size: int) -> None:
     with temporary_environment(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"):
         store = distributed.FileStore(f"{folder}/store", size)
-        distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        _join_group(store=store, rank=rank, world_size=size)
 
 
 def follow_parent(folder: str, rank: str, size: str) -> None:
@@ -109,7 +119,7 @@ def _start_followers(size: int, stack: ExitStack) -> None:
             raise RunFailed("A process of the training could not start. Its error is above.")
         time.sleep(0.05)
     _connect_by_file(folder, 0, size)
-    stack.callback(distributed.destroy_process_group)
+    stack.callback(_leave_group)
 
 # %% ../../nbs/training/ranks.ipynb #08e1a5b1
 class Team:
